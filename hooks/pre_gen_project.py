@@ -1,0 +1,43 @@
+"""Refuse answers that would give a broken project, before any file is written."""
+
+import json
+import keyword
+import re
+import sys
+from pathlib import Path
+
+ANSWERS = json.loads(r"""{{ cookiecutter | tojson }}""")
+
+# A package of one of these names would hide something that the project or its tools import.
+TAKEN = """
+    absl aiohttp attr attrs configs devicesafe filelock fsspec functorch google grpc hatchling
+    jinja2 lightning lightning_fabric lightning_utilities markdown markupsafe mpmath mypy networkx
+    numpy nvidia omegaconf packaging pandas pil pillow pip pluggy protobuf pygments pytest
+    pytorch_lightning pyyaml rich ruff runs samples scipy scripts setuptools src sympy tensorboard
+    test tests torch torchgen torchmetrics torchrun torchvision tqdm triton typing_extensions
+    werkzeug yaml conftest python xdist
+"""
+
+
+def objection(slug: str) -> str | None:
+    if not re.fullmatch(r"[A-Za-z]([A-Za-z0-9_]*[A-Za-z0-9])?", slug):
+        return (
+            "is not a package name: use ASCII letters, digits and inner underscores, "
+            "and start with a letter"
+        )
+    if keyword.iskeyword(slug):
+        return "is a Python keyword: choose another"
+    if slug.lower() in {name.lower() for name in sys.stdlib_module_names}:
+        return "is the name of a standard module: choose another"
+    if slug.lower() in TAKEN.split():
+        return "is the name of a dependency or a folder of the project: choose another"
+    return None
+
+
+if __name__ == "__main__":
+    slug = ANSWERS["project_slug"]
+    if reason := objection(slug):
+        sys.exit(f"error: project_slug {slug!r} {reason}.")
+    # Hooks run inside the target, and cookiecutter's -f would overwrite the user's edits.
+    if any(Path.cwd().iterdir()):
+        sys.exit(f"error: {Path.cwd()} is not empty: choose another project_slug or folder.")

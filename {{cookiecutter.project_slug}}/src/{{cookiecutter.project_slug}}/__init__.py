@@ -1,0 +1,1 @@
+"""A PyTorch training project that gives the same result on any number of devices."""

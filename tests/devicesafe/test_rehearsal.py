@@ -1,0 +1,65 @@
+"""`devicesafe run` reaches every process that a script starts."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from demo.devicesafe import rehearsal
+
+SCRIPTS = Path(__file__).with_name("scripts")
+TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+LOOPBACK = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+exhaustive = pytest.mark.exhaustive
+
+
+def run(folder, *arguments):
+    command = [sys.executable, "-m", "demo.devicesafe", "run", "--gpus", "2", *map(str, arguments)]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=240)
+
+
+@pytest.mark.parametrize("launcher", [[], [*TORCHRUN, *LOOPBACK]], ids=["spawn", "torchrun"])
+def test_ddp_trains_like_the_cpu(tmp_path, launcher):
+    done = run(tmp_path, *launcher, SCRIPTS / "ranks.py")
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("saw ['cuda:0', 'cuda:1']") == 2
+
+
+@pytest.mark.parametrize(
+    ("strategy", "devices", "precision", "dtype"),
+    [
+        ("ddp", 2, "16-mixed", "float16"),
+        pytest.param("ddp_spawn", 2, "32-true", "float32", marks=exhaustive),
+        pytest.param("auto", 1, "bf16-mixed", "bfloat16", marks=exhaustive),
+    ],
+)
+def test_lightning(tmp_path, strategy, devices, precision, dtype):
+    done = run(tmp_path, SCRIPTS / "lightning_fit.py", strategy, devices, precision)
+    assert done.returncode == 0, done.stderr
+    for rank in range(devices):
+        assert f"rank {rank} on cuda:{rank} torch.{dtype}" in done.stdout
+
+
+def test_a_script_keeps_its_arguments_and_its_traceback(tmp_path):
+    source = "import sys, torch\nprint(sys.argv[1:])\ntorch.ones(2).cuda() + torch.ones(2)\n"
+    (tmp_path / "mixes.py").write_text(source)
+    done = run(tmp_path, "mixes.py", "--gpus", "9", "-m", "x")
+    assert (done.returncode, done.stdout) == (1, "['--gpus', '9', '-m', 'x']\n")
+    assert 'mixes.py", line 3' in done.stderr
+
+
+def test_a_child_may_enter_again_and_keeps_its_own_sitecustomize(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("print('customised')")
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{os.environ['PYTHONPATH']}")
+    child = """from demo.devicesafe import rehearsal
+import torch
+print(torch.cuda.device_count())
+with rehearsal(3):
+    print(torch.ones(1).cuda(2).device)"""
+    before = os.environ["PYTHONPATH"]
+    with rehearsal(3):
+        printed = subprocess.check_output([sys.executable, "-c", child], text=True)
+    assert printed.split() == ["customised", "3", "cuda:2"]
+    assert os.environ["PYTHONPATH"] == before

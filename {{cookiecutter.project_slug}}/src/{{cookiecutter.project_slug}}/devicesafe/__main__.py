@@ -1,0 +1,71 @@
+"""The command line: `check` examines a module, and `run` runs a script on virtual GPUs."""
+
+import argparse
+import importlib.util
+import os
+import runpy
+import sys
+from typing import NoReturn
+
+from .errors import BadInput, CannotSimulate
+from .simulator.rehearsal import rehearsal
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise BadInput(message)
+
+
+def make_parser() -> Parser:
+    parser = Parser(prog="devicesafe", description="Find multi-GPU bugs on a CPU.")
+    commands = parser.add_subparsers(required=True, metavar="{check,run}")
+
+    run = commands.add_parser("run", help="run a script or module on virtual GPUs")
+    run.set_defaults(command=run_command)
+    run.add_argument("--gpus", type=int, default=4, metavar="N", help="default: 4")
+    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="MODULE [ARG ...]")
+    run.add_argument("script", nargs=argparse.REMAINDER, help="SCRIPT.py [ARG ...]")
+    return parser
+
+
+def run_command(options: argparse.Namespace) -> int:
+    sys.argv = (options.module or []) + options.script
+    if not sys.argv:
+        raise BadInput("name a script, or a module after -m")
+    target = sys.argv[0]
+    if not options.module and not os.path.isfile(target):
+        raise BadInput(f"no such file: {target}")
+    sys.path.insert(0, os.getcwd() if options.module else os.path.dirname(os.path.abspath(target)))
+    with rehearsal(options.gpus):
+        if not options.module:
+            runpy.run_path(target, run_name="__main__")
+        elif module_exists(target):
+            runpy.run_module(target, run_name="__main__", alter_sys=True)
+        else:
+            raise BadInput(f"no module to run is named {target}")
+    return 0
+
+
+def module_exists(name: str) -> bool:
+    parent = name.rpartition(".")[0]
+    try:
+        spec = importlib.util.find_spec(name) if name and name[0] != "." else None
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}.") or not parent:
+            raise  # the package is there, and one of its own imports failed
+        return False
+    is_package = spec is not None and spec.submodule_search_locations is not None
+    return module_exists(f"{name}.__main__") if is_package else spec is not None
+
+
+def main(arguments: list[str] | None = None) -> int:
+    try:
+        options = make_parser().parse_args(arguments)
+        return options.command(options)
+    except (BadInput, CannotSimulate) as error:
+        print(f"devicesafe: {error}", file=sys.stderr)
+        return 2
+
+
+if __name__ == "__main__":
+    sys.exit(main())

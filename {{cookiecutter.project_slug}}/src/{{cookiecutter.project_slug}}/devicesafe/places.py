@@ -1,0 +1,75 @@
+"""Places in source code, and whose code they are in."""
+
+import functools
+import linecache
+import os
+import site
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+
+_OURS = os.path.dirname(__file__) + os.sep
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
+_INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        inside = self.file.startswith(os.getcwd() + os.sep)
+        return f"{os.path.relpath(self.file) if inside else self.file}:{self.line}"
+
+    @property
+    def source(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+
+@functools.cache
+def owner(file: str) -> str:
+    """Whose file this is: devicesafe, torch, python, library or user."""
+    if file.startswith(_OURS):
+        return "devicesafe"
+    if file.startswith(_TORCH):
+        return "torch"
+    if file.startswith(_INSTALLED) or f"{os.sep}site-packages{os.sep}" in file:
+        return "library"
+    return "python" if file.startswith((_STANDARD, "<frozen")) else "user"
+
+
+def stack() -> Iterator[tuple[FrameType, int]]:
+    """The running frames with their lines, innermost first."""
+    return traceback.walk_stack(sys._getframe(1))
+
+
+def unwound(error: BaseException) -> list[tuple[FrameType, int]]:
+    """The frames that an exception left, innermost first."""
+    return list(traceback.walk_tb(error.__traceback__))[::-1]
+
+
+def caller() -> Place:
+    """The nearest line outside torch and devicesafe."""
+    for frame, line in stack():
+        if owner(frame.f_code.co_filename) in ("user", "library"):
+            return Place(frame.f_code.co_filename, line)
+    return Place("<unknown>", 0)
+
+
+def model_lines(frames: Iterable[tuple[FrameType, int]]) -> Iterator[Place]:
+    """The lines that could be to blame: the user's, and those of an installed package's layers."""
+    for frame, line in frames:
+        file = frame.f_code.co_filename
+        whose = owner(file)
+        if whose == "devicesafe" and frame.f_code.co_name == "examine":
+            return  # further out is whoever started the checker
+        if whose == "user" or (
+            whose == "library" and isinstance(frame.f_locals.get("self"), torch.nn.Module)
+        ):
+            yield Place(file, line)

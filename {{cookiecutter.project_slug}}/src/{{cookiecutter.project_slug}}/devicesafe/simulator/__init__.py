@@ -1,0 +1,1 @@
+"""Virtual GPUs: real CPU tensors that obey CUDA's placement rules."""

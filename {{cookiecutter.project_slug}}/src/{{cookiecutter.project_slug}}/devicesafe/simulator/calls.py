@@ -1,0 +1,176 @@
+"""torch's Python functions: moves, `device=` arguments, and checks that C++ makes early."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ..errors import DeviceError
+from .methods import METHODS
+from .placement import (
+    CPU,
+    device_index,
+    device_name,
+    move,
+    send_gradient_home,
+    setting,
+    simulations,
+    synchronise,
+    tag,
+    tensors_in,
+    thread,
+    where,
+)
+from .rules import common_device
+
+NO_PLACEMENT = {"__get__", "__set__", "dim", "size", "_has_compatible_shallow_copy_type"}
+CONVERTERS = {torch.as_tensor, torch.asarray, torch.tensor}
+# C++ checks these before any op runs, when all it can see is the CPU.
+ONE_DEVICE = {"meshgrid", "index_fill", "index_fill_"}
+CPU_SECOND_ARGUMENT = {"tensor_split", "_pad_packed_sequence"}
+
+
+class Calls(TorchFunctionMode):
+    def __init__(self) -> None:
+        self.running = threading.local()
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        kwargs = dict(kwargs or {})
+        if not simulations:  # a thread may outlive the block
+            return func(*args, **kwargs)
+        if func in METHODS:
+            with setting(thread, "ambient", CPU):
+                return METHODS[func](*args, **kwargs)
+        if isinstance(func, FunctionType) and getattr(self.running, "func", None) is not func:
+            return self._step_into(func, types, args, kwargs)
+        if getattr(func, "__name__", "") in NO_PLACEMENT:
+            return func(*args, **kwargs)
+        return _call(func, args, kwargs)
+
+    def _step_into(self, func: FunctionType, types: Any, args: tuple, kwargs: dict) -> Any:
+        """A mode is off inside its own handler, but the calls that `func` makes must reach us."""
+        outer, self.running.func = getattr(self.running, "func", None), func
+        try:
+            with self:
+                if hasattr(torch.overrides, "redispatch_function"):
+                    return torch.overrides.redispatch_function(func, types, args, kwargs)
+                return _without_override_check(func)(*args, **kwargs)
+        finally:
+            self.running.func = outer
+
+
+@functools.cache
+def _without_override_check(func: FunctionType) -> Callable:
+    """What redispatch_function does, for releases of torch that lack it."""
+    checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+    names = func.__globals__ | dict.fromkeys(checks, lambda *_: False)
+    copy = FunctionType(func.__code__, names, None, func.__defaults__, func.__closure__)
+    copy.__kwdefaults__ = func.__kwdefaults__
+    return copy
+
+
+def _call(func: Any, args: tuple, kwargs: dict) -> Any:
+    name = getattr(func, "__name__", "")
+    is_factory = func in torch.utils._device._device_constructors()
+    target = _take_device(kwargs, is_factory)
+    if func in CONVERTERS:
+        return _convert(func, args, kwargs, target)
+    if name == "ctc_loss":  # C++ moves the targets itself, which we could not see
+        args = tuple(move(a, where(args[0])) if isinstance(a, Tensor) else a for a in args)
+
+    operands = [] if is_factory else list(tensors_in((*args, *kwargs.values())))
+    homes = [where(operand) for operand in operands]
+    home = next((i for i in homes if i != CPU), CPU) if target is None else target
+    _check_early(name, operands, kwargs.get("generator"), home)
+    if len(set(homes)) > 1 and torch.is_grad_enabled():
+        args = _route_gradients(name, args, home)
+    if home != CPU and (name == "tolist" or (name == "new_tensor" and len(operands) == 1)):
+        synchronise(name)
+
+    # Only the CPU's one_hot reads the labels to validate them.
+    quiet = name == "one_hot" and (*args, kwargs.get("num_classes", -1))[1] != -1
+    with setting(thread, "ambient", home), setting(thread, "quiet", quiet), _autocast(name, home):
+        result = func(*args, **kwargs)
+    if target is not None and isinstance(result, Tensor):
+        tag(result, target)
+    if name == "_pad_packed_sequence":
+        tag(result[1], CPU)  # the lengths
+    return result
+
+
+def _take_device(kwargs: dict, is_factory: bool) -> int | None:
+    """The simulated device that a call asks for. The real call is pointed at the CPU."""
+    device = kwargs.get("device")
+    if is_factory and device is None:  # `with torch.device(...)` sits below us in the stack
+        for mode in torch.overrides._get_current_function_mode_stack():
+            if isinstance(mode, torch.utils._device.DeviceContext):
+                device = mode.device
+    target = None if device is None else device_index(device)
+    if target is not None:
+        kwargs["device"] = "cpu"
+    if kwargs.get("pin_memory"):
+        kwargs["pin_memory"] = False
+    return target
+
+
+def _convert(func: Callable, args: tuple, kwargs: dict, target: int | None) -> Tensor:
+    """The result may share memory with the argument, so it is moved and not tagged in place."""
+    source = where(args[0]) if args and isinstance(args[0], Tensor) else CPU
+    with setting(thread, "ambient", source):
+        result = func(*args, **kwargs)
+    if target is None or where(result) == target:
+        return result
+    if kwargs.get("requires_grad"):
+        return move(result.detach(), target).requires_grad_()
+    return move(result, target)
+
+
+def _check_early(name: str, operands: list[Tensor], generator: Any, home: int) -> None:
+    if name in ONE_DEVICE:
+        common_device(name, operands, operands if name == "meshgrid" else ())
+    if name in CPU_SECOND_ARGUMENT and len(operands) > 1 and where(operands[1]) != CPU:
+        message = f"{name} expected its second argument to be on cpu"
+        raise DeviceError(message, "cpu_argument", operands[1:2])
+    if generator is not None and (generator.device.type == "cuda") != (home != CPU):
+        kind = device_name(home).partition(":")[0]
+        message = f"Expected a '{kind}' device type for generator but found '{generator.device}'"
+        raise DeviceError(message, "generator", [generator])
+
+
+def _route_gradients(name: str, args: tuple, home: int) -> tuple:
+    """In a legal mix (copy_, x[:] = y, a CPU scalar) each gradient returns to its own device."""
+    in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+
+    def route(arg: Any) -> Any:
+        if isinstance(arg, Tensor) and arg.requires_grad and (in_place or where(arg) != home):
+            return send_gradient_home(arg.view_as(arg), where(arg))
+        return arg
+
+    return (args[0], *map(route, args[1:])) if in_place else tuple(map(route, args))
+
+
+@contextlib.contextmanager
+def _autocast(name: str, home: int) -> Iterator[None]:
+    """For a call on a virtual GPU, the CPU's autocast takes on the settings of CUDA's."""
+    on_cuda, on_cpu = torch.is_autocast_enabled("cuda"), torch.is_autocast_enabled("cpu")
+    if home == CPU or not (on_cuda or on_cpu):
+        yield
+        return
+    if on_cuda and name == "binary_cross_entropy":
+        raise DeviceError("binary_cross_entropy and BCELoss are unsafe to autocast", "autocast")
+    dtype = torch.get_autocast_dtype("cpu")
+    torch.set_autocast_enabled("cpu", on_cuda)
+    torch.set_autocast_dtype("cpu", torch.get_autocast_dtype("cuda"))
+    try:
+        yield
+    finally:
+        torch.set_autocast_enabled("cpu", on_cpu)
+        torch.set_autocast_dtype("cpu", dtype)

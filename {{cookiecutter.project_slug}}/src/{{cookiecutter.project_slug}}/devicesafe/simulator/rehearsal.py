@@ -1,0 +1,25 @@
+"""Extends a simulation to the Python processes that start inside it."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from unittest import mock
+
+from . import session
+from .placement import Simulation
+
+
+@contextlib.contextmanager
+def rehearsal(count: int) -> Iterator[Simulation]:
+    """`virtual_gpus` for this process and its children: torchrun, mp.spawn, Lightning's ranks."""
+    startup = str(Path(__file__).with_name("startup"))  # Python runs its sitecustomize.py
+    others = [p for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p and p != startup]
+    root = Path(session.__file__).parents[session.__name__.count(".")]
+    variables = {
+        "PYTHONPATH": os.pathsep.join([startup, *others]),
+        "DEVICESAFE_REHEARSAL": json.dumps([str(root), session.__name__, count]),
+    }
+    with session.virtual_gpus(count) as simulation, mock.patch.dict(os.environ, variables):
+        yield simulation

@@ -4,8 +4,20 @@
 # find its own modules half loaded.
 import torch  # noqa: F401
 
-from .errors import CannotSimulate, DeviceError
+from .checker.report import Finding, Report
+from .checker.schedule import assert_device_safe, check
+from .errors import BadInput, CannotSimulate, DeviceError
 from .simulator.rehearsal import rehearsal
 from .simulator.session import virtual_gpus
 
-__all__ = ["CannotSimulate", "DeviceError", "rehearsal", "virtual_gpus"]
+__all__ = [
+    "BadInput",
+    "CannotSimulate",
+    "DeviceError",
+    "Finding",
+    "Report",
+    "assert_device_safe",
+    "check",
+    "rehearsal",
+    "virtual_gpus",
+]

@@ -7,6 +7,9 @@ import runpy
 import sys
 from typing import NoReturn
 
+from .checker.report import SETTINGS
+from .checker.schedule import check
+from .checker.target import Target
 from .errors import BadInput, CannotSimulate
 from .simulator.rehearsal import rehearsal
 
@@ -20,12 +23,32 @@ def make_parser() -> Parser:
     parser = Parser(prog="devicesafe", description="Find multi-GPU bugs on a CPU.")
     commands = parser.add_subparsers(required=True, metavar="{check,run}")
 
+    examine = commands.add_parser("check", help="find the device bugs in a module")
+    examine.set_defaults(command=check_command)
+    examine.add_argument("module", metavar="FILE.py:Class", help="called with no arguments")
+    examine.add_argument(
+        "--inputs", required=True, metavar="FILE.py:function", help="returns forward's arguments"
+    )
+    examine.add_argument("--gpus", type=int, default=4, metavar="N", help="default: 4")
+    examine.add_argument("--skip", action="append", default=[], choices=SETTINGS)
+    examine.add_argument(
+        "--timeout", type=float, default=60, metavar="SECONDS", help="for each run; default: 60"
+    )
+    examine.add_argument("--json", action="store_true", help="print the findings as JSON")
+
     run = commands.add_parser("run", help="run a script or module on virtual GPUs")
     run.set_defaults(command=run_command)
     run.add_argument("--gpus", type=int, default=4, metavar="N", help="default: 4")
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="MODULE [ARG ...]")
     run.add_argument("script", nargs=argparse.REMAINDER, help="SCRIPT.py [ARG ...]")
     return parser
+
+
+def check_command(options: argparse.Namespace) -> int:
+    make_module, make_inputs = Target.parse(options.module), Target.parse(options.inputs)
+    report = check(make_module, make_inputs, options.gpus, options.skip, options.timeout)
+    print(report.to_json() if options.json else report)
+    return report.exit_status
 
 
 def run_command(options: argparse.Namespace) -> int:

@@ -129,9 +129,8 @@ def _result_device(name: str, args: tuple, inputs: list[Tensor], written: list[T
         return where(inputs[1]) if type(first) is Guess and name.startswith("copy") else first
     if name in CPU_INDICES_ALLOWED:
         values = [v for v in tensors_in(args[2:]) if v.dim() or type(first) is Guess]
-        indices = [i for i in tensors_in(args[1]) if where(i) != CPU]
-        if "put" in name and first != CPU:
-            indices = []  # an assignment fetches its indices from any GPU
+        # An assignment fetches its indices from anywhere; a look-up only from the CPU.
+        indices = [i for i in tensors_in(args[1]) if where(i) != CPU and "put" not in name]
         return common_device(name, [inputs[0], *values, *indices], inputs[:1])
     if name == "_pack_padded_sequence":
         if where(inputs[1]) != CPU:

@@ -111,17 +111,25 @@ def _block(count: int, record: bool) -> Iterator[Simulation]:
         simulations.pop()
 
 
-def _install(undo: contextlib.ExitStack) -> None:
+def load_internals() -> list[tuple[object, str, object]]:
+    """Imports all that the simulation needs, and returns each patch's target, name and value."""
+    patches = []
     try:
         for name in INTERNALS:
             pkgutil.resolve_name(name)
-        targets = [(pkgutil.resolve_name(path), names) for path, names in _patches().items()]
-        for target, names in targets:
-            for name, value in names.items():
-                patch = mock.patch.object(target, name, value, create=name in MAY_BE_MISSING)
-                undo.enter_context(patch)
+        for path, values in _patches().items():
+            target = pkgutil.resolve_name(path)
+            for name in values.keys() - MAY_BE_MISSING:
+                getattr(target, name)
+            patches += [(target, name, value) for name, value in values.items()]
     except (ImportError, AttributeError) as error:
         unsupported(f"torch {torch.__version__}, whose internals have moved: {error}")
+    return patches
+
+
+def _install(undo: contextlib.ExitStack) -> None:
+    for target, name, value in load_internals():
+        undo.enter_context(mock.patch.object(target, name, value, create=True))
     undo.enter_context(torch.compiler.set_stance("force_eager"))
     undo.enter_context(_modes())
 

@@ -1,0 +1,1 @@
+"""The checker: takes a module through each setting on virtual GPUs and explains what breaks."""

@@ -1,0 +1,200 @@
+"""The DataParallel setting: compares it with one device that runs the same chunks.
+
+The reference starts every chunk from the same state and keeps the first chunk's, as DataParallel
+does for changes made in place. So BatchNorm, dropout and pairwise terms agree, and what differs
+is state that DataParallel throws away.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..errors import DeviceError
+from .explain import explain
+from .replicas import Failed, Replicas, written_past_replicas
+from .report import Fault
+from .source import return_line
+from .state import Slot, Snapshot, all_same, frozen, tensors_of
+from .tracing import BUILDING, last_assignment, last_change
+from .trial import STEPS, Skip, Trial, backward, seed
+
+IN_PLACE = "Keep it in a buffer and update that in place, or take and return it as an argument."
+SHARE = "Use DDP and all_reduce the update, or take and return the state as an argument."
+
+
+class Step(NamedTuple):
+    outputs: list[Tensor]
+    gradients: list[Tensor | None]
+    state: Snapshot
+    last_chunk: dict[str, Any]  # the state that the last chunk would have left
+
+
+def under_data_parallel(trial: Trial) -> Iterator[Fault]:
+    start = Snapshot(trial.build("cuda:0"))
+    for gpus in dict.fromkeys((trial.gpus, 2)):
+        chunks = trial.batch(0).split(gpus, 0)
+        if len(chunks) < 2:
+            raise Skip("the inputs have no batch to split")
+        try:
+            expected = _on_one_device(trial, start, gpus)
+            break
+        except DeviceError:
+            raise
+        except Exception as error:
+            fault = _cannot_split(trial, error, min(chunk.rows for chunk in chunks))
+            if gpus == 2 or fault.attribute == "squeeze":
+                yield fault
+                return
+
+    replicas = Replicas(trial, gpus)
+    try:
+        found = _on_replicas(trial, start, replicas)
+    except Failed as failed:
+        yield failed.fault
+        return
+    trial.device = "cuda:0"
+    difference = _first_difference(expected, found)
+    if difference and not _first_difference(expected, _on_one_device(trial, start, gpus)):
+        yield _explain_difference(trial, difference, expected, found, gpus)
+        return
+    yield from _lost_without_effect(trial, expected, found, gpus)
+    yield from _kept_from_first_replica(trial, expected[1], gpus)
+    start.restore()
+    if fault := replicas.race(trial.batch(0)):
+        yield fault
+
+
+def _on_one_device(trial: Trial, start: Snapshot, gpus: int) -> list[Step]:
+    start.restore()
+    steps = []
+    for step in range(len(STEPS)):
+        with trial.begin(step):
+            before, outputs = Snapshot(trial.module), []
+            for chunk in reversed(trial.batch(step).split(gpus, 0)):
+                before.restore()
+                seed(step)
+                output = trial.forward(chunk)
+                outputs.insert(0, [frozen(tensor) for tensor in tensors_of(output)])
+                backward(output)
+                if len(outputs) == 1:
+                    last_chunk = Snapshot(trial.module).values
+        steps.append(_record(trial, outputs, last_chunk))
+    return steps
+
+
+def _on_replicas(trial: Trial, start: Snapshot, replicas: Replicas) -> list[Step]:
+    start.restore()
+    steps = []
+    for step in range(len(STEPS)):
+        with trial.begin(step):
+            gathered, outputs = replicas.run(trial.batch(step), step)
+            backward(gathered)
+        steps.append(_record(trial, outputs, {}))
+    return steps
+
+
+def _record(trial: Trial, outputs: list, last_chunk: dict[str, Any]) -> Step:
+    tensors = [frozen(tensor) for output in outputs for tensor in tensors_of(output)]
+    # DataParallel gives an unused parameter zeros where one device gives it nothing.
+    parameters = trial.module.parameters()
+    gradients = [frozen(torch.zeros_like(p) if p.grad is None else p.grad) for p in parameters]
+    return Step(tensors, gradients, Snapshot(trial.module), last_chunk)
+
+
+def _first_difference(expected: list[Step], found: list[Step]) -> str | None:
+    for number, (ours, theirs) in enumerate(zip(expected, found, strict=True)):
+        when = f"in training step {number + 1}" if STEPS[number] else "in evaluation"
+        if not all_same(ours.outputs, theirs.outputs):
+            return f"the output {when} differs from one device's"
+        if not all_same(ours.gradients, theirs.gradients):
+            return f"the gradients {when} differ from one device's"
+    return None
+
+
+def _cannot_split(trial: Trial, error: Exception, rows: int) -> Fault:
+    """One device fails on a chunk too, so the module depends on the size of its batch."""
+    fault = explain(trial, error)
+    if trial.tracer.squeezed_batch and rows == 1:
+        message = "With one row on a replica, this squeezes the batch dimension away."
+        return Fault(trial.tracer.squeezed_batch, message, "Name the dimension.", "squeeze")
+    if rows < 2:
+        raise Skip("the inputs cannot be split into smaller batches that the module accepts")
+    fault.message = f"This fails on a replica's share of the batch. {fault.message}"
+    fault.fix = "Take the batch size from the input."
+    return fault
+
+
+def _lost(expected: list[Step], found: list[Step]) -> list[Slot]:
+    """The state that model code assigns on one device, and that replicas do not keep."""
+    state = expected[2].state
+    changed = [state.slots[name] for name in state.differences(found[2].state.values)]
+    assignments = ((slot, last_assignment(slot.layer, slot.key)) for slot in changed)
+    return [slot for slot, made in assignments if made and made.call and not made.by_torch]
+
+
+def _accumulating(trial: Trial, state: Snapshot, gpus: int) -> list[str]:
+    """The names that change again when a call is repeated, unlike a cache or a record."""
+    state.restore()
+    trial.module.train()
+    snapshots = []
+    for _ in range(2):
+        chunk = trial.batch(0).split(gpus, 0)[0]
+        seed(0)
+        trial.forward(chunk)
+        snapshots.append(Snapshot(trial.module))
+    return snapshots[1].differences(snapshots[0].values)
+
+
+def _explain_difference(
+    trial: Trial, difference: str, expected: list[Step], found: list[Step], gpus: int
+) -> Fault:
+    if fault := written_past_replicas(trial):
+        return fault
+    if lost := _lost(expected, found):
+        accumulating = _accumulating(trial, expected[2].state, gpus)
+        varying = expected[2].state.differences(expected[1].state.values)
+        slot = max(lost, key=lambda slot: (slot.name in accumulating, slot.name in varying))
+        message = f"`{slot.name}` is set on replicas, which are thrown away, so {difference}."
+        return Fault(last_change(slot) or trial.place, message, IN_PLACE, slot.name)
+    for layer_name, layer in trial.module.named_modules():
+        for key in set(layer._modules) | set(vars(layer)):
+            made = last_assignment(layer, key)
+            if made and made.call != BUILDING and not made.by_torch:
+                name = f"{layer_name}.{key}".lstrip(".")
+                message = f"`{name}` is set on replicas, which are thrown away, so {difference}."
+                return Fault(made.place, message, "Make it in __init__.", name)
+    message = f"On the same chunks, {difference}."
+    fix = "Avoid parameters(), which is empty on a replica, and state that replicas share."
+    return Fault(trial.tracer.listed_parameters or return_line(trial.module), message, fix)
+
+
+def _lost_without_effect(
+    trial: Trial, expected: list[Step], found: list[Step], gpus: int
+) -> Iterator[Fault]:
+    """Lost state that changed no output. A cache is legal, and a record for logging nearly so."""
+    lost = _lost(expected, found)
+    accumulating = _accumulating(trial, expected[2].state, gpus) if lost else []
+    varying = expected[2].state.differences(expected[1].state.values)
+    for slot in lost:
+        saved = slot.is_buffer and slot.key not in slot.layer._non_persistent_buffers_set
+        if slot.name in accumulating or slot.name in varying:
+            severity = "error" if slot.name in accumulating or saved else "warning"
+            message = f"`{slot.name}` is set on replicas, so the module itself never sees it."
+            yield Fault(last_change(slot) or trial.place, message, IN_PLACE, slot.name, severity)
+
+
+def _kept_from_first_replica(trial: Trial, step: Step, gpus: int) -> Iterator[Fault]:
+    """A buffer that follows the first replica's rows alone must not steer later training."""
+    step.state.restore()
+    trial.module.train()
+    others = {
+        name: step.last_chunk[name]
+        for name in step.state.differences(step.last_chunk)
+        if step.state.slots[name].is_buffer and isinstance(step.last_chunk.get(name), Tensor)
+        if getattr(step.state.values[name], "shape", None) == step.last_chunk[name].shape
+    }
+    if name := trial.first_that_matters(others, trial.batch(2).split(gpus, 0)[0]):
+        message = f"`{name}` keeps only the first replica's update, and feeds later training steps."
+        yield Fault(last_change(step.state.slots[name]) or trial.place, message, SHARE, name)

@@ -1,0 +1,139 @@
+"""Runs DataParallel, and explains what goes wrong inside a replica or in the gather."""
+
+import contextlib
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..errors import DeviceError
+from ..places import Place
+from ..simulator.placement import CPU, setting, simulations, thread, where
+from .explain import explain, summary
+from .report import Fault
+from .source import return_line
+from .state import contents, slots
+from .strays import FIXES, wrong_device
+from .tracing import last_assignment, on_each_line, origin_of
+from .trial import Batch, Trial, seed
+
+
+class Failed(Exception):
+    def __init__(self, fault: Fault) -> None:
+        self.fault = fault
+
+
+class Replicas:
+    """Calls the module through nn.DataParallel. Raises `Failed` with the explanation."""
+
+    def __init__(self, trial: Trial, gpus: int) -> None:
+        self.trial, self.gpus = trial, gpus
+        self.wrapper = nn.DataParallel(_Probe(self), list(range(gpus)))
+        self.barrier: threading.Barrier | None = None
+
+    def run(self, batch: Batch, step: int) -> tuple[Any, list[Any]]:
+        """The gathered output, and that of each replica."""
+        self.step = step
+        self.outputs: dict[int, tuple[int, Any]] = {}
+        self.failures: dict[int, Exception] = {}
+        self.trial.device = None
+        try:
+            with setting(self.trial.tracer, "in_replica", True):
+                gathered = self.trial.forward(batch, self.wrapper)
+        except Exception as error:
+            raise Failed(self._explain(error)) from error
+        return gathered, [output for _, (_, output) in sorted(self.outputs.items())]
+
+    def race(self, batch: Batch) -> Fault | None:
+        """Replicas normally run in turn. This runs them side by side, one line at a time."""
+        self.barrier = threading.Barrier(len(batch.split(self.gpus, 0)), timeout=1)
+        try:
+            with setting(simulations[-1], "replicas_in_turn", False):
+                self.run(batch, 0)
+        except Failed as failed:
+            if any(isinstance(error, DeviceError) for error in self.failures.values()):
+                failed.fault.message += " Replicas run at once and overwrite each other's value."
+                failed.fault.fix = FIXES["shared"]
+                return failed.fault
+        return None
+
+    def call(self, replica: nn.Module, args: tuple, kwargs: dict) -> Any:
+        """Runs in each replica's thread."""
+        seed(self.step)
+        self.trial.tracer.call += 1
+        try:
+            with on_each_line(self._keep_pace) if self.barrier else contextlib.nullcontext():
+                output = replica(*args, **kwargs)
+        except Exception as error:
+            self.failures[thread.current] = error  # DataParallel passes on only its text
+            raise
+        finally:
+            if self.barrier:
+                self.barrier.abort()
+        self.outputs[thread.current] = self.trial.tracer.call, output
+        return output
+
+    def _keep_pace(self, line: Place) -> None:
+        with contextlib.suppress(threading.BrokenBarrierError):
+            if self.barrier:
+                self.barrier.wait()
+
+    def _explain(self, error: Exception) -> Fault:
+        if not self.failures:
+            return self._ungatherable(error) or explain(self.trial, error)
+        gpu = min(self.failures)
+        error, tracer = self.failures[gpu], self.trial.tracer
+        # The replicas that ran after it have moved the count on.
+        call = tracer.call - (max(*self.failures, *self.outputs, gpu) - gpu)
+        with setting(thread, "current", gpu), setting(tracer, "call", -1 if self.barrier else call):
+            fault = explain(self.trial, error)
+        if isinstance(error, StopIteration):
+            fault.message = "A replica's parameters() is empty, so this raises StopIteration."
+            fault.fix = "Take the device and dtype from the input, or from a named weight."
+        return (fault.exception and written_past_replicas(self.trial)) or fault
+
+    def _ungatherable(self, error: Exception) -> Fault | None:
+        if not self.outputs:
+            return None
+        trial, returned = self.trial, return_line(self.trial.module)
+        call, first = self.outputs[0]
+        values = dict(contents(first, "output"))
+        others = [dict(contents(output, "output")) for _, output in self.outputs.values()]
+        for name, value in values.items():
+            if not isinstance(value, Tensor | Mapping | list | tuple | str | None):
+                message = f"DataParallel cannot gather `{name}`, a {type(value).__name__}."
+                return Fault(returned, message, "Return tensors, or tuples or dicts of tensors.")
+            if not isinstance(value, Tensor):
+                continue
+            if where(value) == CPU:
+                with setting(trial.tracer, "call", call), setting(trial, "place", returned):
+                    return wrong_device(trial, value, "the GPUs, by DataParallel's gather,", [])
+            shapes = {tuple(getattr(other.get(name), "shape", ())) for other in others}
+            if len({shape[1:] for shape in shapes}) > 1:
+                message = f"`{name}` cannot be gathered: replicas give it shapes {sorted(shapes)}."
+                fix = "Pad it to a size that does not depend on the replica's own rows."
+                return Fault((*origin_of(value).lines, returned)[0], message, fix)
+        message = f"DataParallel cannot gather the replicas' outputs. {summary(error)}"
+        return Fault(returned, message, "Return the same structure of tensors for any input.")
+
+
+class _Probe(nn.Module):
+    def __init__(self, replicas: Replicas) -> None:
+        super().__init__()
+        self.replicas, self.module = replicas, replicas.trial.module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.replicas.call(self.module, args, kwargs)
+
+
+def written_past_replicas(trial: Trial) -> Fault | None:
+    for slot in slots(trial.module):
+        assignment = last_assignment(slot.layer, slot.key)
+        if assignment and assignment.past_replica and not assignment.by_torch:
+            message = (
+                f"A hook or closure sets `{slot.name}` on the original module, "
+                "so each replica reads an empty or outdated copy."
+            )
+            return Fault(assignment.place, message, FIXES["shared"], slot.name)
+    return None

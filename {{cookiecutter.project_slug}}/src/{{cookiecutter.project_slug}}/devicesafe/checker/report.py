@@ -1,0 +1,78 @@
+"""What the checker finds, and how it is shown."""
+
+import json
+import textwrap
+from dataclasses import asdict, dataclass, field
+
+from ..places import Place
+
+SETTINGS = {
+    "gpu": "on one GPU",
+    "data_parallel": "under DataParallel",
+    "ddp": "under DDP",
+    "dtype": "in another dtype",
+}
+
+
+@dataclass
+class Fault:
+    """A finding in the making, with what it takes to tell whether two have one cause."""
+
+    place: Place
+    message: str
+    fix: str
+    attribute: str | None = None
+    severity: str = "error"
+    exception: str | None = None  # an error that has no known cause, so the CPU may raise it too
+
+
+@dataclass(frozen=True)
+class Finding:
+    severity: str
+    setting: str
+    file: str
+    line: int
+    message: str
+    fix: str
+
+    def __str__(self) -> str:
+        place = Place(self.file, self.line)
+        prose = (
+            textwrap.fill(text, 96, initial_indent="  ", subsequent_indent="  ", **_WHOLE_WORDS)
+            for text in (self.message, f"Fix: {self.fix}")
+        )
+        heading = f"{place}: {self.severity} [{self.setting}]"
+        return "\n".join([heading, f"      {place.source}", *prose])
+
+
+@dataclass
+class Report:
+    findings: list[Finding]
+    skipped: dict[str, str] = field(default_factory=dict)  # the reason, by setting
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "error"]
+
+    @property
+    def exit_status(self) -> int:
+        return 1 if self.errors else 0
+
+    def to_json(self) -> str:
+        return json.dumps({"findings": [asdict(finding) for finding in self.findings]})
+
+    def __str__(self) -> str:
+        errors, warnings = len(self.errors), len(self.findings) - len(self.errors)
+        checked = ", ".join(setting for setting in SETTINGS if setting not in self.skipped)
+        summary = [
+            f"{_count(errors, 'error')}, {_count(warnings, 'warning')}. Checked: {checked}.",
+            *(f"Skipped {setting}: {reason}." for setting, reason in self.skipped.items()),
+        ]
+        return "\n\n".join([*map(str, self.findings), "\n".join(summary)])
+
+
+_WHOLE_WORDS: dict = {"break_long_words": False, "break_on_hyphens": False}
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,133 @@
+"""Takes a module through every setting, and merges what they find into one report."""
+
+import math
+import re
+import tempfile
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import BadInput, CannotSimulate
+from .data_parallel import SHARE, under_data_parallel
+from .ddp import under_ddp
+from .processes import Outcome, Run, Runner
+from .report import SETTINGS, Fault, Finding, Report
+from .single import after_cpu, in_dtype, on_cpu, on_gpu
+from .trial import Skip, Trial
+
+
+def check(
+    make_module: Callable[[], nn.Module],
+    make_inputs: Callable[[], Any],
+    gpus: int = 4,
+    skip: Iterable[str] = (),
+    timeout: float = 60,
+) -> Report:
+    """Finds the device bugs in `make_module()`, called on `make_inputs()`.
+
+    The inputs are a tuple of arguments, a dict of keyword arguments, or one tensor, with the
+    batch first. `timeout` is in seconds, for each run. Raises CannotSimulate if a setting
+    could not be checked and no other found an error.
+    """
+    skipped = dict.fromkeys([skip] if isinstance(skip, str) else skip, "as asked")
+    _validate(make_module, make_inputs, gpus, skipped, timeout)
+    results: list[tuple[str, Outcome]] = []
+    with tempfile.TemporaryDirectory(prefix="devicesafe-") as folder:
+        runner = Runner(Trial(make_module, make_inputs, gpus), Path(folder), timeout)
+        for setting, runs in _plan(str(Path(folder, "rendezvous")), timeout):
+            if setting in skipped:
+                continue
+            if any(outcome.timed_out for _, outcome in results):
+                if all(setting != done for done, _ in results):
+                    skipped[setting] = "an earlier run timed out"
+                continue
+            outcomes = runner.run(runs)
+            if isinstance(outcomes[0].stopped, BadInput):
+                raise outcomes[0].stopped
+            if not results and (finding := _fails_on_cpu(runner, setting, outcomes[0])):
+                others = [other for other in SETTINGS if other != setting]
+                return Report([finding], dict.fromkeys(others, "it must work on the CPU first"))
+            results += [(setting, outcome) for outcome in outcomes]
+
+    report = Report(_merge(results), skipped)
+    for setting, outcome in results:
+        if isinstance(outcome.stopped, CannotSimulate) and not report.errors:
+            raise CannotSimulate(f"{outcome.stopped} (skip {setting} to check the rest)")
+        if isinstance(outcome.stopped, Skip | CannotSimulate):
+            skipped[setting] = str(outcome.stopped)
+    return report
+
+
+def assert_device_safe(
+    make_module: Callable[[], nn.Module], make_inputs: Callable[[], Any], **options: Any
+) -> None:
+    """Fails with the report if `check`, which takes the same options, finds an error."""
+    __tracebackhide__ = True
+    report = check(make_module, make_inputs, **options)
+    if report.errors:
+        raise AssertionError(f"\n{report}")
+
+
+def _validate(make_module: Any, make_inputs: Any, gpus: int, skipped: dict, timeout: float) -> None:
+    if isinstance(make_module, nn.Module) or not (callable(make_module) and callable(make_inputs)):
+        raise BadInput("pass functions that make the module and its inputs, such as `lambda: net`")
+    if type(gpus) is not int or gpus < 2:
+        raise BadInput(f"the checker needs 2 or more virtual GPUs, not {gpus!r}")
+    if not 0 < timeout < math.inf:
+        raise BadInput(f"the timeout must be a positive number of seconds, not {timeout!r}")
+    if unknown := sorted(set(skipped) - set(SETTINGS)):
+        raise BadInput(f"cannot skip {unknown[0]!r}: the settings are {', '.join(SETTINGS)}")
+    if len(skipped) == len(SETTINGS):
+        raise BadInput("every setting is skipped, so there is nothing to check")
+
+
+def _plan(rendezvous: str, timeout: float) -> list[tuple[str, list[Run]]]:
+    """Each setting's runs in order. Those in one list run side by side."""
+    rank = partial(under_ddp, rendezvous=rendezvous, seconds=timeout)
+    return [
+        ("gpu", [on_gpu]),
+        ("gpu", [after_cpu]),
+        ("data_parallel", [under_data_parallel]),
+        ("ddp", [partial(rank, rank=0), partial(rank, rank=1)]),
+        ("dtype", [partial(in_dtype, dtype=dtype) for dtype in (torch.float64, torch.float16)]),
+        ("dtype", [partial(in_dtype, dtype=torch.bfloat16, autocast=on) for on in (False, True)]),
+    ]
+
+
+def _fails_on_cpu(runner: Runner, setting: str, outcome: Outcome) -> Finding | None:
+    for fault in outcome.faults:
+        if fault.exception and not outcome.timed_out:
+            for plain in runner.run([on_cpu], simulate=False)[0].faults:
+                if plain.place == fault.place:
+                    message = f"This fails on the plain CPU too. {plain.message}"
+                    fix = "Make the module run on these inputs first: this is no device bug."
+                    return Finding("error", setting, *plain.place, message, fix)
+    return None
+
+
+def _merge(results: list[tuple[str, Outcome]]) -> list[Finding]:
+    """One finding for each cause, from the first setting that shows it."""
+    agreed = {name for _, outcome in results for name in outcome.agreed}
+    kept: list[tuple[str, Fault]] = []
+    for setting, outcome in results:
+        broken = any(fault.severity == "error" and s == "gpu" for s, fault in kept)
+        for fault in outcome.faults:
+            if fault.fix == SHARE and fault.attribute in agreed:
+                fault.severity = "warning"  # the module is written for DDP, and right there
+            # What is broken on one GPU fails in many ways elsewhere, so only a named cause is new.
+            if broken and (fault.exception or (setting != "gpu" and not fault.attribute)):
+                continue
+            twins = [pair for pair in kept if _same_cause(pair[1], fault)]
+            if all(twin.severity == "warning" != fault.severity for _, twin in twins):
+                kept = [pair for pair in kept if pair not in twins] + [(setting, fault)]
+    kept.sort(key=lambda pair: pair[1].severity)
+    return [Finding(f.severity, setting, *f.place, f.message, f.fix) for setting, f in kept]
+
+
+def _same_cause(one: Fault, other: Fault) -> bool:
+    names = [re.sub(r"\[.*", "", fault.attribute or "") for fault in (one, other)]
+    return one.place == other.place or "" != names[0] == names[1]

@@ -1,0 +1,155 @@
+"""Follows a tensor with the wrong device or dtype back to the line that must change."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..places import Place, model_lines, owner
+from ..simulator.placement import CPU, device_name, where
+from .report import Fault
+from .source import cache_test
+from .state import Slot, contents, slots, tensor_slots, tensors_of
+from .tracing import BUILDING, Origin, Parent, last_assignment, origin_of
+from .trial import Trial
+
+Frames = list[tuple[FrameType, int]]
+
+FIXES = {
+    "attribute": "Register it as a buffer, so that it moves with the module.",
+    "layers": "Keep the layers in an nn.ModuleList or nn.ModuleDict.",
+    "parameters": "Keep the parameters in an nn.ParameterList or nn.ParameterDict.",
+    "derived": "Keep only the nn.Parameter, with no .to() after it, and derive this in forward.",
+    "cache": "Rebuild the cache when the input's {0} differs, or key it by {0}.",
+    "constant": "Register it as a buffer, or convert it here with .to(x.{0}).",
+    "local": "Take its {0} from the input: pass {0}=x.{0}.",
+    "layer": "Build the layer once, in __init__.",
+    "bound": "Make it a method or a submodule, so that each replica uses its own copy.",
+    "shared": "Return the value instead of storing it where all replicas share it.",
+}
+
+
+def wrong_device(trial: Trial, tensor: Tensor, expected: str, frames: Frames) -> Fault:
+    device = where(tensor)
+
+    def inherited(parent: Parent) -> bool:
+        return parent.device == device and not (device == CPU and parent.is_scalar and tensor.dim())
+
+    problem = f"is on {device_name(device)}, but is used on {expected}"
+    return _trace(trial, tensor, inherited, "device", problem, frames)
+
+
+def wrong_dtype(trial: Trial, tensor: Tensor, frames: Frames) -> Fault:
+    def inherited(parent: Parent) -> bool:
+        return parent.dtype == tensor.dtype and not (parent.is_scalar and tensor.dim())
+
+    problem = f"is {tensor.dtype}, but is used with {trial.dtype}".replace("torch.", "")
+    return _trace(trial, tensor, inherited, "dtype", problem, frames)
+
+
+def _trace(
+    trial: Trial,
+    tensor: Tensor,
+    inherited: Callable[[Parent], bool],
+    aspect: str,
+    problem: str,
+    frames: Frames,
+) -> Fault:
+    used = next(model_lines(frames), trial.place)
+    held = {origin_of(slot.value): slot for slot in reversed(tensor_slots(trial.module))}
+    shared = _shared_tensors(trial.module, frames)
+    ancestry = list(_ancestry(origin_of(tensor), inherited))
+    older = [origin for origin in ancestry if origin.call != trial.tracer.call or not origin.call]
+    origin = next((o for o in older if o in held or o in shared), (older or ancestry[-1:])[0])
+    slot = held.get(origin)
+    name = slot.name if slot else shared.get(origin)
+    made = origin.lines[0] if origin.lines else used
+
+    if not older:
+        place, kind = made, "layer" if isinstance(tensor, nn.Parameter) else "local"
+        name = name or next((held[o].name for o in ancestry if o in held), None)
+    elif slot and (found := _held_by_module(trial, slot, origin, frames)):
+        place, kind, name = found
+    elif origin.call != BUILDING:
+        key = slot.key if slot else (name or "").partition("[")[0].rpartition(".")[2]
+        tests = (cache_test(line, key) for line in origin.lines)
+        place, kind = next(filter(None, tests), made), "cache"
+    else:  # a global or a default argument, which no line could make on every device at once
+        place, kind = used, "constant"
+
+    subject = f"`{name}`" if name else "The tensor"
+    if made != place:
+        subject += f", made at {made},"
+    elif not name:
+        subject += " made here"
+    where_used = "here" if used == place else f"at {used}"
+    return Fault(place, f"{subject} {problem} {where_used}.", FIXES[kind].format(aspect), name)
+
+
+def _ancestry(origin: Origin, inherited: Callable[[Parent], bool]) -> Iterator[Origin]:
+    """A tensor's origin, then that of the tensor it got its device or dtype from, and so on."""
+    yield origin
+    while parent := next(filter(inherited, origin.parents), None):
+        origin = parent.origin
+        yield origin
+
+
+def _held_by_module(
+    trial: Trial, slot: Slot, origin: Origin, frames: Frames
+) -> tuple[Place, str, str] | None:
+    """The line, kind of fix and name for a tensor that the module holds. None for a cache."""
+    registered = slot.is_parameter or slot.is_buffer
+    if registered and trial.device is None and (route := _route_to_original(trial, slot, frames)):
+        return route
+    assignment = last_assignment(slot.layer, slot.key)
+    if assignment and assignment.past_replica:
+        return assignment.place, "shared", slot.name
+    if origin.call != BUILDING:
+        return None
+    place = assignment.place if assignment else (*origin.lines, trial.place)[0]
+    inside = [value for _, value in contents(getattr(slot.layer, slot.key))]
+    if any(isinstance(value, nn.Module) for value in inside):
+        return place, "layers", slot.name
+    if isinstance(slot.value, nn.Parameter):
+        return place, "parameters", slot.name
+    return place, "derived" if slot.value.requires_grad else "attribute", slot.name
+
+
+def _route_to_original(trial: Trial, stray: Slot, frames: Frames) -> tuple[Place, str, str]:
+    """A replica used the original's tensor. Finds the attribute that led it there."""
+    running = {frame.f_code for frame, _ in frames}
+    for slot in slots(trial.module):
+        assignment = last_assignment(slot.layer, slot.key)
+        if slot.is_parameter or slot.is_buffer or not assignment or assignment.by_torch:
+            continue
+        if _code_of(slot.value) in running:
+            return assignment.place, "bound", slot.name
+        if isinstance(slot.value, Tensor | nn.Module) and any(
+            origin_of(tensor) is origin_of(stray.value) for tensor in tensors_of(slot.value)
+        ):
+            kind = "layers" if isinstance(slot.value, nn.Module) else "derived"
+            return assignment.place, kind, slot.name
+    return next(model_lines(frames), trial.place), "bound", stray.name  # a hook, most likely
+
+
+def _code_of(value: Any) -> object:
+    while isinstance(value, functools.partial):
+        value = value.func
+    return getattr(value, "__code__", None) if inspect.isroutine(value) else None
+
+
+def _shared_tensors(module: nn.Module, frames: Frames) -> dict[Origin, str]:
+    """The names of tensors on the module's classes and in the globals of the running code."""
+    spaces = [("", f.f_globals) for f, _ in frames if owner(f.f_code.co_filename) == "user"]
+    classes = {kind for layer in module.modules() for kind in type(layer).__mro__}
+    return {
+        origin_of(value): name
+        for prefix, space in (*spaces, *((f"{kind.__name__}.", vars(kind)) for kind in classes))
+        for key, item in list(space.items())
+        if not key.startswith("__")
+        for name, value in contents(item, prefix + key, depth=2)
+        if isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
+    }

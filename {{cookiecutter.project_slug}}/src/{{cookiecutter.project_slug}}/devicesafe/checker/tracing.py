@@ -1,0 +1,135 @@
+"""Remembers where each tensor was made and where each attribute was set."""
+
+import contextlib
+import itertools
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+
+from ..places import Place, model_lines, owner, stack
+from ..simulator.placement import holder, setting, simulations, where
+from .state import ASSIGNMENTS, Slot
+
+BUILDING = 0  # the number of the call in progress, before the first
+
+
+class Parent(NamedTuple):
+    origin: "Origin"
+    device: int
+    dtype: torch.dtype
+    is_scalar: bool
+
+
+@dataclass(eq=False)
+class Origin:
+    """How a piece of memory came to be. Views share it."""
+
+    lines: tuple[Place, ...] = ()  # innermost first; none if it was made before tracing began
+    call: int = BUILDING
+    parents: list[Parent] = field(default_factory=list)
+    written: Place | None = None  # the latest in-place change during a call
+
+
+class Assignment(NamedTuple):
+    place: Place
+    call: int
+    by_torch: bool  # as when weight_norm's hook sets `weight`
+    past_replica: bool  # a replica's thread set it on the original module
+
+
+def origin_of(tensor: Tensor) -> Origin:
+    return vars(holder(tensor)).setdefault("_origin", Origin())
+
+
+def last_assignment(layer: nn.Module, key: str) -> Assignment | None:
+    return vars(layer).get(ASSIGNMENTS, {}).get(key)
+
+
+def last_change(slot: Slot) -> Place | None:
+    """The line that last changed a slot, in place or by assignment."""
+    origin = origin_of(slot.value) if isinstance(slot.value, Tensor) else Origin()
+    assignment = last_assignment(slot.layer, slot.key)
+    if assignment and assignment.call != BUILDING:
+        return assignment.place
+    made_in_call = origin.lines[0] if origin.lines and origin.call != BUILDING else None
+    return origin.written or made_in_call or (assignment.place if assignment else None)
+
+
+class Tracer:
+    def __init__(self) -> None:
+        self.call = BUILDING
+        self.in_replica = False
+        self.squeezed_batch: Place | None = None  # a bare squeeze() that took the first dimension
+        self.listed_parameters: Place | None = None  # where a replica asked for its parameters
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        def note_place(node: Any) -> None:
+            node.made_at = next(model_lines(stack()), None)
+
+        def named_parameters(layer: nn.Module, *args: Any, **kwargs: Any) -> Iterator:
+            if getattr(layer, "_is_replica", False):
+                self.listed_parameters = next(model_lines(stack()), None)
+            return list_parameters(layer, *args, **kwargs)
+
+        list_parameters = nn.Module.named_parameters
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(mock.patch.object(nn.Module, "named_parameters", named_parameters))
+            undo.enter_context(setting(simulations[-1], "observer", self._observe))
+            node_type = torch.autograd.function.BackwardCFunction
+            undo.enter_context(mock.patch.object(node_type, "__init__", note_place))
+            for name in ("__setattr__", "register_buffer", "register_parameter", "add_module"):
+                noting = self._noting(getattr(nn.Module, name))
+                undo.enter_context(mock.patch.object(nn.Module, name, noting))
+            yield
+
+    def _observe(
+        self, op: str, inputs: list[Tensor], outputs: list[Tensor], written: list[Tensor]
+    ) -> None:
+        lines = tuple(itertools.islice(model_lines(stack()), 4))
+        if op == "lift_fresh":  # torch.tensor and from_numpy: the input is the new tensor itself
+            inputs = []
+        # Backward formulas have no line, and their ancestry would only take up memory.
+        parents = [Parent(origin_of(t), where(t), t.dtype, not t.dim()) for t in inputs if lines]
+        for tensor in outputs:
+            vars(holder(tensor)).setdefault("_origin", Origin(lines, self.call, parents))
+        if lines and self.call != BUILDING:
+            for tensor in written:
+                origin_of(tensor).written = lines[0]
+            if op == "squeeze" and inputs[0].shape[:1] == (1,) and "squeeze()" in lines[0].source:
+                self.squeezed_batch = lines[0]
+
+    def _noting(self, method: Callable) -> Callable:
+        def noting(layer: nn.Module, name: str, *args: Any, **kwargs: Any) -> None:
+            method(layer, name, *args, **kwargs)
+            if place := next(model_lines(stack()), None):
+                by_torch = owner(sys._getframe(1).f_code.co_filename) == "torch"
+                past_replica = self.in_replica and not getattr(layer, "_is_replica", False)
+                # Replicas share this dictionary with their original, so it outlives them.
+                assignments = vars(layer).setdefault(ASSIGNMENTS, {})
+                assignments[name] = Assignment(place, self.call, by_torch, past_replica)
+
+        return noting
+
+
+@contextlib.contextmanager
+def on_each_line(action: Callable[[Place], None]) -> Iterator[None]:
+    """Calls `action` before each line of model code that this thread runs."""
+
+    def trace(frame: FrameType, event: str, _: object) -> Any:
+        if event == "line":
+            action(Place(frame.f_code.co_filename, frame.f_lineno))
+        return trace if event != "call" or any(model_lines([(frame, 1)])) else None
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        yield
+    finally:
+        sys.settrace(before)

@@ -1,0 +1,160 @@
+"""One module under test: how it is built, fed and stepped."""
+
+import random
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel.scatter_gather import scatter_kwargs
+from torch.utils._pytree import tree_map
+
+from ..errors import BadInput
+from ..places import Place, model_lines, unwound
+from .source import forward_line
+from .state import Snapshot, all_same, frozen, overwrite, tensors_of, unsimulated
+from .tracing import Tracer
+
+# Whether each step trains. Three training steps show whether state keeps changing.
+STEPS = (True, True, True, False)
+
+
+class Skip(Exception):
+    """The setting does not apply to this module."""
+
+
+class Batch(NamedTuple):
+    args: tuple
+    kwargs: dict
+
+    @property
+    def rows(self) -> int:
+        """The batch size, or 0 where the tensors do not agree on one."""
+        sizes = {len(tensor) if tensor.dim() else 0 for tensor in tensors_of(self)}
+        return sizes.pop() if len(sizes) == 1 else 0
+
+    def split(self, parts: int, gpu: int) -> list["Batch"]:
+        """The chunks that DataParallel would make, all on one GPU."""
+        chunks = zip(*scatter_kwargs(*self, [gpu] * parts), strict=True)
+        return [Batch(*chunk).to(f"cuda:{gpu}") for chunk in chunks]
+
+    def to(self, device: str, dtype: torch.dtype | None = None) -> "Batch":
+        """A copy, since the module may change its inputs in place."""
+
+        def convert(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return value.to(device) if hasattr(value, "to") else value
+            cast = dtype if value.is_floating_point() else None
+            return value.detach().to(device, cast, copy=True).requires_grad_(value.requires_grad)
+
+        return Batch(*tree_map(convert, tuple(self), is_leaf=lambda value: hasattr(value, "to")))
+
+
+class Trial:
+    def __init__(
+        self, make_module: Callable[[], nn.Module], make_inputs: Callable[[], Any], gpus: int
+    ) -> None:
+        self.make_module, self.make_inputs, self.gpus = make_module, make_inputs, gpus
+        self.tracer = Tracer()
+        self.module = nn.Module()
+        self.device: str | None = None  # None under DataParallel, where each replica has its own
+        self.dtype: torch.dtype | None = None
+        self.place = Place("<unknown>", 0)  # for a fault that no line explains
+        self.agreed: set[str] = set()  # the buffers that DDP's ranks keep equal
+        self.on_build: Callable[[], object] | None = None
+
+    def build(self, device: str) -> nn.Module:
+        self.device, self.tracer.call = device, 0
+        seed(0)
+        module = _call_factory(self.make_module, "the module")
+        if not isinstance(module, nn.Module):
+            raise BadInput(f"expected an nn.Module to check, but got {type(module).__name__}")
+        self.module, self.place = module, forward_line(module)
+        if self.on_build:
+            self.on_build()
+        module.to(device)
+        if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
+            with torch.no_grad():  # torch asks for this dry run before any wrapper or optimizer
+                self.forward(self.batch(0))
+        return module
+
+    def batch(self, step: int) -> Batch:
+        seed(1000 + step)
+        made = _call_factory(self.make_inputs, "the inputs")
+        if made is None:
+            raise BadInput("the function that makes the inputs returned None")
+        if isinstance(made, dict):
+            batch = Batch((), made)
+        else:
+            batch = Batch(tuple(made) if type(made) in (tuple, list) else (made,), {})
+        return batch.to(self.device or "cuda:0", self.dtype)
+
+    def forward(self, batch: Batch, through: Callable | None = None) -> Any:
+        self.tracer.call += 1
+        return (self.module if through is None else through)(*batch.args, **batch.kwargs)
+
+    def begin(self, step: int) -> torch.set_grad_enabled:
+        """Prepares a step, and returns the gradient mode to run it in."""
+        self.module.train(STEPS[step])
+        self.module.zero_grad()
+        if step:
+            # Stands in for an optimizer. Real updates would let rounding errors grow between runs.
+            with unsimulated():
+                for parameter in self.module.parameters():
+                    if parameter.requires_grad:
+                        parameter.mul_(0.99)
+        return torch.set_grad_enabled(STEPS[step])
+
+    def step(self, step: int) -> Any:
+        with self.begin(step):
+            output = self.forward(self.batch(step))
+            backward(output)
+        return output
+
+    def first_that_matters(self, others: dict[str, Any], batch: Batch) -> str | None:
+        """The first name whose value in `others` would change the module's next output."""
+        start = Snapshot(self.module)
+
+        def output_with(names: list[str]) -> list[Tensor]:
+            for name in names:
+                overwrite(start.slots[name].value, others[name])
+            seed(0)
+            try:
+                return [
+                    frozen(t) for t in tensors_of(self.forward(batch.to(self.device or "cuda")))
+                ]
+            finally:
+                start.restore()
+
+        if not others:
+            return None
+        usual = output_with([])
+        if all_same(usual, output_with(list(others))) or not all_same(usual, output_with([])):
+            return None  # no effect, or randomness that a seed does not control
+        alone = (name for name in others if not all_same(usual, output_with([name])))
+        return next(alone, next(iter(others)))
+
+
+def backward(output: Any) -> None:
+    """Backward from every output, with a loss that is a sum over rows however they are split."""
+    tensors = [t.to_dense() for t in tensors_of(output) if t.requires_grad]
+    if tensors and torch.is_grad_enabled():
+        gradients = [t.detach().nan_to_num().cos().nan_to_num() for t in tensors]
+        torch.autograd.backward(tensors, gradients)
+
+
+def seed(number: int) -> None:
+    torch.default_generator.manual_seed(number)
+    random.seed(number)
+    if "numpy" in sys.modules:
+        sys.modules["numpy"].random.seed(number)
+
+
+def _call_factory(factory: Callable[[], Any], what: str) -> Any:
+    try:
+        return factory()
+    except TypeError as error:
+        if any(model_lines(unwound(error))):
+            raise
+        raise BadInput(f"cannot make {what} without arguments: {error}") from error

@@ -39,7 +39,7 @@ class Pass(NamedTuple):
 
 def under_ddp(trial: Trial, rank: int, rendezvous: str, seconds: float) -> Iterator[Fault]:
     torch.cuda.set_device(rank)
-    halves = _accepts_halves(trial, rank)
+    halves, trained_alone = _try_alone(trial, rank)
     loopback = (name for _, name in socket.if_nameindex() if name.startswith("lo"))
     os.environ["GLOO_SOCKET_IFNAME"] = next(loopback, "lo")
     store = dist.FileStore(rendezvous, 2)
@@ -52,7 +52,7 @@ def under_ddp(trial: Trial, rank: int, rendezvous: str, seconds: float) -> Itera
     group = dist.new_group(backend="gloo", timeout=datetime.timedelta(seconds=seconds))
     ranks = Ranks(trial, rank, halves, group)
     try:
-        if fault := ranks.without_wrapper() or ranks.with_wrapper():
+        if fault := ranks.without_wrapper(trained_alone) or ranks.with_wrapper():
             yield fault
     except PeerStopped:
         return
@@ -64,23 +64,24 @@ def under_ddp(trial: Trial, rank: int, rendezvous: str, seconds: float) -> Itera
         yield fault
 
 
-def _accepts_halves(trial: Trial, rank: int) -> bool:
-    trial.build(f"cuda:{rank}")
+def _try_alone(trial: Trial, rank: int) -> tuple[bool, set[str]]:
+    """Whether the module takes half a batch, and what it then trains, with no process group."""
+    module = trial.build(f"cuda:{rank}")
     try:
-        halves = trial.batch(0).split(2, rank) if trial.batch(0).rows > 1 else []
-        for half in halves:
-            trial.forward(half)
-    except DeviceError:
-        return True  # the run proper reports it
-    except Exception:
-        return False
-    return bool(halves)
+        with trial.begin(0):
+            halves = trial.batch(0).split(2, rank) if trial.batch(0).rows > 1 else []
+            for half in halves:
+                backward(trial.forward(half))
+    except Exception as error:  # the run proper reports it, unless the size was the cause
+        return isinstance(error, DeviceError), set()
+    return bool(halves), {name for name, p in module.named_parameters() if p.grad is not None}
 
 
 class Ranks:
     def __init__(self, trial: Trial, rank: int, halves: bool, group: Any) -> None:
         self.trial, self.rank, self.halves, self.group = trial, rank, halves, group
         self.module = trial.build(f"cuda:{rank}")
+        self.ignored = getattr(self.module, "_ddp_params_and_buffers_to_ignore", ())
         self.trained = {n: p for n, p in self.module.named_parameters() if p.requires_grad}
 
     def batch(self, step: int) -> Batch:
@@ -99,7 +100,7 @@ class Ranks:
             raise PeerStopped from error
         return values
 
-    def without_wrapper(self) -> Fault | None:
+    def without_wrapper(self, trained_alone: set[str]) -> Fault | None:
         start = Snapshot(self.module)
         passes: list[Pass] = []
         for step in range(STEPS.count(True)):
@@ -116,11 +117,20 @@ class Ranks:
             if fault := self._diverged_buffers(step):
                 return fault
         start.restore()
+        cut = trained_alone.intersection(*(each.unused for each in passes))
+        if cut and self.trial.tracer.collective:
+            message = f"No gradient passes back through this collective to `{min(cut)}`."
+            fix = "Use the differentiable form from torch.distributed.nn.functional."
+            return Fault(self.trial.tracer.collective, message, fix, min(cut))
         if all(len(each.unused) == len(self.trained) for each in passes):
             raise Skip("the module has no parameters to train")
         return self._unused(passes)
 
     def with_wrapper(self) -> Fault | None:
+        for name, buffer in self.module.named_buffers():
+            if buffer.layout != torch.strided and name not in self.ignored:
+                message = f"DDP cannot broadcast the sparse buffer `{name}`."
+                return Fault(self._made(name), message, "Keep its indices and values.", name)
         wrapper = nn.parallel.DistributedDataParallel(self.module, device_ids=[self.rank])
         for step in range(len(STEPS)):
             with self.trial.begin(step):
@@ -166,8 +176,7 @@ class Ranks:
     def _diverged_buffers(self, step: int) -> Fault | None:
         """Before each forward pass, DDP overwrites every rank's buffers with rank 0's."""
         state = Snapshot(self.module)
-        ignored = getattr(self.module, "_ddp_params_and_buffers_to_ignore", ())
-        names = [n for n, slot in state.slots.items() if slot.is_buffer and n not in ignored]
+        names = [n for n, slot in state.slots.items() if slot.is_buffer and n not in self.ignored]
         theirs = self.exchange({name: state.values[name] for name in names})[1 - self.rank]
         differing = [name for name in state.differences(theirs) if name in names]
         for name in differing if self.trained else ():
@@ -212,6 +221,6 @@ class Ranks:
             prefix = ".".join(parts[: depth + 1]) + "."
             inside = {other for other in self.trained if other.startswith(prefix)}
             assignment = last_assignment(self.module.get_submodule(".".join(parts[:depth])), key)
-            if assignment and inside <= set(among or [name]):
+            if assignment and (key == parts[-1] or set() < inside <= set(among or [name])):
                 return assignment.place
         return self.trial.place

@@ -60,8 +60,12 @@ def _device_error(trial: Trial, error: DeviceError, frames: Frames) -> Fault:
 
     used = place = next(model_lines(frames), trial.place)
     message, name = str(error).rstrip("."), None
-    if tensors and origin_of(tensors[0]).call == trial.tracer.call:
-        place = (*origin_of(tensors[0]).lines, used)[0]
+    if tensors:
+        origin = origin_of(tensors[0])
+        while origin.lines[:1] == (used,) and origin.parents:  # past what torch itself derived
+            origin = origin.parents[0].origin
+        if origin.lines and origin.call == trial.tracer.call:
+            place = origin.lines[0]
     for slot in slots(trial.module):
         assignment = last_assignment(slot.layer, slot.key)
         if assignment and any(slot.value is operand for operand in error.operands):
@@ -75,13 +79,13 @@ def _device_error(trial: Trial, error: DeviceError, frames: Frames) -> Fault:
 def explain_dtype(trial: Trial, error: Exception) -> Fault | None:
     """The fault, if the module mixed dtypes or overflowed. Anything else is an op's refusal."""
     frames = unwound(error)
+    if not isinstance(error, DeviceError) and REFUSAL.search(str(error)):
+        return None
     if isinstance(error, DeviceError | BadInput | CannotSimulate):
         return explain(trial, error)
     if "without overflow" in str(error):
         fix = "Take the constant from torch.finfo(x.dtype)."
         return Fault(next(model_lines(frames), trial.place), f"{summary(error)}.", fix)
-    if REFUSAL.search(str(error)):
-        return None
     for frame, _ in frames:  # the innermost frame with tensors has the operands
         if operands := list(tensors_in(frame.f_locals.values())):
             strays = [tensor for tensor in operands if _is_stray(tensor, trial.dtype)]

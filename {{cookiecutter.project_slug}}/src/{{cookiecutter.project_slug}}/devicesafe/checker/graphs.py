@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .report import Fault
 from .state import Slot, tensor_slots, tensors_of
 from .strays import FIXES
-from .tracing import BUILDING, last_change, origin_of
+from .tracing import BUILDING, last_assignment, last_change, origin_of
 from .trial import Trial
 
 
@@ -56,10 +56,10 @@ class GraphWatch:
     def _unregistered(self, leaf: Tensor, slot: Slot | None) -> Fault:
         problem = "gets gradients but is not in parameters(), so it is never trained or saved."
         fix = "Make it an nn.Parameter in __init__, held directly or by a module container."
-        if slot:
-            return self._fault(slot, f"`{slot.name}` {problem}", fix)
-        place = (*origin_of(leaf).lines, self.trial.place)[0]
-        return Fault(place, f"The parameter made here {problem}", fix)
+        assignment = last_assignment(slot.layer, slot.key) if slot else None
+        place = assignment.place if assignment else (*origin_of(leaf).lines, self.trial.place)[0]
+        subject = f"`{slot.name}`" if slot else "The parameter made here"
+        return Fault(place, f"{subject} {problem}", fix, slot.name if slot else None)
 
     def _fault(self, slot: Slot, message: str, fix: str) -> Fault:
         return Fault(last_change(slot) or self.trial.place, message, fix, slot.name)

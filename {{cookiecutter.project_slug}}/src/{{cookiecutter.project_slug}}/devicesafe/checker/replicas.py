@@ -53,9 +53,14 @@ class Replicas:
                 self.run(batch, 0)
         except Failed as failed:
             if any(isinstance(error, DeviceError) for error in self.failures.values()):
-                failed.fault.message += " Replicas run at once and overwrite each other's value."
-                failed.fault.fix = FIXES["shared"]
-                return failed.fault
+                fault = failed.fault
+                fault.message += " Replicas run at once and overwrite each other's value."
+                fault.fix = FIXES["shared"]
+                for slot in slots(self.trial.module):
+                    made = last_assignment(slot.layer, slot.key)
+                    if made and slot.name == fault.attribute:
+                        fault.place = made.place
+                return fault
         return None
 
     def call(self, replica: nn.Module, args: tuple, kwargs: dict) -> Any:

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import torch
 
 from ..errors import DeviceError
-from ..places import stack
+from ..places import model_lines, stack, unwound
 from ..simulator.placement import setting, simulations
-from .explain import explain, explain_dtype
+from .explain import explain, explain_dtype, summary
 from .graphs import GraphWatch
 from .report import Fault
 from .state import tensors_of
@@ -97,6 +97,8 @@ def in_dtype(trial: Trial, dtype: torch.dtype, autocast: bool = False) -> Iterat
             # Correct code often fails in these, and the CPU's autocast is not quite CUDA's.
             if autocast or dtype == torch.bfloat16:
                 fault.severity = "warning"
-            if autocast:
-                fault.message = f"Under autocast: {fault.message}"
+            if autocast and not isinstance(error, DeviceError):
+                fault.place = next(model_lines(unwound(error)), fault.place)
+                fault.message = f"This may fail under autocast. {summary(error)}"
+                fault.fix = "Cast the operands to one dtype."
             yield fault

@@ -11,7 +11,8 @@ from ..places import Place, owner
 
 def forward_line(module: nn.Module) -> Place:
     """Where the outermost forward that is not torch's begins."""
-    codes = [getattr(inspect.unwrap(type(m).forward), "__code__", None) for m in module.modules()]
+    methods = [getattr(type(m), name) for name in ("forward", "__init__") for m in module.modules()]
+    codes = [getattr(inspect.unwrap(method), "__code__", None) for method in methods]
     places = [Place(code.co_filename, code.co_firstlineno) for code in codes if code]
     return next((place for place in places if owner(place.file) != "torch"), places[0])
 
@@ -23,12 +24,25 @@ def return_line(module: nn.Module) -> Place:
 
 
 def cache_test(place: Place, name: str) -> Place | None:
-    """The `if` that decides whether the line at `place`, which fills the cache `name`, runs."""
-    tests = [n for n in _function_at(place) if isinstance(n, ast.If) and n.lineno <= place.line]
+    """The line that decides whether the cache `name`, filled at `place`, is still valid."""
+    nodes = [node for node in _function_at(place) if getattr(node, "lineno", 0) <= place.line]
+    tests = [node for node in nodes if isinstance(node, ast.If)]
     naming = [test for test in tests if name and name in ast.unparse(test.test)]
     enclosing = [test for test in tests if place.line <= (test.end_lineno or 0)]
-    lines = [test.lineno for test in naming or enclosing]
-    return Place(place.file, max(lines)) if lines else None
+    if not (naming or enclosing):
+        return None
+    test = max(naming or enclosing, key=lambda test: test.lineno)
+    match test.test:
+        case ast.Compare(left=ast.Name(key), ops=[ast.In() | ast.NotIn()]):  # so the key decides
+            stores = [n for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
+            lines = [store.lineno for store in stores if store.id == key]
+            return Place(place.file, max(lines, default=test.lineno))
+    return Place(place.file, test.lineno)
+
+
+def is_in_signature(place: Place) -> bool:
+    function = next(iter(_function_at(place)), None)
+    return isinstance(function, ast.FunctionDef) and place.line < function.body[0].lineno
 
 
 def _function_at(place: Place) -> list[ast.AST]:

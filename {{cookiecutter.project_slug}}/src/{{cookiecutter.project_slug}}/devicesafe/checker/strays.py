@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..places import Place, model_lines, owner
 from ..simulator.placement import CPU, device_name, where
 from .report import Fault
-from .source import cache_test
+from .source import cache_test, is_in_signature
 from .state import Slot, contents, slots, tensor_slots, tensors_of
 from .tracing import BUILDING, Origin, Parent, last_assignment, origin_of
 from .trial import Trial
@@ -25,6 +25,8 @@ FIXES = {
     "derived": "Keep only the nn.Parameter, with no .to() after it, and derive this in forward.",
     "cache": "Rebuild the cache when the input's {0} differs, or key it by {0}.",
     "constant": "Register it as a buffer, or convert it here with .to(x.{0}).",
+    "default": "Default to None, and make the tensor with the input's {0}.",
+    "alias": "Use the registered name, and keep no second reference to it.",
     "local": "Take its {0} from the input: pass {0}=x.{0}.",
     "layer": "Build the layer once, in __init__.",
     "bound": "Make it a method or a submodule, so that each replica uses its own copy.",
@@ -69,24 +71,29 @@ def _trace(
     made = origin.lines[0] if origin.lines else used
 
     if not older:
-        place, kind = made, "layer" if isinstance(tensor, nn.Parameter) else "local"
+        whole = tensor if tensor._base is None else tensor._base
+        place, kind = made, "layer" if isinstance(whole, nn.Parameter) else "local"
         name = name or next((held[o].name for o in ancestry if o in held), None)
-    elif slot and (found := _held_by_module(trial, slot, origin, frames)):
-        place, kind, name = found
-    elif origin.call != BUILDING:
+    elif slot and trial.device is None and (slot.is_parameter or slot.is_buffer):
+        return _reached_original(trial, slot, frames)
+    elif slot and (found := _held_by_module(trial, slot, origin)):
+        place, kind = found
+    elif origin.call != BUILDING and origin.lines:
         key = slot.key if slot else (name or "").partition("[")[0].rpartition(".")[2]
         tests = (cache_test(line, key) for line in origin.lines)
         place, kind = next(filter(None, tests), made), "cache"
-    else:  # a global or a default argument, which no line could make on every device at once
+    elif origin.lines and is_in_signature(made):
+        place, kind = made, "default"
+    else:  # a global, which no line could make on every device at once
         place, kind = used, "constant"
 
     subject = f"`{name}`" if name else "The tensor"
-    if made != place:
+    if origin.lines and made != place:
         subject += f", made at {made},"
-    elif not name:
+    elif origin.lines and not name:
         subject += " made here"
-    where_used = "here" if used == place else f"at {used}"
-    return Fault(place, f"{subject} {problem} {where_used}.", FIXES[kind].format(aspect), name)
+    where_used = "" if used == place else f" at {used}"
+    return Fault(place, f"{subject} {problem}{where_used}.", FIXES[kind].format(aspect), name)
 
 
 def _ancestry(origin: Origin, inherited: Callable[[Parent], bool]) -> Iterator[Origin]:
@@ -97,42 +104,39 @@ def _ancestry(origin: Origin, inherited: Callable[[Parent], bool]) -> Iterator[O
         yield origin
 
 
-def _held_by_module(
-    trial: Trial, slot: Slot, origin: Origin, frames: Frames
-) -> tuple[Place, str, str] | None:
-    """The line, kind of fix and name for a tensor that the module holds. None for a cache."""
-    registered = slot.is_parameter or slot.is_buffer
-    if registered and trial.device is None and (route := _route_to_original(trial, slot, frames)):
-        return route
+def _held_by_module(trial: Trial, slot: Slot, origin: Origin) -> tuple[Place, str] | None:
+    """The line and the kind of fix for a tensor that the module holds. None for a cache."""
     assignment = last_assignment(slot.layer, slot.key)
     if assignment and assignment.past_replica:
-        return assignment.place, "shared", slot.name
+        return assignment.place, "shared"
     if origin.call != BUILDING:
         return None
     place = assignment.place if assignment else (*origin.lines, trial.place)[0]
     inside = [value for _, value in contents(getattr(slot.layer, slot.key))]
     if any(isinstance(value, nn.Module) for value in inside):
-        return place, "layers", slot.name
+        return place, "layers"
     if isinstance(slot.value, nn.Parameter):
-        return place, "parameters", slot.name
-    return place, "derived" if slot.value.requires_grad else "attribute", slot.name
+        return place, "parameters"
+    return place, "derived" if slot.value.requires_grad else "attribute"
 
 
-def _route_to_original(trial: Trial, stray: Slot, frames: Frames) -> tuple[Place, str, str]:
+def _reached_original(trial: Trial, stray: Slot, frames: Frames) -> Fault:
     """A replica used the original's tensor. Finds the attribute that led it there."""
+    used = next(model_lines(frames), trial.place)
+    problem = f"leads every replica to the original module's `{stray.name}` on cuda:0"
     running = {frame.f_code for frame, _ in frames}
     for slot in slots(trial.module):
         assignment = last_assignment(slot.layer, slot.key)
         if slot.is_parameter or slot.is_buffer or not assignment or assignment.by_torch:
             continue
-        if _code_of(slot.value) in running:
-            return assignment.place, "bound", slot.name
-        if isinstance(slot.value, Tensor | nn.Module) and any(
+        holds = isinstance(slot.value, Tensor | nn.Module) and any(
             origin_of(tensor) is origin_of(stray.value) for tensor in tensors_of(slot.value)
-        ):
-            kind = "layers" if isinstance(slot.value, nn.Module) else "derived"
-            return assignment.place, kind, slot.name
-    return next(model_lines(frames), trial.place), "bound", stray.name  # a hook, most likely
+        )
+        if holds or _code_of(slot.value) in running:
+            kind = "layers" if isinstance(slot.value, nn.Module) else "alias" if holds else "bound"
+            message = f"`{slot.name}` {problem}, at {used}."
+            return Fault(assignment.place, message, FIXES[kind], slot.name)
+    return Fault(used, f"A hook or closure {problem}.", FIXES["bound"], stray.name)
 
 
 def _code_of(value: Any) -> object:

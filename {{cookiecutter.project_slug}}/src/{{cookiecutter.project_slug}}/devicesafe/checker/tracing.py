@@ -66,6 +66,7 @@ class Tracer:
         self.call = BUILDING
         self.in_replica = False
         self.squeezed_batch: Place | None = None  # a bare squeeze() that took the first dimension
+        self.collective: Place | None = None  # the latest call that exchanged tensors
         self.listed_parameters: Place | None = None  # where a replica asked for its parameters
 
     @contextlib.contextmanager
@@ -102,6 +103,8 @@ class Tracer:
         if lines and self.call != BUILDING:
             for tensor in written:
                 origin_of(tensor).written = lines[0]
+            if op.startswith(("allgather", "_allgather", "allreduce", "alltoall", "broadcast_")):
+                self.collective = lines[0]
             if op == "squeeze" and inputs[0].shape[:1] == (1,) and "squeeze()" in lines[0].source:
                 self.squeezed_batch = lines[0]
 

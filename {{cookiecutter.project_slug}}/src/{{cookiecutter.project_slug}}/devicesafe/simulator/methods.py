@@ -11,6 +11,8 @@ from .placement import CPU, device_index, device_name, move, tag, thread, where
 
 
 def _parse_to(*args: Any, **kwargs: Any) -> tuple:
+    if args and isinstance(args[0], Tensor):
+        args = (args[0].device, args[0].dtype, *args[1:])
     # Given a bare index, C++ would look for a real accelerator.
     if args and type(args[0]) is int:
         args = (device_name(args[0]), *args[1:])
@@ -20,8 +22,6 @@ def _parse_to(*args: Any, **kwargs: Any) -> tuple:
 
 
 def _to(tensor: Tensor, *args: Any, copy: bool = False, **kwargs: Any) -> Tensor:
-    if args and isinstance(args[0], Tensor):
-        args = (args[0].device, args[0].dtype, *args[1:])
     if [type(arg) for arg in args[-2:]] == [bool, bool]:  # non_blocking and copy, by position
         args, copy = args[:-1], args[-1]
     device, dtype, non_blocking, layout = _parse_to(*args, **kwargs)

@@ -140,10 +140,9 @@ def move(
     tensor: Tensor, index: int, copy: bool = False, non_blocking: bool = False, **changes: Any
 ) -> Tensor:
     home = where(tensor)
-    with torch._C.DisableTorchFunction():
-        moved = tensor.to(copy=copy or home != index, **changes)
-        if home == index:
-            return moved
-        if CPU in (home, index) and not non_blocking:
-            synchronise(f"copy to {device_name(index)}")
-        return send_gradient_home(tag(moved, int(index)), home)
+    moved = tensor.to(copy=copy or home != index, **changes)
+    if home == index:
+        return moved
+    if CPU in (home, index) and not non_blocking:
+        synchronise(f"copy to {device_name(index)}")
+    return send_gradient_home(tag(moved, int(index)), home)

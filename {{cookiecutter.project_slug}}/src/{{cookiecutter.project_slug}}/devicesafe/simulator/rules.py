@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ..errors import DeviceError, DeviceTypeError, unsupported
 from ..places import owner, stack
 from .distributed import check_collective
+from .kernels import KERNELS
 from .placement import (
     CPU,
     TAG,
@@ -41,6 +43,8 @@ NO_INTEGERS = _ops("mm addmm addmm_ bmm baddbmm addbmm mv addmv dot vdot convolu
 # The host needs a value, or the result's size, before it can go on.
 SYNCHRONISING = _ops("""_local_scalar_dense equal allclose nonzero masked_select bincount _unique
     _unique2 unique_dim unique_consecutive _linalg_check_errors""")
+
+NO_CPU_KERNEL = re.compile(r"from the '\w*CPU' backend|not implemented for '(Half|BFloat16)'")
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
@@ -73,6 +77,8 @@ class Rules(TorchDispatchMode):
 
 def _run(op: Any, args: tuple, kwargs: dict) -> Any:
     name, writes = _describe(op)
+    if name == "_efficientzerotensor":  # zeros with no memory, which crash a dispatch mode
+        op = torch.ops.aten.zeros.default
     inputs = list(tensors_in((*args, *kwargs.values())))
     written = list(tensors_in(args[i] if i < len(args) else kwargs.get(key) for i, key in writes))
     if name.startswith("_foreach_") and name not in ANY_MIX:
@@ -87,10 +93,10 @@ def _run(op: Any, args: tuple, kwargs: dict) -> Any:
     if _waits(name, args, kwargs, home):
         synchronise(name)
     try:
-        result = op(*args, **kwargs)
-    except NotImplementedError as error:
-        if home != CPU and "'CPU' backend" in str(error):
-            unsupported(f"{op}, which has no CPU kernel")
+        result = (op if home == CPU else KERNELS.get(name, op))(*args, **kwargs)
+    except RuntimeError as error:
+        if home != CPU and (missing := NO_CPU_KERNEL.search(str(error))):
+            unsupported(f"{op}, for lack of a CPU kernel ({missing[0]})")
         raise
 
     outputs = list(tensors_in((result,)))

@@ -81,6 +81,8 @@ def _patches() -> dict[str, dict[str, Any]]:
         },
         "torch.distributed.fsdp:FullyShardedDataParallel": {"__init__": runtime.refuses("FSDP")},
         "torch.jit._state:_enabled": {"enabled": False},  # TorchScript would see the real device
+        "torch._C:ScriptFunction": {"__call__": transfers.scripted(torch.ScriptFunction.__call__)},
+        "torch._C:ScriptMethod": {"__call__": transfers.scripted(torch.ScriptMethod.__call__)},
         "threading:Thread": {"start": _start_with_modes},
     }
 

@@ -1,7 +1,7 @@
 """C++ routines that look at real devices. The rest of DataParallel and autograd is torch's own."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.function import _SingleLevelFunction
 
 from ..errors import DeviceError
-from .placement import CPU, device_name, move, tensors_in, thread, where
+from .placement import CPU, Guess, device_name, move, setting, simulations, tensors_in, thread, where
 
 
 def scatter(tensor: Tensor, devices: Sequence[int], sizes: Any, dim: int, streams: Any) -> list:
@@ -45,6 +45,21 @@ def group_by_device(lists: Sequence[Sequence[Any]], with_indices: bool = False) 
         key: ([[row[i] for i in kept] if row else [] for row in lists], kept * with_indices)
         for key, kept in groups.items()
     }
+
+
+def scripted(call: Callable) -> Callable:
+    """TorchScript that was compiled earlier sees only the CPU, so its body goes unchecked."""
+
+    def unchecked(script: object, *args: Any, **kwargs: Any) -> Any:
+        home = max(map(where, tensors_in((*args, *kwargs.values()))), default=CPU)
+        with (
+            setting(thread, "ambient", Guess(home)),
+            setting(simulations[-1], "on_mix", lambda error: None),
+            torch._C.DisableTorchFunction(),
+        ):
+            return call(script, *args, **kwargs)
+
+    return unchecked
 
 
 def apply_function(cls: Any, *args: Any, **kwargs: Any) -> Any:

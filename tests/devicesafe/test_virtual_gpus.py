@@ -55,6 +55,8 @@ ALLOWED = {
     "copy_": lambda x: x.copy_(on("cpu")),
     "new_tensor": lambda x: x.new_tensor([1.0]),
     "type_as": lambda x: on("cpu").type_as(x),
+    "Module.to(tensor)": lambda x: nn.Linear(3, 3).to(x)(x),
+    "a lazy module": lambda x: nn.LazyBatchNorm1d().to(x.device)(x.expand(2, 3)),
     "deepcopy": copy.deepcopy,
     "a view": lambda x: x[1:].view(-1, 1),
     "a GPU generator": lambda x: x.normal_(generator=torch.Generator(x.device)),
@@ -121,6 +123,16 @@ def test_data_parallel_trains_like_the_cpu(options):
     torch.testing.assert_close(trained, expected, atol=1e-5, rtol=0)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_torchscript_compiled_earlier_raises_no_alarm():
+    @torch.jit.script
+    def shifted(x):
+        return x + torch.ones(3, device=x.device) + torch.arange(3).to(x.device)
+
+    with virtual_gpus(2):
+        assert shifted(on("cuda:1")).device == torch.device("cuda:1")
+
+
 def test_autocast_applies_to_gpu_tensors_only(gpus):
     with torch.autocast("cuda", torch.bfloat16):
         assert (on("cuda", 2, 2) @ on("cuda", 2, 2)).dtype == torch.bfloat16
@@ -163,7 +175,7 @@ def test_records_nothing_unless_asked():
 @pytest.mark.parametrize(
     "action",
     [
-        lambda: torch.batch_norm_stats(on("cuda", 2, 2), 1e-5),
+        lambda: torch.ops.aten._thnn_fused_gru_cell(*[on("cuda", 1, 3)] * 3),
         lambda: torch.cuda.CUDAGraph(),
         lambda: torch.cuda.current_blas_handle(),
         lambda: torch.distributed.device_mesh.DeviceMesh("cuda", [0]),

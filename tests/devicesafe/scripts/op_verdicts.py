@@ -90,7 +90,7 @@ def main(kind, gpu, other, stride, out):
     runnable = []
     for name, build, call in samples(int(stride)):
         with contextlib.suppress(Exception):  # a sample that the CPU refuses proves nothing
-            runnable.append((name, build, call, run(build, call, "cpu")))
+            runnable.append((name, build, call, [t.clone() for t in run(build, call, "cpu")]))
     with virtual_gpus(2) if kind == "virtual" else contextlib.nullcontext():
         verdicts = [{"name": name, **judge(*sample, gpu, other)} for name, *sample in runnable]
     Path(out).write_text(json.dumps(verdicts))

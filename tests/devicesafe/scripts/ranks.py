@@ -19,17 +19,22 @@ def train(model, batches):
         optimizer.step()
 
 
+def network():
+    return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 2))
+
+
 def main(rank, rendezvous):
     torch.cuda.set_device(rank)
     dist.init_process_group("nccl", rendezvous, rank=rank, world_size=2)
     torch.manual_seed(0)
-    reference = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2))
-    model = nn.parallel.DistributedDataParallel(copy.deepcopy(reference).cuda(), device_ids=[rank])
+    reference = network()
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(reference)).cuda()
+    model = nn.parallel.DistributedDataParallel(model, device_ids=[rank])
     batches = torch.randn(22, 4).split(8)
     train(reference, batches)
     train(model, [batch[rank::2].cuda() for batch in batches])
-    for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
-        torch.testing.assert_close(ours.cpu(), theirs, atol=1e-5, rtol=0)
+    trained = {name: value.cpu() for name, value in model.module.state_dict().items()}
+    torch.testing.assert_close(trained, dict(reference.state_dict()), atol=1e-5, rtol=0)
 
     with pytest.raises(RuntimeError, match="No backend type"):
         dist.all_reduce(torch.ones(1))

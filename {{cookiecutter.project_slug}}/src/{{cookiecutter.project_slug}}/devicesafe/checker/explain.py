@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..errors import BadInput, CannotSimulate, DeviceError, unsupported
 from ..places import model_lines, owner, unwound
-from ..simulator.placement import CPU, device_name, tensors_in, thread, where
+from ..simulator.placement import CPU, device_name, simulations, tensors_in, thread, where
 from .report import Fault
 from .state import slots
 from .strays import Frames, wrong_device, wrong_dtype
@@ -26,6 +26,7 @@ FIXES = {
     "numpy": "Use torch's own function, or call .detach().cpu() first.",
     "other": "Take the device from the input instead of naming one.",
 }
+_TORCH_CUDA = os.path.dirname(torch.cuda.__file__)
 # How torch says that a kernel does not exist for a dtype, which is no fault of the caller's.
 REFUSAL = re.compile(r"not implemented|unsupported|not support|low precision", re.IGNORECASE)
 
@@ -38,7 +39,12 @@ def explain(trial: Trial, error: Exception, frames: Frames | None = None) -> Fau
         return _device_error(trial, error, frames)
     place = next(model_lines(frames), None)
     file = frames[0][0].f_code.co_filename
-    if f"{os.sep}torch{os.sep}cuda{os.sep}" in file or isinstance(error, ImportError):
+    importing = any(
+        frame.f_code.co_name == "<module>" and owner(frame.f_code.co_filename) == "library"
+        for frame, _ in frames
+    )
+    needs_cuda = importing or isinstance(error, ImportError) or _TORCH_CUDA in file
+    if needs_cuda and simulations:
         unsupported(f"the call at {place or trial.place}: {summary(error)}")
     if not place and owner(file) == "devicesafe" and not isinstance(error, RuntimeError):
         unsupported(f"this module: the checker itself failed with {summary(error)}")

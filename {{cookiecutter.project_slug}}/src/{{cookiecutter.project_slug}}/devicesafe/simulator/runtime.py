@@ -54,6 +54,10 @@ class Event(Stream):
         return 1000 * (end.seconds - self.seconds)
 
 
+class CUDAGraph:  # a class, because libraries use it in type annotations
+    __init__ = refuses("CUDA graphs")
+
+
 class CurrentDevice:
     """torch.cuda.device. As there, None and the CPU's index leave the current device alone."""
 
@@ -161,7 +165,7 @@ CUDA = {
     "mem_get_info": returns((MEMORY, MEMORY)),
     "is_bf16_supported": returns(True),
     "is_current_stream_capturing": returns(False),
-    "CUDAGraph": refuses("CUDA graphs"),
+    "CUDAGraph": CUDAGraph,
     # Whatever has no stand-in ends up here on its way to the driver.
     "_lazy_init": refuses("a call that needs the CUDA driver"),
 }

@@ -1,0 +1,102 @@
+"""Builds objects from `_target_` blocks."""
+
+import importlib
+import inspect
+import math
+import pkgutil
+import typing
+from collections.abc import Callable
+from types import NoneType, UnionType
+from typing import Any
+
+from ..errors import InputError, suggest
+
+# What these raise about their arguments is bad input. Users' own classes keep their tracebacks.
+LIBRARIES = {"torch", "torchmetrics", "lightning"}
+# The values that fit an argument, by its annotation. Other annotations are not checked.
+FITS = {int: (int,), float: (int, float), bool: (bool,), str: (str,), NoneType: (NoneType,)}
+
+
+def build(block: Any, key: str, *args: Any) -> Any:
+    """Calls the block's target with `args` and its other keys. `key` names it in messages."""
+    target = locate(block, key)
+    kwargs = {name: _nested(v, f"{key}.{name}") for name, v in block.items() if name != "_target_"}
+    _check_arguments(target, args, kwargs, key)
+    try:
+        return target(*args, **kwargs)
+    except InputError as error:
+        raise InputError(f"{key}: {error}") from None
+    except Exception as error:
+        if block["_target_"].partition(".")[0] not in LIBRARIES:
+            raise
+        reason = str(error).partition("\n")[0]
+        raise InputError(f"{key}: {block['_target_']} refuses {kwargs}: {reason}") from None
+
+
+def locate(block: Any, key: str) -> Any:
+    if not isinstance(block, dict) or not isinstance(path := block.get("_target_"), str):
+        raise InputError(f"{key} needs a _target_, such as torch.nn.L1Loss; it holds {block!r}.")
+    found: Any = None
+    parts = path.split(".")
+    for depth, name in enumerate(parts, 1):
+        if depth > 1 and hasattr(found, name):
+            found = getattr(found, name)
+            continue
+        module = ".".join(parts[:depth])
+        try:
+            found = importlib.import_module(module or "?")
+        except ModuleNotFoundError as error:
+            if error.name and not f"{module or '?'}.".startswith(f"{error.name}."):
+                raise  # the module exists, and one of its own imports failed
+            files = pkgutil.iter_modules(getattr(found, "__path__", []) if found else None)
+            names = [n for n in (*dir(found), *(f.name for f in files)) if not n.startswith("_")]
+            raise InputError(
+                f"{key}._target_: cannot find {path}. {suggest(name, names)}"
+            ) from None
+    if not callable(found):
+        raise InputError(f"{key}._target_: {path} is not a class or a function.")
+    return found
+
+
+def _nested(value: Any, key: str) -> Any:
+    if isinstance(value, list):
+        return [_nested(item, f"{key}.{index}") for index, item in enumerate(value)]
+    if isinstance(value, dict) and "_target_" in value:
+        return build(value, key)
+    if isinstance(value, dict):
+        return {name: _nested(item, f"{key}.{name}") for name, item in value.items()}
+    if isinstance(value, float) and math.isnan(value):
+        raise InputError(f"{key} is not a number.")
+    return value
+
+
+def _check_arguments(target: Callable, args: tuple, kwargs: dict[str, Any], key: str) -> None:
+    try:
+        signature = inspect.signature(target)
+    except ValueError:  # written in C
+        return
+    known = {name: p for name, p in signature.parameters.items() if p.kind != p.VAR_KEYWORD}
+    for name, value in kwargs.items():
+        if name in known:
+            kwargs[name] = _check_type(value, known[name].annotation, f"{key}.{name}")
+        elif len(known) == len(signature.parameters):
+            raise InputError(f"unknown argument {key}.{name}. {suggest(str(name), known)}")
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise InputError(f"{key}: {error}.") from None
+
+
+def _check_type(value: Any, annotation: Any, key: str) -> Any:
+    is_union = typing.get_origin(annotation) in (UnionType, typing.Union)
+    kinds = typing.get_args(annotation) if is_union else (annotation,)
+    # A config cannot spell a tensor, so torch's `float | Tensor` means float here.
+    kinds = tuple(kind for kind in kinds if getattr(kind, "__name__", "") != "Tensor")
+    if value is None or not any(kind in FITS and kind is not NoneType for kind in kinds):
+        return value
+    if kinds[0] is int and float not in kinds and isinstance(value, float) and value.is_integer():
+        return int(value)
+    plain = type(value) in FITS and all(kind in FITS for kind in kinds)
+    if plain and not any(type(value) in FITS[kind] for kind in kinds):
+        raise InputError(f"{key} must be of type {kinds[0].__name__}, not {value!r}.")
+    return value

@@ -1,0 +1,31 @@
+"""Errors that end a command with one message and no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Failure(Exception):
+    """The run cannot go on, for a reason that a traceback would not help with."""
+
+    status = 1
+
+
+class InputError(Failure, ValueError):
+    """A setting or a file is wrong."""
+
+    status = 2
+
+
+class Interrupted(Failure):
+    status = 130
+
+
+class Terminated(Failure):
+    status = 143
+
+
+def suggest(word: str, options: Iterable[str]) -> str:
+    options = sorted(options)
+    if close := difflib.get_close_matches(word, options, n=1):
+        return f"Did you mean {close[0]}?"
+    return f"Choose from: {', '.join(options)}." if 0 < len(options) <= 20 else ""

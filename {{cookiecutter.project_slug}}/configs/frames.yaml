@@ -1,0 +1,51 @@
+# One whole experiment. Change a key here, or on the command line: optimizer.lr=1e-3
+# Every other key is in src/{{ cookiecutter.project_slug }}/config/schema.py.
+seed: 0
+batch_size: 16  # samples per optimizer step, over all devices and accumulation steps
+val_batch_size: 1  # per process; validation pictures may differ in size
+workers: 0  # data loading processes per device; raise it if data_wait_share is high
+
+data:
+  train:
+    _target_: {{ cookiecutter.project_slug }}.data.frames.Clips
+    root: samples/train  # a folder of clips, each a folder of frames
+    crop: 64
+  val:
+    _target_: {{ cookiecutter.project_slug }}.data.frames.Clips
+    root: samples/val
+    crop: 512  # at most, from the middle; null for whole frames
+    augment: false
+
+model:
+  _target_: {{ cookiecutter.project_slug }}.models.FramePredictor
+  width: 16
+
+loss:
+  _target_: {{ cookiecutter.project_slug }}.losses.WeightedSum
+  terms:
+    intensity:
+      _target_: torch.nn.L1Loss
+    gradient:
+      _target_: {{ cookiecutter.project_slug }}.losses.FusedGradientLoss
+  weights: {intensity: 1.0, gradient: 1.0}
+
+metrics:
+  psnr:
+    _target_: {{ cookiecutter.project_slug }}.metrics.PSNR
+
+optimizer:
+  _target_: torch.optim.Adam
+  lr: 2e-3
+
+trainer:
+  max_steps: 300
+  strategy: auto  # or single, dp, ddp, ddp_spawn, fsdp
+  devices: auto  # every GPU, or one CPU process
+  precision: 32-true  # or bf16-mixed, 16-mixed
+  accumulate_grad_batches: 1
+  val_check_interval: 100
+
+checkpoint:
+  every_n_steps: 100
+  monitor: psnr  # picks best.ckpt
+  mode: max

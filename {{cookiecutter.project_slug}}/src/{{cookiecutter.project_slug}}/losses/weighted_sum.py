@@ -1,0 +1,29 @@
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..errors import InputError, suggest
+
+
+class WeightedSum(nn.Module):
+    """Gives each term by name, so that it is logged, and their weighted sum as "loss"."""
+
+    def __init__(
+        self, terms: dict[str, nn.Module | None], weights: dict[str, float] | None = None
+    ) -> None:
+        super().__init__()
+        kept = {name: term for name, term in terms.items() if term is not None}
+        if not kept or "loss" in kept or not all(isinstance(t, nn.Module) for t in kept.values()):
+            raise InputError('terms must be one or more _target_ blocks, none called "loss".')
+        # A ModuleDict, because the buffers of modules in a plain dict would never be moved.
+        self.terms = nn.ModuleDict(kept)
+        self.weights = dict.fromkeys(terms, 1.0) | (weights or {})
+        for name, weight in self.weights.items():
+            if name not in terms:
+                raise InputError(f"weights.{name} belongs to no term. {suggest(name, terms)}")
+            if type(weight) not in (int, float):
+                raise InputError(f"weights.{name} must be a number, not {weight!r}.")
+
+    def forward(self, prediction: Any, target: Any) -> dict[str, Tensor]:
+        values = {name: term(prediction, target) for name, term in self.terms.items()}
+        return {"loss": sum(self.weights[name] * value for name, value in values.items()), **values}

@@ -1,0 +1,38 @@
+"""Validation scores: a module that gives a mean over samples, or a torchmetrics `Metric`."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+
+class PSNR(nn.Module):
+    """Peak signal-to-noise ratio in dB, of each picture on a scale of 0 to 1. At most 100."""
+
+    def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
+        error = (prediction.float() - target.float()).square().flatten(1).mean(1)
+        return -10 * error.clamp(min=1e-10).log10().mean()
+
+
+class IoU(Metric):
+    """Intersection over union of all pixels, as a mean over the foreground classes that occur."""
+
+    intersection: Tensor
+    union: Tensor
+
+    def __init__(self, classes: int = 1, ignore_index: int = -1) -> None:
+        super().__init__()
+        self.ignore_index = ignore_index
+        for name in ("intersection", "union"):
+            self.add_state(name, torch.zeros(classes, dtype=torch.long), dist_reduce_fx="sum")
+
+    def update(self, prediction: Sequence[Tensor], target: Sequence[Tensor]) -> None:
+        found, mask = prediction[0].argmax(1)[..., None], target[0][..., None]
+        classes = torch.arange(1, len(self.union) + 1, device=mask.device)
+        ours, theirs = (found == classes) & (mask != self.ignore_index), mask == classes
+        self.intersection += (ours & theirs).sum((0, 1, 2))
+        self.union += (ours | theirs).sum((0, 1, 2))
+
+    def compute(self) -> Tensor:
+        return (self.intersection / self.union).nanmean()

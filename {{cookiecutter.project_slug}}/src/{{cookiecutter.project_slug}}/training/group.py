@@ -1,0 +1,89 @@
+"""The process group, and the few things that ranks tell each other outside the model."""
+
+import contextlib
+import os
+import time
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..errors import Failure
+from .layout import Layout
+
+
+class LostContact(Failure):
+    """Another rank has failed or hangs."""
+
+
+@dataclass
+class Group:
+    """Talks over gloo on the CPU, so that it never waits for a GPU. Alone, it does nothing."""
+
+    handle: Any = None
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.handle:
+            dist.all_reduce(tensor, group=self.handle)
+        return tensor
+
+    def from_first(self, value: Any) -> Any:
+        box = [value]
+        if self.handle:
+            dist.broadcast_object_list(box, group=self.handle)
+        return box[0]
+
+
+@contextlib.contextmanager
+def process_group(layout: Layout, seconds: int) -> Iterator[Group]:
+    if not layout.distributed:
+        yield Group()
+        return
+    cuda, timeout = layout.accelerator == "cuda", timedelta(seconds=seconds)
+    shape: dict[str, Any] = {
+        "rank": layout.rank,
+        "world_size": layout.processes,
+        "timeout": timeout,
+    }
+    if cuda:
+        torch.cuda.set_device(layout.device)
+    try:
+        store, _, _ = next(dist.rendezvous(os.environ.get("RENDEZVOUS", "env://"), **shape))
+        store.set_timeout(timeout)
+        store = dist.PrefixStore(_attempt(store, layout, seconds), store)
+        dist.init_process_group("nccl" if cuda else "gloo", store=store, **shape)
+        yield Group(dist.new_group(backend="gloo", timeout=timeout))
+    except RuntimeError as error:
+        if not isinstance(error, dist.DistError) and "gloo/transport" not in str(error):
+            raise
+        reason = str(error).partition("\n")[0]
+        raise LostContact(
+            f"rank {layout.rank} lost contact with another rank, which has failed or did not "
+            f"answer within trainer.timeout={seconds} seconds: {reason}"
+        ) from None
+    dist.destroy_process_group()  # not after a failure: NCCL would wait for the missing rank
+
+
+def _attempt(store: dist.Store, layout: Layout, seconds: int) -> str:
+    """A name for this start of the ranks, since torchrun's store keeps the keys of earlier ones.
+
+    Its restart count will not do: nodes count differently. So rank 0 numbers the attempt, and
+    answers a ticket that each other rank has just drawn.
+    """
+    if layout.rank == 0:
+        attempt = str(store.add("attempt", 1))
+        for rank in range(1, layout.processes):
+            store.set(store.get(f"ticket/{attempt}/{rank}").decode(), attempt)
+        return attempt
+    ticket, deadline = uuid.uuid4().hex, time.monotonic() + seconds
+    while not store.check([ticket]):
+        if time.monotonic() > deadline:
+            raise dist.DistError("rank 0 did not arrive")
+        store.set(f"ticket/{store.add('attempt', 0)}/{layout.rank}", ticket)
+        time.sleep(0.05)
+    return store.get(ticket).decode()

@@ -1,0 +1,118 @@
+"""Which devices and processes a run uses, from the config and the launcher."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+
+from ..config.schema import Config, TrainerConfig
+from ..errors import InputError
+
+
+@dataclass(frozen=True)
+class Layout:
+    strategy: str
+    accelerator: str
+    devices: int  # per node
+    nodes: int
+
+    @property
+    def distributed(self) -> bool:
+        return self.strategy not in ("single", "dp")
+
+    @property
+    def processes(self) -> int:
+        return self.devices * self.nodes if self.distributed else 1
+
+    @property
+    def rank(self) -> int:
+        return int(os.environ.get("RANK", 0)) if self.distributed else 0
+
+    @property
+    def device(self) -> torch.device:
+        local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        return torch.device(f"cuda:{local_rank}" if self.accelerator == "cuda" else "cpu")
+
+
+def launched() -> bool:
+    """Whether this process is already one rank of a group."""
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def plan(settings: TrainerConfig) -> Layout:
+    _adopt_srun()
+    strategy = settings.strategy
+    strategy = str(strategy.get("_target_") if isinstance(strategy, dict) else strategy)
+    gpus = 0 if settings.accelerator == "cpu" else torch.cuda.device_count()
+    if not gpus and (strategy == "dp" or settings.accelerator == "cuda"):
+        asked = "strategy=dp" if strategy == "dp" else "accelerator=cuda"
+        raise InputError(
+            f"trainer.{asked} needs a GPU, and there is none. Rehearse it with --virtual-gpus 4, "
+            "or use trainer.strategy=ddp on the CPU."
+        )
+    if launched():
+        devices, nodes = _launcher_shape(settings, strategy)
+    elif settings.num_nodes not in (None, 1):
+        raise InputError("trainer.num_nodes above 1 needs torchrun or srun to start the ranks.")
+    elif settings.devices == "auto":
+        devices, nodes = 1 if strategy == "single" else gpus or 1, 1
+    else:
+        devices, nodes = settings.devices, 1
+    if strategy == "single" and devices > 1:
+        raise InputError(f"trainer.strategy=single contradicts trainer.devices={devices}.")
+    if 0 < gpus < devices:
+        raise InputError(
+            f"the run needs {devices} GPUs on this node, but sees {gpus}. "
+            "Use fewer devices, or trainer.accelerator=cpu."
+        )
+    if strategy == "auto":
+        strategy = "ddp" if devices * nodes > 1 else "single"
+    return Layout(strategy, "cuda" if gpus else "cpu", devices, nodes)
+
+
+def check_batch_size(config: Config, layout: Layout) -> None:
+    devices, accumulate = layout.devices * layout.nodes, config.trainer.accumulate_grad_batches
+    if extra := config.batch_size % (devices * accumulate):
+        below = config.batch_size - extra
+        nearest = " or ".join(str(size) for size in (below, below + devices * accumulate) if size)
+        raise InputError(
+            f"batch_size={config.batch_size} cannot be split over {devices} device(s) and "
+            f"{accumulate} accumulation step(s). Use {nearest}."
+        )
+
+
+def _launcher_shape(settings: TrainerConfig, strategy: str) -> tuple[int, int]:
+    world = int(os.environ["WORLD_SIZE"])
+    devices = int(os.environ.get("LOCAL_WORLD_SIZE", world))
+    nodes = int(os.environ.get("GROUP_WORLD_SIZE", world // devices))
+    if devices * nodes != world:
+        raise InputError(f"{world} processes must be spread evenly over {nodes} nodes.")
+    agrees = {
+        "devices": settings.devices in ("auto", devices),
+        "num_nodes": settings.num_nodes in (None, nodes),
+        "strategy": world == 1 or strategy not in ("single", "dp", "ddp_spawn"),
+    }
+    for key, fits in agrees.items():
+        if not fits:
+            raise InputError(
+                f"trainer.{key}={getattr(settings, key)} contradicts the launcher, which started "
+                f"{devices} process(es) on each of {nodes} node(s). Leave the setting out."
+            )
+    return devices, nodes
+
+
+def _adopt_srun() -> None:
+    """Restates srun's variables as torchrun's. A lone task, like a batch script, is no rank."""
+    env = os.environ
+    tasks = int(env.get("SLURM_STEP_NUM_TASKS", 1))
+    if launched() or tasks == 1:
+        return
+    from lightning.pytorch.plugins.environments import SLURMEnvironment
+
+    nodes = int(env["SLURM_STEP_NUM_NODES"])
+    first_node = SLURMEnvironment.resolve_root_node_address(env["SLURM_STEP_NODELIST"])
+    env.update(RANK=env["SLURM_PROCID"], LOCAL_RANK=env["SLURM_LOCALID"], WORLD_SIZE=str(tasks))
+    env.update(GROUP_RANK=env["SLURM_NODEID"], GROUP_WORLD_SIZE=str(nodes))
+    env.update(LOCAL_WORLD_SIZE=str(tasks // nodes))
+    env.setdefault("MASTER_ADDR", first_node if nodes > 1 else "127.0.0.1")
+    env.setdefault("MASTER_PORT", str(15000 + int(env["SLURM_JOB_ID"]) % 10000))

@@ -1,0 +1,63 @@
+"""What a run writes down: metrics.csv, pictures, and scores as text."""
+
+import csv
+import io
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from .atomic import replacing
+
+
+class MetricsFile:
+    """One row per logged step. Rows after `start` are dropped, as the run will repeat them."""
+
+    def __init__(self, path: Path, start: int) -> None:
+        self.path = path
+        self.columns = ["step"]
+        self._rewrite([row for row in self._read() if int(row["step"]) <= start])
+
+    def append(self, row: dict[str, Any]) -> None:
+        if row.keys() - self.columns:
+            self._rewrite([*self._read(), row])
+        else:
+            with self.path.open("a", newline="", encoding="utf-8") as file:
+                csv.DictWriter(file, self.columns).writerow(row)
+
+    def _read(self) -> list[dict[str, Any]]:
+        text = self.path.read_text("utf-8-sig") if self.path.exists() else ""
+        return list(csv.DictReader(text.split("\n")[:-1]))  # a kill may have cut the last line
+
+    def _rewrite(self, rows: list[dict[str, Any]]) -> None:
+        self.columns = list(dict.fromkeys([*self.columns, *(key for row in rows for key in row)]))
+        writer = csv.DictWriter(text := io.StringIO(), self.columns)
+        writer.writeheader()
+        writer.writerows(rows)
+        with replacing(self.path) as file:
+            file.write(text.getvalue().encode())
+
+
+def write_preview(panels: list[Tensor], path: Path) -> Tensor:
+    """Puts batches of pictures side by side, a sample to a row, and returns the sheet."""
+    rows = torch.cat([panel[:4].float().cpu().expand(-1, 3, -1, -1) for panel in panels], dim=3)
+    sheet = (torch.cat(list(rows), dim=1).nan_to_num().clamp(0, 1) * 255).round().byte()
+    with replacing(path) as file:
+        Image.fromarray(sheet.permute(1, 2, 0).numpy()).save(file, "PNG", compress_level=1)
+    return sheet
+
+
+def describe(scores: dict[str, float], baseline: dict[str, float] | None = None) -> str:
+    parts = []
+    for name, value in scores.items():
+        beside = f" (baseline {baseline[name]:.4g})" if baseline and name in baseline else ""
+        parts.append(f"{name} {value if name == 'samples' else f'{value:.4g}'}{beside}")
+    return ", ".join(parts)
+
+
+def strict_json(scores: dict[str, float]) -> dict[str, float | None]:
+    """JSON has no NaN or infinity."""
+    return {name: value if math.isfinite(value) else None for name, value in scores.items()}

@@ -1,0 +1,22 @@
+"""Randomness as a function of where it is used, so that no generator's state needs saving."""
+
+import hashlib
+import random
+import struct
+
+import numpy as np
+import torch
+
+
+def seeds(*key: int | str) -> tuple[int, ...]:
+    return struct.unpack("<4I", hashlib.blake2b(repr(key).encode(), digest_size=16).digest())
+
+
+def seed_all(*key: int | str, cuda: bool = False) -> None:
+    # All three are Mersenne Twisters, so one seed would make their draws agree.
+    for_torch, for_numpy, for_python, for_cuda = seeds(*key)
+    torch.default_generator.manual_seed(for_torch)
+    np.random.seed(for_numpy)
+    random.seed(for_python)
+    if cuda:
+        torch.cuda.manual_seed_all(for_cuda)

@@ -25,6 +25,8 @@ def objection(slug: str) -> str | None:
             "is not a package name: use ASCII letters, digits and inner underscores, "
             "and start with a letter"
         )
+    if len(slug) > 48:
+        return "is longer than 48 characters: choose a shorter one"
     if keyword.iskeyword(slug):
         return "is a Python keyword: choose another"
     if slug.lower() in {name.lower() for name in sys.stdlib_module_names}:
@@ -38,6 +40,8 @@ if __name__ == "__main__":
     slug = ANSWERS["project_slug"]
     if reason := objection(slug):
         sys.exit(f"error: project_slug {slug!r} {reason}.")
+    if re.search(r"[\x00-\x08\x0e-\x1b\x7f]", ANSWERS["project_name"]):
+        sys.exit("error: project_name holds a control character.")
     # Hooks run inside the target, and cookiecutter's -f would overwrite the user's edits.
     if any(Path.cwd().iterdir()):
         sys.exit(f"error: {Path.cwd()} is not empty: choose another project_slug or folder.")

@@ -1,0 +1,29 @@
+"""Keep the chosen task's files, and say what to do next."""
+
+import json
+import shutil
+from pathlib import Path
+
+ANSWERS = json.loads(r"""{{ cookiecutter | tojson }}""")
+TASKS = {"denoise": ["denoise.py"], "frames": ["frames.py"], "segment": ["segment.py", "masks.py"]}
+
+
+def keep_only(task: str, slug: str) -> None:
+    Path(f"configs/{task}.yaml").rename("configs/default.yaml")
+    for sample in list(Path("samples", task).iterdir()):
+        sample.rename(Path("samples", sample.name))
+    for other, modules in TASKS.items():
+        shutil.rmtree(Path("samples", other))
+        if other != task:
+            Path(f"configs/{other}.yaml").unlink()
+            Path(f"tests/test_{other}.py").unlink()
+            for module in modules:
+                Path("src", slug, "data", module).unlink()
+    for cache in list(Path().rglob("__pycache__")):  # pip compiles an installed template
+        shutil.rmtree(cache)
+
+
+if __name__ == "__main__":
+    slug = ANSWERS["project_slug"]
+    keep_only(ANSWERS["task"], slug)
+    print(f"Created {slug}. Next:\n\n    cd {slug}\n    make train\n\nREADME.md says what to edit.")

@@ -1,0 +1,33 @@
+from functools import partial
+from typing import Any
+
+from .. import devicesafe
+from ..config import Config
+from ..errors import InputError
+from ..training.batches import collate
+from . import Outcome
+from .parts import build_dataset, build_objective
+
+
+def check(config: Config, as_json: bool = False) -> Outcome:
+    # Bad input must surface here: inside the checker it would look like a fault of the model.
+    make_inputs = partial(_batch, config)
+    make_inputs()
+    try:
+        with devicesafe.virtual_gpus(1):
+            build_objective(config)
+    except InputError:
+        raise
+    except Exception:
+        pass  # the checker meets it again, and names the line
+    try:
+        report = devicesafe.check(partial(build_objective, config), make_inputs)
+    except devicesafe.CannotSimulate as error:
+        raise InputError(str(error)) from None
+    return Outcome(report.to_json() if as_json else str(report), report.exit_status)
+
+
+def _batch(config: Config) -> tuple[Any, Any]:
+    """Eight real samples: two for each of four replicas, which BatchNorm needs."""
+    dataset = build_dataset(config, "train")
+    return collate(dataset, [index % len(dataset) for index in range(8)], (config.seed, 0))

@@ -1,0 +1,25 @@
+"""Device bugs show up without a GPU."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from {{ cookiecutter.project_slug }} import config, devicesafe, losses
+from {{ cookiecutter.project_slug }}.commands.check import check
+
+# A file that others only extend can opt out with a leading underscore.
+CONFIGS = sorted(Path(__file__).parents[1].glob("configs/**/[!_]*.y*ml"))
+
+
+@pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.name)
+def test_model_and_loss_of_every_config(path):
+    outcome = check(config.load_config(path))
+    assert outcome.status == 0, outcome.text
+
+
+def test_gradient_loss():
+    def make_inputs():
+        return torch.rand(4, 3, 8, 8, requires_grad=True), torch.rand(4, 3, 8, 8)
+
+    devicesafe.assert_device_safe(losses.GradientLoss, make_inputs)

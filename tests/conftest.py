@@ -2,28 +2,59 @@
 
 import os
 import shutil
+import signal
 import sys
 import tempfile
+from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 
-from cookiecutter.main import cookiecutter
+import pytest
 
-TEMPLATE = Path(__file__).parents[1]
-SLUGS = {"denoise": "demo", "frames": "demo_frames", "segment": "demo_segment"}
+from rendering import SLUGS, render
+
+SUPPORT = Path(__file__).with_name("support")
 
 
 def pytest_configure(config):
     folder = Path(tempfile.mkdtemp(prefix="rendered-"))
     config.add_cleanup(lambda: shutil.rmtree(folder))
-    for task, slug in SLUGS.items():
-        answers = {"project_slug": slug, "task": task}
-        cookiecutter(
-            str(TEMPLATE),
-            no_input=True,
-            extra_context=answers,
-            output_dir=str(folder),
-            default_config=True,
-        )
-    sources = [str(folder / slug / "src") for slug in SLUGS.values()]
+    projects = [render(folder, project_slug=slug, task=task) for task, slug in SLUGS.items()]
+    sources = [str(project / "src") for project in projects]
     sys.path[:0] = sources
-    os.environ["PYTHONPATH"] = os.pathsep.join(sources)
+    os.environ["PYTHONPATH"] = os.pathsep.join([*sources, str(SUPPORT)])
+    os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side
+    if sys.platform == "linux":
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+
+@pytest.fixture
+def workdir(tmp_path, monkeypatch):
+    """An empty working directory whose default config trains on `mine.Points`."""
+    (tmp_path / "configs").mkdir()
+    shutil.copy(SUPPORT / "points.yaml", tmp_path / "configs/default.yaml")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def cli(workdir, monkeypatch, capfd):
+    """Runs a command in this process, which saves importing Lightning again."""
+
+    def run(*arguments, package="demo", status=0):
+        monkeypatch.setattr(sys, "argv", [package, *map(str, arguments)])
+        monkeypatch.setattr(sys, "path", list(sys.path))
+        handlers = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM)}
+        capfd.readouterr()
+        try:
+            found = import_module(f"{package}.__main__").main()
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+        out, err = capfd.readouterr()
+        assert found == status, out + err
+        if status == 2:
+            assert len(err.splitlines()) == 1, err
+        return SimpleNamespace(out=out, err=err)
+
+    return run

@@ -1,0 +1,42 @@
+PYTHON ?= python3
+TORCH ?= 2.13.0
+VENV ?= .venv
+BIN = $(abspath $(VENV))/bin
+PYTEST = $(BIN)/python -m pytest --numprocesses=2 --dist=worksteal
+
+.PHONY: demo lint test test-all test-torch test-gpu bench
+
+demo: $(VENV)/installed
+	test -d build/my_experiment || $(BIN)/cookiecutter . --no-input --output-dir build
+	cd build/my_experiment && PYTHONPATH=src $(BIN)/python -m my_experiment train
+
+# The template's own code is linted and typed as rendered, in tests/test_template.py.
+lint: $(VENV)/installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+test: lint
+	$(PYTEST) -m "not exhaustive"
+
+test-all: lint
+	$(PYTEST)
+
+# make test-torch TORCH=2.15.0, or TORCH=newest
+test-torch: $(VENV)/installed
+	$(BIN)/uv venv --allow-existing --seed --python $(BIN)/python .venv-$(TORCH)
+	$(BIN)/uv pip install --python .venv-$(TORCH) --upgrade -r requirements-dev.txt \
+		$(if $(filter newest,$(TORCH)),torch,torch==$(TORCH))
+	.venv-$(TORCH)/bin/python -m pytest --numprocesses=2 --dist=worksteal $(ARGS)
+
+test-gpu: $(VENV)/installed
+	$(BIN)/python -m pytest tests/devicesafe/test_real_gpu.py
+
+bench: $(VENV)/installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(VENV)/installed: requirements-dev.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==$(TORCH)
+	$(BIN)/pip install --quiet -r requirements-dev.txt
+	touch $@

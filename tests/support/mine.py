@@ -1,0 +1,100 @@
+"""A user's own parts, outside the generated package."""
+
+import os
+import random
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from lightning.pytorch import Callback
+from torch import nn
+
+
+class Points(torch.utils.data.Dataset):
+    """Augments from all three global generators, if asked to."""
+
+    def __init__(self, count: int, jitter: float = 0.0):
+        self.x, self.jitter = (
+            torch.randn(count, 4, generator=torch.Generator().manual_seed(count)),
+            jitter,
+        )
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        x = self.x[index] + self.jitter * (torch.randn(4) + np.random.randn() + random.random())
+        return x, self.x[index].sin().sum(0, keepdim=True)
+
+
+class NestedPoints(Points):
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return {"left": x[:2], "right": x[2:]}, (y, -y)
+
+
+class NestedNet(nn.Linear):
+    def forward(self, parts):
+        return super().forward(torch.cat([parts["left"], parts["right"]], 1))
+
+
+class LearntLoss(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.shift = nn.Parameter(torch.zeros(1))
+
+    def forward(self, prediction, target):
+        return (prediction + self.shift - target[0] + target[1]).square().mean()
+
+
+class Net(nn.Sequential):
+    def __init__(self, dropout: float = 0.0, width: int = 15):
+        super().__init__(nn.Linear(4, width), nn.Tanh(), nn.Dropout(dropout), nn.Linear(width, 1))
+
+
+class Buggy(nn.Module):
+    def __init__(self):
+        raise ValueError("my own mistake")
+
+
+class Fault(Callback):
+    """Does `action` on one rank at one step, and only once for each working directory."""
+
+    def __init__(self, action, step, rank=0, during="training"):
+        self.action, self.when = action, (during, step, rank)
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        self.strike(("training", trainer.global_step + 1, trainer.global_rank), batch)
+
+    def on_validation_batch_start(self, trainer, module, batch, index):
+        self.strike(("validation", trainer.global_step, trainer.global_rank), batch)
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        gradient = next(module.parameters()).grad
+        self.strike(("gradient", trainer.global_step + 1, trainer.global_rank), [gradient])
+
+    def strike(self, now, tensors):
+        if now != self.when or Path("struck").exists():
+            return
+        Path("struck").touch()
+        if self.action == "nan":
+            tensors[0].fill_(torch.nan)
+        elif self.action == "hang":
+            time.sleep(600)
+        elif self.action == "raise":
+            raise ZeroDivisionError("my own mistake")
+        else:
+            os.kill(os.getpid(), getattr(signal, self.action))
+
+
+class Slow(Callback):
+    """Leaves time to interfere, and shows that training has begun."""
+
+    def __init__(self, seconds=0.05):
+        self.seconds = seconds
+
+    def on_train_batch_start(self, trainer, *_):
+        Path("training").touch()
+        time.sleep(self.seconds)

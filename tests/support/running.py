@@ -1,0 +1,106 @@
+"""Starts real commands, and reads what they leave."""
+
+import contextlib
+import csv
+import json
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import torch
+
+# What makes exact resuming hard: dropout, augmentation, optimizer state and a schedule.
+HARD = [
+    "model={_target_: mine.Net, dropout: 0.2}",
+    "optimizer={_target_: torch.optim.Adam, lr: 0.01}",
+    "scheduler={_target_: torch.optim.lr_scheduler.StepLR, step_size: 7, gamma: 0.5}",
+    "data.train.jitter=0.1",
+    "trainer.val_check_interval=6",
+    "trainer.log_every_n_steps=1",
+]
+ON_CPU = "trainer.accelerator=cpu"
+
+
+def python(*arguments, package="demo"):
+    return [sys.executable, "-m", package, *map(str, arguments)]
+
+
+def torchrun(ranks, *arguments, options=(), port=0, package="demo"):
+    launcher = ["torch.distributed.run", f"--nproc-per-node={ranks}", "--rdzv-backend=c10d"]
+    launcher += [f"--rdzv-endpoint=127.0.0.1:{port}", "--local-addr=127.0.0.1", *options]
+    return [sys.executable, "-m", *launcher, "-m", package, *map(str, arguments), ON_CPU]
+
+
+def fault(action, step, rank=0, during="training"):
+    block = f"_target_: mine.Fault, action: {action}, step: {step}, rank: {rank}, during: {during}"
+    return f"trainer.callbacks.fault={{{block}}}"
+
+
+def slow(seconds=0.05):
+    return f"trainer.callbacks.slow={{_target_: mine.Slow, seconds: {seconds}}}"
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@contextlib.contextmanager
+def started(command, **options):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, start_new_session=True, **pipes, **options) as process:
+        try:
+            yield process
+        finally:
+            kill_tree(process)
+
+
+def kill_tree(process):
+    if process.poll() is None:
+        root = psutil.Process(process.pid)
+        for member in [*root.children(recursive=True), root]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
+
+
+def finish(process, status=0, timeout=300):
+    out, err = process.communicate(timeout=timeout)
+    assert process.returncode == status, out + err
+    return subprocess.CompletedProcess(process.args, status, out, err)
+
+
+def run(command, status=0, timeout=300, **options):
+    with started(command, **options) as process:
+        return finish(process, status, timeout)
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.01)
+
+
+def checkpoint(folder="run", name="last"):
+    return torch.load(Path(folder, "checkpoints", f"{name}.ckpt"), "cpu", weights_only=True)
+
+
+def summary(folder="run"):
+    return json.loads(Path(folder, "summary.json").read_text())
+
+
+def logged(folder="run"):
+    """metrics.csv without its timings."""
+    with Path(folder, "metrics.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    timings = ("samples_per_second", "data_wait_share")
+    return [{key: value for key, value in row.items() if key not in timings} for row in rows]
+
+
+def assert_same_weights(ours, theirs, within=0.0, name="last"):
+    first, second = checkpoint(ours, name), checkpoint(theirs, name)
+    assert first["global_step"] == second["global_step"]
+    torch.testing.assert_close(first["state_dict"], second["state_dict"], rtol=0, atol=within)

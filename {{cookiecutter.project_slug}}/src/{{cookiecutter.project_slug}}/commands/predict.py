@@ -36,9 +36,10 @@ def _pair_with_outputs(task: Any, source: Path, out: Path) -> list[tuple[list[Pa
     jobs: dict[str, tuple[list[Path], Path]] = {}
     for files in inputs:
         output = out / files[-1].relative_to(root).with_suffix(".png")
-        if output.resolve() in protected:
+        is_original = output.exists() and output.parent.samefile(files[-1].parent)
+        if is_original or output.resolve() in protected:
             raise InputError(
-                f"{output} is an input and would be overwritten: choose another --out."
+                f"{output} lies among the inputs and would be overwritten: choose another --out."
             )
         name = str(output).casefold()  # many file systems ignore case
         if name in jobs:

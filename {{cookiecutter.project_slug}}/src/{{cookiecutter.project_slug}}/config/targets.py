@@ -30,7 +30,10 @@ def build(block: Any, key: str, *args: Any) -> Any:
         if block["_target_"].partition(".")[0] not in LIBRARIES:
             raise
         reason = str(error).partition("\n")[0]
-        raise InputError(f"{key}: {block['_target_']} refuses {kwargs}: {reason}") from None
+        known = inspect.signature(target).parameters  # with **kwargs, a typo gets this far
+        hints = [suggest(name, known) for name in kwargs if name in reason and name not in known]
+        message = f"{key}: {block['_target_']} refuses {kwargs}: {reason}"
+        raise InputError(". ".join([message, *hints])) from None
 
 
 def locate(block: Any, key: str) -> Any:

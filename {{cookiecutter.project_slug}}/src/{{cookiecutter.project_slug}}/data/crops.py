@@ -25,7 +25,10 @@ class Crop:
         rows, columns = self._span(height), self._span(width)
         if self.augment and torch.rand(()) < 0.5:
             columns = columns.flip(0)
-        return [picture.index_select(-2, rows).index_select(-1, columns) for picture in pictures]
+        # The window comes first, since index_select would copy all of a large picture.
+        top, left = int(rows.min()), int(columns.min())
+        windows = [z[..., top : top + len(rows), left : left + len(columns)] for z in pictures]
+        return [z.index_select(-2, rows - top).index_select(-1, columns - left) for z in windows]
 
     def _span(self, length: int) -> Tensor:
         size = self.size or length

@@ -22,8 +22,8 @@ def read_mask(path: str, classes: int, ignore: int | None = None) -> Tensor:
             raise InputError(f"{path} is in colour, but a mask holds class numbers.")
         values = values[..., 0]
     mask = torch.from_numpy(values.astype(np.int64))
-    ignored = mask == ignore if ignore is not None else torch.zeros_like(mask, dtype=torch.bool)
-    found = set(mask[~ignored].unique().tolist())
+    found = set(np.unique(values).tolist()) - {ignore}
+    ignored = mask == (IGNORED if ignore is None else ignore)
     if classes == 1 and (found <= {0, 255} or found <= {0, 65535}):  # black and white
         mask = mask.clamp(max=1)
     elif wrong := found - set(range(classes + 1)):

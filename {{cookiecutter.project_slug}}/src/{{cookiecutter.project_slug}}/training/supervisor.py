@@ -84,7 +84,7 @@ class Supervisor(Checkpoint):
                 trainer.save_checkpoint(path, weights_only=False)
         if stop and not trainer.should_stop:
             raise stop(f"Stopped and saved at step {step}. Run the same command to continue.")
-        self.watch.lap()
+        self.watch.lap(None if due or "val/loss" in self.row else "working")
 
     def close(self) -> None:
         if self.report:

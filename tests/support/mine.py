@@ -1,5 +1,6 @@
 """A user's own parts, outside the generated package."""
 
+import json
 import os
 import random
 import signal
@@ -98,3 +99,31 @@ class Slow(Callback):
     def on_train_batch_start(self, trainer, *_):
         Path("training").touch()
         time.sleep(self.seconds)
+
+
+class ShowsDtype(nn.Linear):
+    def forward(self, x):
+        y = super().forward(x)
+        print(y.device, y.dtype)
+        return y
+
+
+class CountWaits(Callback):
+    """Notes where the host would wait for a GPU, from each step's start to the next one's."""
+
+    def on_train_start(self, trainer, module):
+        from demo.devicesafe import virtual_gpus
+
+        self.waits, self.step = {}, 0
+        self.recording = virtual_gpus(torch.cuda.device_count(), record=True)
+        self.found = self.recording.__enter__().synchronisations
+
+    def on_train_batch_start(self, trainer, *_):
+        self.waits.setdefault(self.step, []).extend(map(str, self.found))
+        self.found.clear()
+        self.step = trainer.global_step + 1
+
+    def on_train_end(self, trainer, module):
+        self.recording.__exit__(None, None, None)
+        if trainer.is_global_zero:
+            Path("waits.json").write_text(json.dumps(self.waits))

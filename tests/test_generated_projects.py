@@ -1,0 +1,74 @@
+"""Each generated project, run as its owner would."""
+
+import pytest
+
+from rendering import SLUGS, own_config, render
+from running import ON_CPU, assert_same_weights, python, run, summary, torchrun
+
+exhaustive = pytest.mark.exhaustive
+
+
+def own_tests(folder, monkeypatch, *arguments, status=0):
+    monkeypatch.setenv("PYTHONPATH", str(folder / "src"))
+    return run(python("-q", *arguments, package="pytest"), status, timeout=900, cwd=folder).stdout
+
+
+@pytest.mark.parametrize(
+    ("task", "selection"),
+    [
+        ("denoise", ""),
+        ("frames", "test_frames or every_config or two_ranks"),
+        ("segment", "test_segment or every_config or two_ranks"),
+        pytest.param("frames", "", marks=exhaustive),
+        pytest.param("segment", "", marks=exhaustive),
+    ],
+)
+def test_own_tests_pass(tmp_path, monkeypatch, task, selection):
+    assert " passed" in own_tests(render(tmp_path, task=task), monkeypatch, "-k", selection)
+
+
+def test_own_tests_name_the_line_of_the_forum_bug(tmp_path, monkeypatch):
+    folder = render(tmp_path)
+    file = folder / "src/my_experiment/losses/gradient.py"
+    lines = file.read_text().splitlines()
+    number = next(n for n, line in enumerate(lines, 1) if 'register_buffer("filter_x"' in line)
+    lines[number - 1] = "        self.filter_x = step[:, :, None, :].cuda()"
+    file.write_text("\n".join(lines))
+    selection = "tests/test_device_safety.py::test_gradient_loss"
+    assert f"gradient.py:{number}" in own_tests(folder, monkeypatch, selection, status=1)
+
+
+@exhaustive
+@pytest.mark.parametrize(
+    ("task", "ranks", "score", "gain"),
+    [
+        ("denoise", 1, "psnr", 7),
+        ("denoise", 2, "psnr", 7),
+        ("frames", 1, "psnr", 0.3),
+        ("segment", 1, "iou", 0.7),
+    ],
+)
+def test_the_default_run_learns(workdir, task, ranks, score, gain):
+    arguments, package = ["train", *own_config(task)], SLUGS[task]
+    run(
+        torchrun(2, *arguments, package=package)
+        if ranks == 2
+        else python(*arguments, package=package)
+    )
+    result = summary("runs/default")
+    assert result["val"][score] - result.get("baseline", {score: 0})[score] >= gain
+
+
+@pytest.mark.parametrize("task", SLUGS)
+def test_first_steps_under_dp_match_the_cpu(cli, task):
+    short = [
+        "train",
+        *own_config(task),
+        "trainer.max_steps=2",
+        "data.val.crop=32",
+        "data.train.crop=24",
+    ]
+    short += ["optimizer={_target_: torch.optim.SGD, lr: 0.01}"]
+    cli(*short, ON_CPU, "run_dir=cpu", package=SLUGS[task])
+    cli(*short, "--virtual-gpus=4", "trainer.strategy=dp", "run_dir=dp", package=SLUGS[task])
+    assert_same_weights("dp", "cpu", within=1e-5)

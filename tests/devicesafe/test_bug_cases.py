@@ -25,6 +25,7 @@ QUICK = {
     *("running_mean_keeps_graph:Broken", "pack_lengths_on_device:Broken"),
     *("faulty:StrayInBackward", "faulty:ParameterInForward", "faulty:HookFillsSharedDict"),
     *("faulty:PromotedByFloat32", "faulty:LocalQueue", "faulty:CounterReassigned"),
+    *("faulty:TiedThroughData", "faulty:FixedBatchSize", "correct:NeedsThreeRows"),
     *("legal_batch_norm_statistics:Fixed", "legal_cache_refreshed_on_mismatch:Fixed"),
     *("correct:SharedCodebook", "correct:Lazy", "correct:Randomness", "correct:OpsWithoutHalf"),
 }

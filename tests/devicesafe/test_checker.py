@@ -115,6 +115,11 @@ def test_autocast_only_warns():
     assert report.exit_status == 0
 
 
+def test_nan_in_float16_only_warns():
+    report = check_function(lambda x: 0 * x / (0 * x + 1e-12), skip=only("dtype"))
+    assert [(f.severity, "NaN" in f.message) for f in report.findings] == [("warning", True)]
+
+
 def test_works_after_the_caller_has_used_threads_and_autograd():
     before = torch.get_num_threads()
     torch.set_num_threads(2)

@@ -2,8 +2,8 @@
 
 import pytest
 
-# CUDA refuses these too: the split points must be on the CPU.
-REFUSED = {"tensor_split"}
+# CUDA refuses these too: it has no such kernel, or wants the split points on the CPU.
+REFUSED = {"histogram", "histogramdd", "tensor_split"}
 # These take only a shape, a number or indices from the other operand, or move it themselves.
 MAY_MIX = {
     *("broadcast_tensors", "expand_as", "reshape_as", "resize_as_", "view_as", "narrow", "to"),

@@ -1,6 +1,6 @@
 """More correct modules that look suspicious, written for this project.
 
-Each takes a batch of shape [8, 4]. The labels are model-labelled.
+Each takes a batch of shape [4, 4]. The labels are model-labelled.
 """
 
 import collections
@@ -16,7 +16,7 @@ from torch import nn
 
 
 def inputs():
-    return (torch.randn(8, 4),)
+    return (torch.randn(4, 4),)
 
 
 class Base(nn.Module):
@@ -358,3 +358,22 @@ class RunningMeanThroughData(Base):
         if self.training:
             self.mean.data = 0.9 * self.mean + 0.1 * x.mean(0)
         return self.layer(x - (x.mean(0) if self.training else self.mean))
+
+
+class ConstantSharedByLayers(Base):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("gain", torch.ones(4))
+        self.layer.register_buffer("gain", self.gain)
+
+    def forward(self, x):
+        return self.layer(x) * self.gain * self.layer.gain
+
+
+class ExpandedBuffer(Base):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("gain", torch.ones(1).expand(4))
+
+    def forward(self, x):
+        return self.layer(x) * self.gain

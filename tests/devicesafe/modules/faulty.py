@@ -1,6 +1,6 @@
 """More faulty modules, written for this project. `# fault` marks the line to change.
 
-Each takes a batch of shape [8, 4]. The labels are model-labelled.
+Each takes a batch of shape [4, 4]. The labels are model-labelled.
 """
 
 import functools
@@ -14,7 +14,7 @@ from torch import nn
 
 
 def inputs():
-    return (torch.randn(8, 4),)
+    return (torch.randn(4, 4),)
 
 
 class Base(nn.Module):
@@ -242,7 +242,7 @@ class PenaltyOverParameters(Base):
 
 class FixedBatchSize(Base):
     def forward(self, x):
-        return self.layer(x.view(8, -1))  # fault
+        return self.layer(x.view(4, -1))  # fault
 
 
 class ReturnsNumber(Base):
@@ -385,5 +385,35 @@ class HookForOneCall(Base):
     def forward(self, x):
         taps = []
         with self.layer.register_forward_hook(lambda *call: taps.append(call[2])):  # fault
-            self.layer(x)  # fault
-        return taps[0] + x
+            self.layer(x)
+        return taps[0] + x  # fault
+
+
+class TiedThroughData(Base):
+    def __init__(self):
+        super().__init__()
+        self.decoder = nn.Parameter(self.layer.weight.t())  # fault
+
+    def forward(self, x):
+        return self.layer(x) @ self.decoder
+
+
+class CpuOnlyOp(Base):
+    def forward(self, x):
+        counts = torch.histogram(x.float(), 4).hist  # fault
+        return self.layer(x) * counts.to(x)
+
+
+class SqueezesTheBatch(Base):
+    def forward(self, x):
+        pooled = x[:, :, None].squeeze()  # fault
+        return self.layer(pooled).softmax(1)
+
+
+class ClippedEmbedding(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(4, 3, max_norm=0.5)
+
+    def forward(self, x):
+        return self.table(x.argmax(1))  # fault

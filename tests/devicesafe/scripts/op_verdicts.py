@@ -31,7 +31,9 @@ def samples(stride):
         dtype = torch.float32 if torch.float32 in op.supported_dtypes("cpu") else torch.int64
         if dtype in op.supported_dtypes("cpu"):
             grad = op.supports_autograd and dtype.is_floating_point
-            for s in itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=grad), 0, 24, 3):
+            # A list, since some generators change a sample after they have yielded it.
+            made = list(itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=grad), 24))
+            for s in made[::3]:
                 yield op.full_name, lambda _, op=op: op.op, ((s.input, *s.args), s.kwargs)
     for info in module_db[::stride]:
         options = {"device": "cpu", "dtype": torch.float32, "requires_grad": True, "training": True}

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..errors import DeviceError
+from ..errors import CannotSimulate, DeviceError
 from .explain import explain
 from .replicas import Failed, Replicas, written_past_replicas
 from .report import Fault
@@ -33,20 +33,22 @@ class Step(NamedTuple):
 
 def under_data_parallel(trial: Trial) -> Iterator[Fault]:
     start = Snapshot(trial.build("cuda:0"))
-    for gpus in dict.fromkeys((trial.gpus, 2)):
-        chunks = trial.batch(0).split(gpus, 0)
-        if len(chunks) < 2:
-            raise Skip("the inputs have no batch to split")
+    batch = trial.batch(0)
+    if any(not t.dim() for t in tensors_of(batch)) or len(batch.split(2, 0)) < 2:
+        raise Skip("the inputs have no batch to split")
+    for gpus in dict.fromkeys((trial.gpus, 2)):  # fewer replicas get more rows each
         try:
             expected = _on_one_device(trial, start, gpus)
             break
-        except DeviceError:
+        except (DeviceError, CannotSimulate):
             raise
         except Exception as error:
-            fault = _cannot_split(trial, error, min(chunk.rows for chunk in chunks))
-            if gpus == 2 or fault.attribute == "squeeze":
+            start.restore()
+            if fault := _depends_on_batch_size(trial, error):
                 yield fault
                 return
+    else:
+        raise Skip("the module does not accept a share of these inputs")
 
     replicas = Replicas(trial, gpus)
     try:
@@ -62,8 +64,8 @@ def under_data_parallel(trial: Trial) -> Iterator[Fault]:
     yield from _lost_without_effect(trial, expected, found, gpus)
     yield from _kept_from_first_replica(trial, expected[1], gpus)
     start.restore()
-    if fault := replicas.race(trial.batch(0)):
-        yield fault
+    if race := replicas.race(trial.batch(0)):
+        yield race
 
 
 def _on_one_device(trial: Trial, start: Snapshot, gpus: int) -> list[Step]:
@@ -71,7 +73,8 @@ def _on_one_device(trial: Trial, start: Snapshot, gpus: int) -> list[Step]:
     steps = []
     for step in range(len(STEPS)):
         with trial.begin(step):
-            before, outputs = Snapshot(trial.module), []
+            before = Snapshot(trial.module)
+            outputs: list[list[Tensor]] = []
             for chunk in reversed(trial.batch(step).split(gpus, 0)):
                 before.restore()
                 seed(step)
@@ -113,17 +116,21 @@ def _first_difference(expected: list[Step], found: list[Step]) -> str | None:
     return None
 
 
-def _cannot_split(trial: Trial, error: Exception, rows: int) -> Fault:
-    """One device fails on a chunk too, so the module depends on the size of its batch."""
-    fault = explain(trial, error)
-    if trial.tracer.squeezed_batch and rows == 1:
+def _depends_on_batch_size(trial: Trial, error: Exception) -> Fault | None:
+    """One device fails on a chunk too. That is legal if the module only wants more rows."""
+    batch = trial.batch(0)
+    if batch.rows and trial.tracer.squeezed_batch:
         message = "With one row on a replica, this squeezes the batch dimension away."
-        return Fault(trial.tracer.squeezed_batch, message, "Name the dimension.", "squeeze")
-    if rows < 2:
-        raise Skip("the inputs cannot be split into smaller batches that the module accepts")
-    fault.message = f"This fails on a replica's share of the batch. {fault.message}"
-    fault.fix = "Take the batch size from the input."
-    return fault
+        return Fault(trial.tracer.squeezed_batch, message, "Name the dimension to squeeze.")
+    try:
+        if batch.rows:
+            backward(trial.forward(batch.doubled()))
+    except Exception:
+        fault = explain(trial, error)
+        fault.message = f"This fails on a replica's share of the batch. {fault.message}"
+        fault.fix = "Take the batch size from the input."
+        return fault
+    return None
 
 
 def _lost(expected: list[Step], found: list[Step]) -> list[Slot]:

@@ -77,6 +77,12 @@ def _try_alone(trial: Trial, rank: int) -> tuple[bool, set[str]]:
     return bool(halves), {name for name, p in module.named_parameters() if p.grad is not None}
 
 
+def _is_writable(buffer: Tensor) -> bool:
+    if buffer.layout != torch.strided:
+        return False
+    return all(step or size < 2 for step, size in zip(buffer.stride(), buffer.shape, strict=True))
+
+
 class Ranks:
     def __init__(self, trial: Trial, rank: int, halves: bool, group: Any) -> None:
         self.trial, self.rank, self.halves, self.group = trial, rank, halves, group
@@ -128,9 +134,10 @@ class Ranks:
 
     def with_wrapper(self) -> Fault | None:
         for name, buffer in self.module.named_buffers():
-            if buffer.layout != torch.strided and name not in self.ignored:
-                message = f"DDP cannot broadcast the sparse buffer `{name}`."
-                return Fault(self._made(name), message, "Keep its indices and values.", name)
+            if name not in self.ignored and not _is_writable(buffer):
+                message = f"DDP cannot broadcast into `{name}`, which is sparse or expanded."
+                fix = "Register a dense, .contiguous() tensor."
+                return Fault(self._made(name), message, fix, name)
         wrapper = nn.parallel.DistributedDataParallel(self.module, device_ids=[self.rank])
         for step in range(len(STEPS)):
             with self.trial.begin(step):

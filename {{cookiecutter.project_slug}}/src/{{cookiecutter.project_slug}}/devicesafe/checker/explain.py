@@ -2,6 +2,7 @@
 
 import os
 import re
+import textwrap
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ from .trial import Skip, Trial
 FIXES = {
     "autocast": "Use binary_cross_entropy_with_logits.",
     "cpu_argument": "Call .cpu() on it.",
+    "cpu_only": "Use an op that CUDA has, or run this one on a .cpu() copy.",
     "generator": "Draw on the generator's own device, then move the result.",
     "gradient": "Move the gradient to the device of the input that it belongs to.",
     "integers": "Cast the operands to a floating dtype: CUDA has no integer kernel for this.",
@@ -49,11 +51,14 @@ def explain(trial: Trial, error: Exception, frames: Frames | None = None) -> Fau
     if not place and owner(file) == "devicesafe" and not isinstance(error, RuntimeError):
         unsupported(f"this module: the checker itself failed with {summary(error)}")
     fix = "Change this line: it works on the CPU alone, but not in this setting."
+    if "Broadcast" in str(error) and "inplace" in str(error):
+        fix = "Change no parameter in place in forward: a replica's parameters are views."
     return Fault(place or trial.place, summary(error), fix, exception=summary(error))
 
 
 def summary(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".splitlines()[0].removesuffix(": ")[:300]
+    first_line = f"{type(error).__name__}: {error}".splitlines()[0].removesuffix(": ")
+    return textwrap.shorten(first_line, 240, placeholder=" ...")
 
 
 def _device_error(trial: Trial, error: DeviceError, frames: Frames) -> Fault:

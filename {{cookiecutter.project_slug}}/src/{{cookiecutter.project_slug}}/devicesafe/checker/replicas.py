@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..errors import DeviceError
-from ..places import Place
+from ..places import Place, model_lines, unwound
 from ..simulator.placement import CPU, setting, simulations, thread, where
 from .explain import explain, summary
 from .report import Fault
@@ -48,19 +48,13 @@ class Replicas:
     def race(self, batch: Batch) -> Fault | None:
         """Replicas normally run in turn. This runs them side by side, one line at a time."""
         self.barrier = threading.Barrier(len(batch.split(self.gpus, 0)), timeout=1)
-        try:
-            with setting(simulations[-1], "replicas_in_turn", False):
-                self.run(batch, 0)
-        except Failed as failed:
-            if any(isinstance(error, DeviceError) for error in self.failures.values()):
-                fault = failed.fault
-                fault.message += " Replicas run at once and overwrite each other's value."
-                fault.fix = FIXES["shared"]
-                for slot in slots(self.trial.module):
-                    made = last_assignment(slot.layer, slot.key)
-                    if made and slot.name == fault.attribute:
-                        fault.place = made.place
-                return fault
+        with setting(simulations[-1], "replicas_in_turn", False), contextlib.suppress(Failed):
+            self.run(batch, 0)
+        for error in self.failures.values():
+            if isinstance(error, DeviceError):
+                place = next(model_lines(unwound(error)), self.trial.place)
+                message = "Replicas run at once, and this uses a tensor that another one stored."
+                return Fault(place, message, FIXES["shared"])
         return None
 
     def call(self, replica: nn.Module, args: tuple, kwargs: dict) -> Any:
@@ -91,7 +85,7 @@ class Replicas:
         error, tracer = self.failures[gpu], self.trial.tracer
         # The replicas that ran after it have moved the count on.
         call = tracer.call - (max(*self.failures, *self.outputs, gpu) - gpu)
-        with setting(thread, "current", gpu), setting(tracer, "call", -1 if self.barrier else call):
+        with setting(thread, "current", gpu), setting(tracer, "call", call):
             fault = explain(self.trial, error)
         if isinstance(error, StopIteration):
             fault.message = "A replica's parameters() is empty, so this raises StopIteration."

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 import torch
+from torch import nn
 
 from ..errors import DeviceError
 from ..places import model_lines, stack, unwound
@@ -11,7 +12,9 @@ from ..simulator.placement import setting, simulations
 from .explain import explain, explain_dtype, summary
 from .graphs import GraphWatch
 from .report import Fault
-from .state import tensors_of
+from .source import return_line
+from .state import Slot, tensor_slots, tensors_of
+from .tracing import last_assignment, origin_of
 from .trial import STEPS, Trial, backward
 
 GPU = "cuda:1"  # while cuda:0 stays the current device, so that a bare .cuda() shows
@@ -45,7 +48,7 @@ def on_gpu(trial: Trial) -> Iterator[Fault]:
 
 def _further_strays(trial: Trial, step: int) -> list[Fault]:
     """Repeats a step and lets devices mix, so that one report has all of its stray tensors."""
-    faults = []
+    faults: list[Fault] = []
 
     def note(error: DeviceError) -> None:
         if len(faults) < 100:
@@ -61,8 +64,17 @@ def after_cpu(trial: Trial) -> Iterator[Fault]:
     module = trial.build("cpu")
     with contextlib.suppress(DeviceError):  # a module may insist on a GPU
         trial.step(0)
-    trial.device = GPU
+    trial.device, tied = GPU, _sharing_memory(module)
     module.to(GPU)
+    still_tied = _sharing_memory(module)
+    for (first, second), pair in tied.items():
+        if (first, second) not in still_tied:
+            message = f"`{first}` and `{second}` share memory on the CPU, but not after a move."
+            fix = "Assign the Parameter itself to tie them, or .clone() to keep them apart."
+            made = filter(None, (last_assignment(slot.layer, slot.key) for slot in pair))
+            places = [each.place for each in sorted(made, key=lambda a: (not a.by_torch, a.place))]
+            yield Fault(places[-1] if places else trial.place, message, fix, second)
+            return
     trial.step(1)
     trial.step(3)
 
@@ -79,6 +91,20 @@ def after_cpu(trial: Trial) -> Iterator[Fault]:
             return  # it need not be differentiable in its inputs
 
 
+def _sharing_memory(module: nn.Module) -> dict[tuple[str, str], tuple[Slot, Slot]]:
+    """Pairs of registered tensors where a change to one changes the other, by name."""
+    first: dict[int, Slot] = {}
+    pairs = {}
+    for slot in tensor_slots(module):
+        tensor = slot.value
+        if (slot.is_parameter or slot.is_buffer) and tensor.layout == torch.strided:
+            other = first.setdefault(tensor.data_ptr(), slot)
+            changes = tensor.requires_grad or other.value.requires_grad or origin_of(tensor).written
+            if other is not slot and tensor.numel() and changes:
+                pairs[other.name, slot.name] = other, slot
+    return pairs
+
+
 def in_dtype(trial: Trial, dtype: torch.dtype, autocast: bool = False) -> Iterator[Fault]:
     module = trial.build("cuda:0")
     if not autocast:
@@ -91,6 +117,10 @@ def in_dtype(trial: Trial, dtype: torch.dtype, autocast: bool = False) -> Iterat
                 with torch.autocast("cuda", dtype, enabled=autocast):
                     output = trial.forward(trial.batch(step))
                 backward(output)
+            if dtype == torch.float16 and any(t.to_dense().isnan().any() for t in tensors_of(output)):
+                fix = "Compute sums, norms and small epsilons in float32."
+                message = "The output holds NaN in float16."
+                yield Fault(return_line(module), message, fix, severity="warning")
     except Exception as error:
         trial.dtype = dtype
         if fault := explain_dtype(trial, error):

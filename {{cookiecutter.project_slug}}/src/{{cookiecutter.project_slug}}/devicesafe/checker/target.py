@@ -2,15 +2,17 @@
 
 import importlib.util
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..errors import BadInput, CannotSimulate, DeviceError
 from ..places import model_lines, unwound
 
 
-class Target(NamedTuple):
+@dataclass
+class Target:
     """Calls a class or function of a file, imported only then and so inside the simulation."""
 
     file: Path

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel.scatter_gather import scatter_kwargs
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 
 from ..errors import BadInput
 from ..places import Place, model_lines, unwound
@@ -38,6 +38,9 @@ class Batch(NamedTuple):
         """The chunks that DataParallel would make, all on one GPU."""
         chunks = zip(*scatter_kwargs(*self, [gpu] * parts), strict=True)
         return [Batch(*chunk).to(f"cuda:{gpu}") for chunk in chunks]
+
+    def doubled(self) -> "Batch":
+        return Batch(*tree_map_only(Tensor, lambda t: torch.cat([t, t]), tuple(self)))
 
     def to(self, device: str, dtype: torch.dtype | None = None) -> "Batch":
         """A copy, since the module may change its inputs in place."""

@@ -33,6 +33,7 @@ NO_PLACEMENT = {"__get__", "__set__", "dim", "size", "_has_compatible_shallow_co
 CONVERTERS = {torch.as_tensor, torch.asarray, torch.tensor}
 # C++ checks these before any op runs, when all it can see is the CPU.
 ONE_DEVICE = {"meshgrid", "index_fill", "index_fill_"}
+CPU_ONLY = {"apply_", "map_", "map2_", "histogram", "histogramdd"}
 CPU_SECOND_ARGUMENT = {"tensor_split", "_pad_packed_sequence"}
 
 
@@ -136,6 +137,8 @@ def _convert(func: Callable, args: tuple, kwargs: dict, target: int | None) -> T
 def _check_early(name: str, operands: list[Tensor], generator: Any, home: int) -> None:
     if name in ONE_DEVICE:
         common_device(name, operands, operands if name == "meshgrid" else ())
+    if name in CPU_ONLY and home != CPU:
+        raise DeviceError(f"{name} is only implemented on CPU tensors", "cpu_only")
     if name in CPU_SECOND_ARGUMENT and len(operands) > 1 and where(operands[1]) != CPU:
         message = f"{name} expected its second argument to be on cpu"
         raise DeviceError(message, "cpu_argument", operands[1:2])

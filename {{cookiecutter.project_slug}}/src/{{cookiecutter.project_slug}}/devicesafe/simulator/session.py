@@ -42,6 +42,9 @@ _start_thread = threading.Thread.start
 
 def _patches() -> dict[str, dict[str, Any]]:
     locations = (0, runtime.saved_location, runtime.restore_location)
+    # In older releases, Function.apply is Python code that ends in its base class's.
+    in_python = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+    applier = "_SingleLevelFunction" if in_python else "Function"
     groups = {
         "init_process_group": distributed.init_process_group,
         "new_group": distributed.new_group,
@@ -65,9 +68,7 @@ def _patches() -> dict[str, dict[str, Any]]:
         },
         "torch.nn.parallel.comm": {"reduce_add_coalesced": transfers.reduce_add},
         "torch.nn.parallel._functions": {"_get_stream": runtime.Stream},
-        "torch.autograd.function:_SingleLevelFunction": {
-            "apply": classmethod(transfers.apply_function)
-        },
+        f"torch.autograd.function:{applier}": {"apply": classmethod(transfers.apply_function)},
         "torch.serialization": {
             "_package_registry": [locations, *torch.serialization._package_registry]
         },
@@ -124,7 +125,7 @@ def load_internals() -> list[tuple[object, str, object]]:
             for name in values.keys() - MAY_BE_MISSING:
                 getattr(target, name)
             patches += [(target, name, value) for name, value in values.items()]
-    except (ImportError, AttributeError) as error:
+    except (ImportError, AttributeError, KeyError) as error:
         unsupported(f"torch {torch.__version__}, whose internals have moved: {error}")
     return patches
 

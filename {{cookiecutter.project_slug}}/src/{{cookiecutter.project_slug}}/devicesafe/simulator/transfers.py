@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import _SingleLevelFunction
 
 from ..errors import DeviceError
 from .placement import CPU, Guess, device_name, move, setting, simulations, tensors_in, thread, where
@@ -64,9 +63,9 @@ def scripted(call: Callable) -> Callable:
 
 def apply_function(cls: Any, *args: Any, **kwargs: Any) -> Any:
     """autograd.Function.apply, with what the engine does around a backward on a GPU."""
-    result = super(_SingleLevelFunction, cls).apply(*args, **kwargs)  # type: ignore[misc]
+    result = vars(torch._C._FunctionBase)["apply"].__get__(None, cls)(*args, **kwargs)
     outputs = [t for t in tensors_in((result,)) if isinstance(t.grad_fn, cls._backward_cls)]
-    if not outputs:
+    if not outputs or not simulations:  # `f = F.apply` may outlive the block
         return result
     homes = [where(arg) if arg.requires_grad else None for arg in args if isinstance(arg, Tensor)]
     device, outer = int(where(outputs[0])), []

@@ -88,12 +88,12 @@ def test_fused_backward_can_run_twice():
     torch.testing.assert_close(torch.autograd.grad(value, pair), first)
 
 
-def test_fused_keeps_one_picture_for_backward():
+def test_fused_keeps_one_byte_a_pixel_for_backward():
     prediction, target = pictures(4, 6)
     kept = []
     with torch.autograd.graph.saved_tensors_hooks(lambda z: kept.append(z.nbytes), lambda z: z):
         FusedGradientLoss()(prediction, target.detach())
-    assert sum(kept) == prediction.nbytes
+    assert sum(kept) == prediction.numel()
 
 
 @pytest.mark.parametrize("loss", BOTH)

@@ -3,12 +3,12 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .gradient import require_same_shape
 
 BLOCK = 2**18  # pixels whose temporaries stay in a CPU's cache
-_graph_is_retained = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
 
 
 class FusedGradientLoss(nn.Module):
@@ -16,11 +16,19 @@ class FusedGradientLoss(nn.Module):
         require_same_shape(prediction, target)
         dtype = torch.promote_types(prediction.dtype, target.dtype)
         wide = torch.promote_types(dtype, torch.float32)  # in 16 bits the sum would overflow
-        return _Fused.apply(*(z.to(wide).contiguous() for z in (prediction, target))).to(dtype)
+        function = _for_the_compiler if torch.compiler.is_compiling() else _Fused.apply
+        return function(*(z.to(wide).contiguous() for z in (prediction, target))).to(dtype)
+
+
+def _for_the_compiler(prediction: Tensor, target: Tensor) -> Tensor:
+    """It fuses the plain formula better than it would the code below."""
+    dx, true_dx = ((F.pad(z[..., 1:], (0, 1)) - z).abs() for z in (prediction, target))
+    dy, true_dy = ((F.pad(z[..., 1:, :], (0, 0, 0, 1)) - z).abs() for z in (prediction, target))
+    return ((dx - true_dx).abs() + (dy - true_dy).abs()).mean()
 
 
 class _Fused(torch.autograd.Function):
-    """The gradient is a sum of signs. Forward finishes it, and keeps nothing else."""
+    """The gradient is a sum of four signs. Forward finishes it, and keeps one byte a pixel."""
 
     @staticmethod
     def forward(ctx: Any, prediction: Tensor, target: Tensor) -> Tensor:
@@ -32,32 +40,27 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        # Fresh memory costs a third of the time, so reuse ours unless backward may run again.
-        again = torch.compiler.is_compiling() or _graph_is_retained()
-        scale = Tensor.mul if again else Tensor.mul_
-        return tuple(g if g is None else scale(g, grad / g.numel()) for g in ctx.saved_tensors)
+        saved = ctx.saved_tensors
+        return tuple(g if g is None else g.to(grad.dtype).mul_(grad / g.numel()) for g in saved)
 
 
 def _sum_and_gradient(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
     """Works on flat memory, where a pixel's neighbours are 1 and `width` further on."""
     height, width = ours.shape[2:]
-    in_blocks = ours.is_cpu and not torch.compiler.is_compiling()
-    size = max(BLOCK // (height * width), 1) * height * width if in_blocks else ours.numel()
-    total, gradient = ours.new_zeros(()), torch.empty_like(ours)
+    size = max(BLOCK // (height * width), 1) * height * width if ours.is_cpu else ours.numel()
+    total, gradient = ours.new_zeros(()), torch.zeros_like(ours, dtype=torch.int8)
     scratch = ours.new_empty(3, min(size, ours.numel()))
     for a, b, grad in zip(*(z.view(-1).split(size) for z in (ours, theirs, gradient)), strict=True):
-        step, true_step, signs = (row[: len(a)] for row in scratch)
-        grad.zero_()
+        step, true_step, signs = scratch[:, : len(a)]
         for shift, line in ((1, width), (width, height)):
             _difference(a, shift, line, out=step)
             _difference(b, shift, line, out=true_step)
-            torch.sign(step, out=signs)
-            error = true_step.abs_().addcmul_(step, signs, value=-1)
-            error_signs = torch.sign(error, out=step)
-            total += error.dot(error_signs)
-            grad.addcmul_(signs, error_signs, value=-1)
-            signs.view(-1, line, shift)[:, -1] = 0  # beyond the edge there is no pixel
-            grad[shift:].addcmul_(signs[:-shift], error_signs[:-shift])
+            error = true_step.abs_().addcmul_(step, torch.sign(step, out=signs), value=-1)
+            total += error.dot(torch.sign(error, out=step))
+            pull = signs.mul_(step).to(torch.int8)
+            grad -= pull
+            pull.view(-1, line, shift)[:, -1].zero_()  # beyond the edge there is no pixel
+            grad[shift:].add_(pull[:-shift])
     return total, gradient
 
 

@@ -1,0 +1,1 @@
+"""Ratios between contenders that take turns in one run. Start with `make bench`."""

@@ -1,0 +1,56 @@
+"""What a user waits for besides training."""
+
+import io
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from PIL import Image
+
+from .timing import Row, python, ratio, seconds, take_turns
+
+
+def run() -> Iterator[Row]:
+    commands = {
+        "`--help`": partial(seconds, python, "-m", "demo", "--help"),
+        "A mistyped key": partial(seconds, python, "-m", "demo", "train", "sede=1", status=2),
+    }
+    for name, times in take_turns(dict(commands), 7).items():
+        yield Row(name, "", f"{statistics.median(times):.2f} s", "0.5 s")
+    with tempfile.TemporaryDirectory() as folder:
+        roots = {name: _pictures(Path(folder, name), int(name)) for name in ("10000", "100000")}
+        runs = take_turns({name: partial(_first_step, root) for name, root in roots.items()}, 3)
+    for column, (name, target) in enumerate([("Start-up time", "10x"), ("Peak memory", "1.1x")]):
+        growth = ratio(*([run[column] for run in runs[count]] for count in ("100000", "10000")))
+        yield Row(f"{name}, 100,000 pictures", "10,000", f"{growth:.2f}x", target)
+    check = seconds(python, "-m", "demo", "check")
+    yield Row("`check` on the default project", "", f"{check:.0f} s", "20 s")
+    yield Row(
+        "The generated project's tests", "", f"{seconds(python, '-m', 'pytest'):.0f} s", "120 s"
+    )
+
+
+def _pictures(root: Path, count: int) -> Path:
+    root.mkdir()
+    Image.effect_noise((16, 16), 50).save(picture := io.BytesIO(), "PNG")
+    for number in range(count):
+        (root / f"{number}.png").write_bytes(picture.getvalue())
+    return root
+
+
+def _first_step(root: Path) -> tuple[float, int]:
+    """Seconds and peak memory of a run of one step."""
+    with tempfile.TemporaryDirectory() as folder:
+        settings = [f"run_dir={folder}", f"data.train.root={root}", "trainer.max_steps=1"]
+        start = time.perf_counter()
+        command = [sys.executable, "-m", "demo", "train", "trainer.devices=1", *settings]
+        _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
+    if status:
+        raise RuntimeError(f"{command} failed")
+    return time.perf_counter() - start, usage.ru_maxrss

@@ -106,6 +106,19 @@ def test_ddp_is_skipped_without_parameters():
     assert (report.findings, list(report.skipped)) == ([], ["ddp"])
 
 
+@pytest.mark.parametrize(
+    "inputs", [(torch.ones(1, 4), torch.ones(4, 2)), (torch.eye(4), torch.ones(4, 2))]
+)
+def test_data_parallel_is_skipped_for_inputs_that_are_no_batch(inputs):
+    class Product(nn.Module):
+        def forward(self, left, right):
+            return left @ right
+
+    report = check(Product, lambda: inputs, skip=only("data_parallel"))
+    assert report.findings == []
+    assert "data_parallel" in report.skipped
+
+
 def test_autocast_only_warns():
     def unsafe(x):
         return nn.functional.binary_cross_entropy(x.sigmoid(), torch.ones_like(x))

@@ -122,9 +122,11 @@ def _depends_on_batch_size(trial: Trial, error: Exception) -> Fault | None:
     if batch.rows and trial.tracer.squeezed_batch:
         message = "With one row on a replica, this squeezes the batch dimension away."
         return Fault(trial.tracer.squeezed_batch, message, "Name the dimension to squeeze.")
+    tensors = tensors_of(batch)
+    if not batch.rows or (len(tensors) > 1 and any(t.shape[1:] == (len(t),) for t in tensors)):
+        return None  # no batch, but perhaps the nodes of a graph and their adjacency matrix
     try:
-        if batch.rows:
-            backward(trial.forward(batch.doubled()))
+        backward(trial.forward(batch.doubled()))
     except Exception:
         fault = explain(trial, error)
         fault.message = f"This fails on a replica's share of the batch. {fault.message}"

@@ -129,7 +129,7 @@ class Ranks:
             fix = "Use the differentiable form from torch.distributed.nn.functional."
             return Fault(self.trial.tracer.collective, message, fix, min(cut))
         if all(len(each.unused) == len(self.trained) for each in passes):
-            raise Skip("the module has no parameters to train")
+            raise Skip("no parameter gets a gradient")
         return self._unused(passes)
 
     def with_wrapper(self) -> Fault | None:

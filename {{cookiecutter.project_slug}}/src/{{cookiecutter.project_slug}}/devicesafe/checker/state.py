@@ -73,8 +73,11 @@ def slots(module: nn.Module) -> list[Slot]:
 
 
 def tensor_slots(module: nn.Module) -> list[Slot]:
-    tensors = (slot for slot in slots(module) if isinstance(slot.value, Tensor))
-    return [slot for slot in tensors if not nn.parameter.is_lazy(slot.value)]
+    return [slot for slot in slots(module) if has_values(slot.value)]
+
+
+def has_values(value: object) -> bool:
+    return isinstance(value, Tensor) and not nn.parameter.is_lazy(value) and not value.is_meta
 
 
 def _attributes(layer: nn.Module) -> dict[str, Any]:
@@ -147,8 +150,8 @@ class Snapshot:
             if type(getattr(slot.value, "__dict__", None)) is dict:
                 containers.append(vars(slot.value))
         self.containers = [(container, copy.copy(container)) for container in containers]
-        kept = (s for s in held if isinstance(s.value, Tensor | int | float | str | None))
-        self.slots = {slot.name: slot for slot in kept if not nn.parameter.is_lazy(slot.value)}
+        plain = int | float | str | None
+        self.slots = {s.name: s for s in held if has_values(s.value) or isinstance(s.value, plain)}
         self.values = {name: frozen(slot.value) for name, slot in self.slots.items()}
 
     def restore(self) -> None:

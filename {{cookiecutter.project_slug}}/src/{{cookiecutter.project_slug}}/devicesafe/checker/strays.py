@@ -12,7 +12,7 @@ from ..places import Place, model_lines, owner
 from ..simulator.placement import CPU, device_name, where
 from .report import Fault
 from .source import cache_test, is_in_signature
-from .state import Slot, contents, slots, tensor_slots, tensors_of
+from .state import Slot, contents, has_values, slots, tensor_slots, tensors_of
 from .tracing import BUILDING, Origin, Parent, last_assignment, origin_of
 from .trial import Trial
 
@@ -155,5 +155,5 @@ def _shared_tensors(module: nn.Module, frames: Frames) -> dict[Origin, str]:
         for key, item in list(space.items())
         if not key.startswith("__")
         for name, value in contents(item, prefix + key, depth=2)
-        if isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
+        if has_values(value)
     }

@@ -130,6 +130,9 @@ class Trial:
             finally:
                 start.restore()
 
+        # torch's quantisation observers are meant to follow one device's batches.
+        layers = {name: type(start.slots[name].layer).__module__ for name in others}
+        others = {name: others[name] for name in others if not layers[name].startswith("torch.ao")}
         if not others:
             return None
         usual = output_with([])

@@ -100,8 +100,8 @@ def _start(context: Any, target: Callable, *arguments: object) -> Any:
 
 
 def _can_fork() -> bool:
-    """Autograd refuses to work in the fork of a process that has used a real accelerator."""
-    if "fork" not in multiprocessing.get_all_start_methods():
+    """A fork would inherit a process group, and loses autograd once a real GPU has been used."""
+    if "fork" not in multiprocessing.get_all_start_methods() or torch.distributed.is_initialized():
         return False
     probe = _start(multiprocessing.get_context("fork"), _try_backward)
     probe.join(20)

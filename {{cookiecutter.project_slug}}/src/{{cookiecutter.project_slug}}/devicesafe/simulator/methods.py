@@ -27,7 +27,8 @@ def _to(tensor: Tensor, *args: Any, copy: bool = False, **kwargs: Any) -> Tensor
     device, dtype, non_blocking, layout = _parse_to(*args, **kwargs)
     index = where(tensor) if device is None else device_index(device)
     if index is None or tensor.is_meta:
-        return tensor.to(*args, **kwargs | {"copy": copy})
+        kwargs["copy"] = copy
+        return tensor.to(*args, **kwargs)
     layout = layout or torch.preserve_format
     return move(tensor, index, copy, non_blocking, dtype=dtype, memory_format=layout)
 

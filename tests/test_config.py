@@ -69,6 +69,7 @@ def test_a_bad_setting(cli, workdir, setting, message):
     [
         (b"seed: 1\nseed: 2\n", "line 2: bad YAML: duplicate key seed"),
         (b"trainer:\n\tmax_steps: 1\n", "line 2: bad YAML"),
+        ("seed:\xa01\nworkers: 0\n".encode(), "non-breaking spaces"),
         (b"- seed\n", "must hold `key: value` lines"),
         (b"", "must hold `key: value` lines"),
         (b"# caf\xe9\nseed: 1\n", "save it as UTF-8"),

@@ -38,7 +38,7 @@ optimizer:
   lr: 2e-3
 
 trainer:
-  max_steps: 300
+  max_steps: 400
   strategy: auto  # or single, dp, ddp, ddp_spawn, fsdp
   devices: auto  # every GPU, or one CPU process
   precision: 32-true  # or bf16-mixed, 16-mixed

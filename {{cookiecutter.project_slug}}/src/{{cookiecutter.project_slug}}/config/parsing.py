@@ -37,7 +37,9 @@ def parse(text: str | bytes, source: str) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{source}{line}: bad YAML: {error.problem}") from None
+        invisible = isinstance(text, bytes) and re.search(b"\t|\xc2\xa0", text)
+        hint = " Replace its tabs and non-breaking spaces with spaces." if invisible else ""
+        raise InputError(f"{source}{line}: bad YAML: {error.problem}.{hint}") from None
     except yaml.YAMLError:
         raise InputError(f"{source} is not readable text: save it as UTF-8.") from None
 

@@ -13,6 +13,7 @@ from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from ..config import Config, build
 from ..errors import InputError, suggest
+from .allocator import keep_freed_memory
 from .batches import train_loader, val_loader
 from .checkpoints import load_weights, write_checkpoint
 from .group import process_group
@@ -41,6 +42,8 @@ def fit(
         raise InputError(f"checkpoint.monitor={config.checkpoint.monitor} is no score. {hint}")
     if config.init_from and not folder.last.exists():
         load_weights(objective.model, config.init_from, prefix="model.")
+    if layout.accelerator == "cpu":
+        keep_freed_memory()
     with contextlib.ExitStack() as stack:
         group = stack.enter_context(process_group(layout, settings.timeout))
         module = Experiment(config, objective, metrics, val_set, group)

@@ -126,11 +126,11 @@ def test_data_parallel_trains_like_the_cpu(options):
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_torchscript_compiled_earlier_raises_no_alarm():
     @torch.jit.script
-    def shifted(x):
-        return x + torch.ones(3, device=x.device) + torch.arange(3).to(x.device)
+    def shifted(x, shift):
+        return x + torch.ones(3, device=x.device) + shift.to(x.device)
 
     with virtual_gpus(2):
-        assert shifted(on("cuda:1")).device == torch.device("cuda:1")
+        assert shifted(on("cuda:1"), on("cpu")).device == torch.device("cuda:1")
 
 
 def test_autocast_applies_to_gpu_tensors_only(gpus):

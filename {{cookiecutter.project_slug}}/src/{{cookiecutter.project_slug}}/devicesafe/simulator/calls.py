@@ -71,6 +71,16 @@ class Calls(TorchFunctionMode):
 @functools.cache
 def _without_override_check(func: FunctionType) -> Callable:
     """What redispatch_function does, for releases of torch that lack it."""
+    variants: Any = torch._jit_internal.boolean_dispatched.get(func)
+    if variants and "pool" in func.__name__:  # a flag picks one of two, which hold the checks
+        unchecked = {key: _without_override_check(variants[key]) for key in ("if_true", "if_false")}
+
+        def choose(*args: Any, **kwargs: Any) -> Any:
+            flag = args[variants["index"]] if len(args) > variants["index"] else variants["default"]
+            chosen = "if_true" if kwargs.get(variants["arg_name"], flag) else "if_false"
+            return unchecked[chosen](*args, **kwargs)
+
+        return choose
     checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
     names = func.__globals__ | dict.fromkeys(checks, lambda *_: False)
     copy = FunctionType(func.__code__, names, None, func.__defaults__, func.__closure__)

@@ -35,6 +35,11 @@ def test_batches_depend_only_on_the_step(ranks, accumulate, start):
     assert batches(range(start, 14), ranks, accumulate) == batches(range(14))[start:]
 
 
+def test_drop_last():
+    shares = list(Shares(41, 8, range(6), seed=0, drop_last=True))
+    assert [(share.total, share.epoch) for share in shares] == [(8, 0)] * 5 + [(8, 1)]
+
+
 def test_augmentation_follows_from_seed_epoch_and_index():
     def draw(indices, key):
         return collate(mine.Points(9, jitter=1), indices, key)[0][-1]

@@ -97,6 +97,10 @@ def test_predict_protects_its_inputs(trained, cli):
     error = cli("predict", LAST, "in", "--out", "out", status=2).err
     assert "in/a.jpg and in/a.png would both become out/a.png" in error
     assert "would be overwritten" in cli("predict", LAST, "in/a.jpg", "--out", "in", status=2).err
+    noise("truth/a.png")
+    assert "truth/a.png" in cli("predict", LAST, "in/a.jpg", "--out", "truth", status=2).err
+    for _ in range(2):
+        cli("predict", LAST, "in/a.jpg", "--out", "again")
     assert "nowhere" in cli("predict", LAST, "nowhere", "--out", "out", status=2).err
     assert Path("in/a.png").read_bytes() == before
     assert not Path("out").exists()
@@ -115,6 +119,22 @@ def test_predict_frames_and_masks(trained, cli):
     mask = np.asarray(Image.open("masks/bottom_right.png"))
     assert mask.shape == (256, 256)
     assert set(np.unique(mask)) <= {0, 1}
+
+
+def test_a_folder_with_the_users_own_files_is_no_run_folder(cli):
+    Path("run").mkdir()
+    Path("run/metrics.csv").write_text("mine")
+    assert "run/metrics.csv would be overwritten" in cli("train", status=2).err
+    assert Path("run/metrics.csv").read_text() == "mine"
+
+
+def test_best_and_the_plateau_follow_the_metrics_direction(cli):
+    settings = ["metrics.r2._target_=torchmetrics.R2Score", "checkpoint.monitor=r2"]
+    settings += ["scheduler={_target_: torch.optim.lr_scheduler.ReduceLROnPlateau, patience: 0}"]
+    cli("train", *settings, "trainer.max_steps=4", "trainer.val_check_interval=1")
+    assert checkpoint(name="best")["global_step"] == 4
+    assert {row["lr"] for row in logged()} == {"0.05"}
+    assert "data.val.count" in cli("evaluate", LAST, "data.train.count=3").err
 
 
 def test_predict_says_what_another_dataset_lacks(cli):
@@ -138,6 +158,7 @@ def test_check_names_the_line_in_the_users_model(cli):
         5,
         "gpu",
     )
+    assert "data.val is empty" in cli("check", "data.val.count=0", status=2).err
     assert "Did you mean bias" in cli("check", "model.bais=true", status=2).err
 
 

@@ -125,6 +125,14 @@ def test_torchrun_trains_and_evaluates(compare):
     assert json.loads(out) == pytest.approx(expected, rel=1e-5)
 
 
+@exhaustive
+def test_fsdp_scores_the_buffers_that_it_saves(cli):
+    model = "model={_target_: torch.nn.BatchNorm1d, num_features: 4}"
+    cli("train", model, "drop_last=true", ON_CPU, "trainer.strategy=fsdp", "trainer.devices=2")
+    scores = json.loads(cli("evaluate", "run/checkpoints/last.ckpt", "--json").out)
+    assert scores == pytest.approx(summary()["val"], rel=1e-5)
+
+
 def test_two_nodes(compare):
     command = torchrun(1, "train", *SETUP, options=["--nnodes=2"], port=free_port())
     with started(command) as first, started(command) as second:

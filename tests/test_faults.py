@@ -146,6 +146,16 @@ def test_a_non_finite_loss_spares_the_checkpoint(cli, arguments, message):
     assert all(weight.isfinite().all() for weight in checkpoint()["state_dict"].values())
 
 
+@exhaustive
+def test_a_later_second_ctrl_c_ends_a_stuck_step():
+    with started(python("train", slow(600))) as process:
+        wait_for(Path("training").exists)
+        for pause in (6, 0):
+            process.send_signal(signal.SIGINT)
+            time.sleep(pause)
+        finish(process, -signal.SIGINT, timeout=60)
+
+
 def test_a_rank_that_hangs_ends_the_others():
     command = python("train", *TWO, fault("hang", 3, rank=1), "trainer.timeout=8")
     assert "trainer.timeout=8 seconds" in run(command, status=1, timeout=120).stderr

@@ -158,6 +158,8 @@ def own_folder(folder, task):
 def test_mixed_sizes_train_and_validate(cli, workdir, task):
     cli(*own_folder(workdir / "data", task)[0], package=SLUGS[task])
     assert summary()["val"]["samples"] == 3
+    evaluate = ["evaluate", "run/checkpoints/last.ckpt", "val_batch_size=2"]
+    assert "val_batch_size=1" in cli(*evaluate, package=SLUGS[task], status=2).err
 
 
 @pytest.mark.parametrize(

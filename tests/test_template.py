@@ -107,7 +107,7 @@ MAY_IMPORT = {
     **dict.fromkeys(["data", "models", "losses", "metrics"], EDITABLE),
     "__init__": set(),
     "__main__": {".commands", ".config", ".errors"},
-    "commands": {".training", ".config", ".devicesafe", ".errors", "torch"},
+    "commands": {".training", ".config", ".devicesafe", ".errors", "torch", "PIL"},
     "training": {".config", "lightning", "rich", "filelock", "yaml", *EDITABLE},
     "config": {".errors", "omegaconf", "yaml"},
     "devicesafe": {"torch"},

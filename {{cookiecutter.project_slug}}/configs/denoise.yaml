@@ -50,5 +50,4 @@ trainer:
 
 checkpoint:
   every_n_steps: 100
-  monitor: psnr  # picks best.ckpt
-  mode: max
+  monitor: loss  # or psnr: the score that picks best.ckpt

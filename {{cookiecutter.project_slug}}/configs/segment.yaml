@@ -48,5 +48,4 @@ trainer:
 
 checkpoint:
   every_n_steps: 100
-  monitor: iou  # picks best.ckpt
-  mode: max
+  monitor: loss  # or iou: the score that picks best.ckpt

@@ -10,6 +10,8 @@ from torchmetrics import Metric
 class PSNR(nn.Module):
     """Peak signal-to-noise ratio in dB, of each picture on a scale of 0 to 1. At most 100."""
 
+    higher_is_better = True
+
     def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
         error = (prediction.float() - target.float()).square().flatten(1).mean(1)
         return -10 * error.clamp(min=1e-10).log10().mean()
@@ -18,6 +20,7 @@ class PSNR(nn.Module):
 class IoU(Metric):
     """Intersection over union of all pixels, as a mean over the foreground classes that occur."""
 
+    higher_is_better = True
     intersection: Tensor
     union: Tensor
 

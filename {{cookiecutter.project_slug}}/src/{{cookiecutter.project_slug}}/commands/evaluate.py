@@ -1,4 +1,5 @@
 import json
+import sys
 from collections.abc import Sequence
 
 from ..config import Config, restore_config
@@ -18,6 +19,10 @@ def evaluate(
     virtual_gpus: int | None = None,
 ) -> Outcome:
     config = restore_config(read_checkpoint(checkpoint)["config"], overrides)
+    keys = {override.partition("=")[0] for override in overrides}
+    for key in keys:
+        if key.startswith("data.train.") and (twin := key.replace("train", "val", 1)) not in keys:
+            print(f"warning: {key} has no effect here. Did you mean {twin}?", file=sys.stderr)
     with rehearse(virtual_gpus, config):
         layout = plan(config.trainer)
     scores = launch(_evaluate_rank, layout, config, checkpoint, virtual_gpus)

@@ -3,16 +3,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image, PngImagePlugin
 
 from ..config import Config, locate, restore_config
 from ..errors import InputError
 from ..training.atomic import replacing
 from ..training.checkpoints import load_weights, read_checkpoint
-from ..training.group import process_group
 from ..training.launch import launch
 from ..training.layout import Layout, plan
 from . import Outcome
 from .parts import build_module
+
+SIGNATURE = "devicesafe prediction"  # marks the only files that predict may replace
 
 
 def predict(checkpoint: str, source: str, out: str, overrides: Sequence[str] = ()) -> Outcome:
@@ -36,16 +38,21 @@ def _pair_with_outputs(task: Any, source: Path, out: Path) -> list[tuple[list[Pa
     jobs: dict[str, tuple[list[Path], Path]] = {}
     for files in inputs:
         output = out / files[-1].relative_to(root).with_suffix(".png")
-        is_original = output.exists() and output.parent.samefile(files[-1].parent)
-        if is_original or output.resolve() in protected:
-            raise InputError(
-                f"{output} lies among the inputs and would be overwritten: choose another --out."
-            )
+        if output.resolve() in protected or (output.exists() and not _is_prediction(output)):
+            raise InputError(f"your file {output} would be overwritten: choose another --out.")
         name = str(output).casefold()  # many file systems ignore case
         if name in jobs:
             raise InputError(f"{jobs[name][0][-1]} and {files[-1]} would both become {output}.")
         jobs[name] = files, output
     return list(jobs.values())
+
+
+def _is_prediction(path: Path) -> bool:
+    try:
+        with Image.open(path) as image:
+            return image.info.get("Software") == SIGNATURE
+    except OSError:
+        return False
 
 
 def _predict_rank(
@@ -54,10 +61,10 @@ def _predict_rank(
     model = build_module(config, "model")
     load_weights(model, checkpoint, prefix="model.")
     model.to(layout.device).eval()
-    with process_group(layout, config.trainer.timeout) as group, torch.inference_mode():
-        mine = jobs[layout.rank :: layout.processes]
-        for files, output in mine:
+    (signature := PngImagePlugin.PngInfo()).add_text("Software", SIGNATURE)
+    with torch.inference_mode():
+        for files, output in jobs[layout.rank :: layout.processes]:
             prediction = model(task.read_input(files)[None].to(layout.device))
             with replacing(output) as file:
-                task.to_image(prediction).save(file, "PNG")
-        return int(group.sum(torch.tensor(len(mine))))
+                task.to_image(prediction).save(file, "PNG", pnginfo=signature)
+    return len(jobs)

@@ -10,7 +10,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from ..errors import InputError, suggest
 from .parsing import parse, parse_override
-from .schema import Config
+from .schema import Block, Config
 
 # How a run was executed, as opposed to what it computed.
 HARDWARE_KEYS = ("strategy", "accelerator", "devices", "num_nodes", "compile")
@@ -96,8 +96,7 @@ def _check_keys(values: Any, schema: Any, prefix: str = "") -> dict[str, Any]:
     checked = {}
     for key, value in values.items():
         if key not in types:
-            nested = [name for name, _ in flatten(values) if name.endswith(f".{key}")]
-            nested += [
+            nested = [
                 f"{section}.{key}"
                 for section, kind in types.items()
                 if key in getattr(kind, "__dataclass_fields__", ())
@@ -106,14 +105,9 @@ def _check_keys(values: Any, schema: Any, prefix: str = "") -> dict[str, Any]:
             raise InputError(f"unknown key {prefix}{key}. {hint}")
         if is_dataclass(types[key]):
             value = _check_keys(value, types[key], f"{prefix}{key}.")
-        elif (
-            "dict" in str(types[key])
-            and not isinstance(value, dict | None)
-            and "${" not in str(value)
-        ):
-            raise InputError(
-                f"{prefix}{key} must be a block such as {{_target_: ...}}, not {value!r}."
-            )
+        elif types[key] in (Block, Block | None) and not isinstance(value, dict | None):
+            if "${" not in str(value):
+                raise InputError(f"{prefix}{key} must be a block with a _target_, not {value!r}.")
         elif types[key] is bool and type(value) in (int, float):
             raise InputError(f"{prefix}{key} must be true or false, not {value}.")
         elif types[key] in (int, int | None) and isinstance(value, float) and value.is_integer():

@@ -5,6 +5,7 @@ from typing import Any
 
 from omegaconf import MISSING
 
+Block = dict[str, Any]
 PRECISIONS = ("32-true", "16-mixed", "bf16-mixed", "64-true", "bf16-true", "32", "64")
 
 
@@ -18,8 +19,8 @@ def _one_of(*choices: str) -> Any:
 
 @dataclass
 class DataConfig:
-    train: dict[str, Any] = MISSING
-    val: dict[str, Any] = MISSING
+    train: Block = MISSING
+    val: Block = MISSING
 
 
 @dataclass
@@ -46,7 +47,7 @@ class TrainerConfig:
 class CheckpointConfig:
     every_n_steps: int = _at_least(1, default=100)
     monitor: str = "loss"  # the validation score that picks best.ckpt
-    mode: str = _one_of("min", "max")
+    mode: str = _one_of("auto", "min", "max")  # auto asks the metric for `higher_is_better`
 
 
 @dataclass
@@ -56,12 +57,13 @@ class Config:
     init_from: str | None = None  # a checkpoint whose weights a new run starts with
     batch_size: int = _at_least(1, default=8)  # per optimizer step, over all devices
     val_batch_size: int | None = _at_least(1, default=None)  # per process
+    drop_last: bool = False  # leave out each epoch's short batch, as BatchNorm may need
     workers: int = _at_least(0, default=0)  # per process
     data: DataConfig = field(default_factory=DataConfig)
-    model: dict[str, Any] = MISSING
-    loss: dict[str, Any] = MISSING
-    optimizer: dict[str, Any] = MISSING
-    scheduler: dict[str, Any] | None = None
-    metrics: dict[str, Any] | None = None  # blocks by name, or one block
+    model: Block = MISSING
+    loss: Block = MISSING
+    optimizer: Block = MISSING
+    scheduler: Block | None = None
+    metrics: Block | None = None  # blocks by name, or one block
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)

@@ -1,5 +1,7 @@
 """Reads masks as class numbers, and derives the other targets from them."""
 
+from pathlib import Path
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -12,7 +14,7 @@ IGNORED = -1
 REACH = 8  # pixels on each side of a border that a distance map tells apart
 
 
-def read_mask(path: str, classes: int, ignore: int | None = None) -> Tensor:
+def read_mask(path: str | Path, classes: int, ignore: int | None = None) -> Tensor:
     """[H, W] with 0 for the background, 1 to `classes`, and IGNORED."""
     image = open_picture(path)
     values = np.asarray(image)  # of a palette picture, the indices
@@ -26,6 +28,8 @@ def read_mask(path: str, classes: int, ignore: int | None = None) -> Tensor:
     ignored = mask == (IGNORED if ignore is None else ignore)
     if classes == 1 and (found <= {0, 255} or found <= {0, 65535}):  # black and white
         mask = mask.clamp(max=1)
+    elif str(path).lower().endswith((".jpg", ".jpeg")) and max(found, default=0) > classes:
+        raise InputError(f"{path} is a JPEG, which blurs class numbers: save masks as PNG.")
     elif wrong := found - set(range(classes + 1)):
         raise InputError(
             f"{path} holds the value {max(wrong)}, but the classes are 0 to {classes}. "

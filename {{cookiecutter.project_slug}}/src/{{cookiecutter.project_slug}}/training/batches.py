@@ -47,6 +47,7 @@ class Shares:
     ranks: int = 1
     accumulate: int = 1
     seed: int | None = None
+    drop_last: bool = False
 
     def __len__(self) -> int:
         return len(self.steps) * self.accumulate
@@ -54,8 +55,9 @@ class Shares:
     def __iter__(self) -> Iterator[Share]:
         hands = self.ranks * self.accumulate
         order = np.arange(self.samples)
+        per_epoch = (math.floor if self.drop_last else math.ceil)(self.samples / self.batch_size)
         for step in self.steps:
-            epoch, position = divmod(step, math.ceil(self.samples / self.batch_size))
+            epoch, position = divmod(step, per_epoch)
             if self.seed is not None and (position == 0 or step == self.steps.start):
                 order = np.random.default_rng(seeds(self.seed, epoch)).permutation(self.samples)
             batch = order[position * self.batch_size :][: self.batch_size].tolist()
@@ -71,7 +73,13 @@ def collate(dataset: Any, indices: Sequence[int], key: tuple[int | str, ...]) ->
         samples.append(sample := dataset[index])
         if not isinstance(sample, tuple | list) or len(sample) != 2:
             raise InputError(f"{type(dataset).__name__} must give (input, target) pairs.")
-    input, target = default_collate(samples)
+    try:
+        input, target = default_collate(samples)
+    except RuntimeError as error:
+        raise InputError(
+            f"samples of {type(dataset).__name__} cannot share a batch ({error}). Crop them to "
+            "one size, or validate with val_batch_size=1."
+        ) from None
     return input, target
 
 
@@ -92,7 +100,7 @@ def train_loader(dataset: Any, config: Config, layout: Layout, start: int) -> Da
     """All remaining steps in one pass, so that Lightning has no epoch boundary to get wrong."""
     steps = range(start, config.trainer.max_steps)
     split = layout.rank, layout.processes, config.trainer.accumulate_grad_batches
-    shares = Shares(len(dataset), config.batch_size, steps, *split, seed=config.seed)
+    shares = Shares(len(dataset), config.batch_size, steps, *split, config.seed, config.drop_last)
     return _loader(_Batches(dataset, (config.seed,)), shares, config, layout)
 
 

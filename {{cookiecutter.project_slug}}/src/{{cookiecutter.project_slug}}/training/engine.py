@@ -8,11 +8,12 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
-from lightning.pytorch.plugins import TorchCheckpointIO, environments
+from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from ..config import Config, build
-from ..errors import InputError, suggest
+from ..errors import InputError
 from .allocator import keep_freed_memory
 from .batches import train_loader, val_loader
 from .checkpoints import load_weights, write_checkpoint
@@ -37,9 +38,8 @@ def fit(
 ) -> str:
     """Trains to `max_steps` from wherever the run folder stands, and returns the closing line."""
     settings, folder = config.trainer, RunFolder(config, len(train_set))
-    if config.checkpoint.monitor not in (scores := ["loss", *metrics]):
-        hint = suggest(config.checkpoint.monitor, scores)
-        raise InputError(f"checkpoint.monitor={config.checkpoint.monitor} is no score. {hint}")
+    if config.drop_last and len(train_set) < config.batch_size:
+        raise InputError(f"drop_last leaves no batch of data.train's {len(train_set)} samples.")
     if config.init_from and not folder.last.exists():
         load_weights(objective.model, config.init_from, prefix="model.")
     if layout.accelerator == "cpu":
@@ -113,11 +113,7 @@ def _trainer(module: Experiment, layout: Layout, **options: Any) -> Trainer:
         logging.getLogger(name).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
     warnings.filterwarnings("ignore", ".*LeafSpec.* is deprecated")
-    ranks = (
-        environments.TorchElasticEnvironment
-        if layout.distributed
-        else environments.LightningEnvironment
-    )
+    ranks = TorchElasticEnvironment() if layout.distributed else LightningEnvironment()
     precision: Any = settings.precision
     trainer = Trainer(
         strategy=choose_strategy(settings, layout),
@@ -126,7 +122,7 @@ def _trainer(module: Experiment, layout: Layout, **options: Any) -> Trainer:
         num_nodes=layout.nodes,
         precision=precision,
         deterministic=settings.deterministic,
-        plugins=[ranks(), _AtomicCheckpointIO()],
+        plugins=[ranks, _AtomicCheckpointIO()],
         use_distributed_sampler=False,
         logger=False,
         enable_autolog_hparams=False,
@@ -161,8 +157,9 @@ def _build_all(blocks: Any, key: str, kind: type) -> list[Any]:
 
 def _opening_line(config: Config, layout: Layout, start: int) -> str:
     hands = layout.devices * layout.nodes * config.trainer.accumulate_grad_batches
+    opening = f"Continuing from step {start}" if start else "Training"
     return (
-        f"{f'Continuing from step {start}' if start else 'Training'}: strategy {layout.strategy}, "
+        f"{opening}: strategy {layout.strategy}, "
         f"{layout.nodes} node(s), {layout.devices} {layout.accelerator} device(s) per node, "
         f"batch {config.batch_size // hands} per device, {config.batch_size} per step"
     )

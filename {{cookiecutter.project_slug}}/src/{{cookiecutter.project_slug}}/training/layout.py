@@ -102,10 +102,10 @@ def _launcher_shape(settings: TrainerConfig, strategy: str) -> tuple[int, int]:
 
 
 def _adopt_srun() -> None:
-    """Restates srun's variables as torchrun's. A lone task, like a batch script, is no rank."""
+    """Restates srun's variables as torchrun's. A lone task or a shell is no rank."""
     env = os.environ
     tasks = int(env.get("SLURM_STEP_NUM_TASKS", 1))
-    if launched() or tasks == 1:
+    if launched() or tasks == 1 or "SLURM_PTY_PORT" in env:
         return
     from lightning.pytorch.plugins.environments import SLURMEnvironment
 

@@ -8,8 +8,8 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from ..config import Config, build
-from ..errors import Failure, InputError
+from ..config import Config, build, locate
+from ..errors import Failure, InputError, suggest
 from .batches import Batch
 from .checkpoints import FORMAT_VERSION
 from .group import Group
@@ -33,6 +33,13 @@ class Experiment(LightningModule):
         self.scores: dict[str, float] = {}
         self.baseline: dict[str, float] = {}
         self.preview: list[Tensor] = []
+        self.monitor, self.mode = config.checkpoint.monitor, config.checkpoint.mode
+        # A metric with several values names them after itself: r2_0, r2_1.
+        names = [name for name in metrics if f"{self.monitor}_".startswith(f"{name}_")]
+        self._require_monitor(["loss", *metrics] if not names else [self.monitor])
+        if self.mode == "auto":
+            higher = names and getattr(metrics[max(names)], "higher_is_better", False)
+            self.mode = "max" if higher else "min"
 
     def forward(self, batch: Batch, keep_prediction: bool = False) -> tuple[dict[str, Tensor], Any]:
         """Each loss term's sum over the batch, and the prediction."""
@@ -94,15 +101,17 @@ class Experiment(LightningModule):
             del self.baseline["samples"]
         for name, score in self.scores.items():  # for callbacks such as EarlyStopping
             self.log(f"val/{name}", float(score), logger=False)
+        self._require_monitor(list(self.scores))
         for entry in self.trainer.lr_scheduler_configs:
             if isinstance(entry.scheduler, ReduceLROnPlateau):
-                entry.scheduler.step(self.scores[self.config.checkpoint.monitor])
+                entry.scheduler.step(self.scores[self.monitor])
 
     def configure_optimizers(self) -> Any:
         optimizer = build(self.config.optimizer, "optimizer", self.parameters())
-        if self.config.scheduler is None:
+        if (block := self.config.scheduler) is None:
             return optimizer
-        scheduler = build(self.config.scheduler, "scheduler", optimizer)
+        plateau = locate(block, "scheduler") is ReduceLROnPlateau
+        scheduler = build({"mode": self.mode} | block if plateau else block, "scheduler", optimizer)
         # A run is one epoch to Lightning, so "epoch" leaves a plateau scheduler to us.
         interval = "epoch" if isinstance(scheduler, ReduceLROnPlateau) else "step"
         return [optimizer], [{"scheduler": scheduler, "interval": interval, "monitor": "val/loss"}]
@@ -120,6 +129,11 @@ class Experiment(LightningModule):
         loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
         loop.batch_progress.increment_by(step * self.trainer.accumulate_grad_batches)
         loop._batches_that_stepped = step
+
+    def _require_monitor(self, scores: list[str]) -> None:
+        if self.monitor not in scores:
+            hint = suggest(self.monitor, scores)
+            raise InputError(f"checkpoint.monitor={self.monitor} is no score. {hint}")
 
     def _seed(self, *position: int | str) -> None:
         """Dropout then draws the same after a resume."""

@@ -18,10 +18,21 @@ from .checkpoints import read_checkpoint
 
 # These decide the result. Any other key may change when a run continues.
 EXPERIMENT_KEYS = (
-    *("seed", "init_from", "batch_size", "data", "model", "loss", "optimizer", "scheduler"),
+    *(
+        "seed",
+        "init_from",
+        "batch_size",
+        "drop_last",
+        "data",
+        "model",
+        "loss",
+        "optimizer",
+        "scheduler",
+    ),
     *("metrics", "trainer.precision", "trainer.gradient_clip_val"),
     *("checkpoint.monitor", "checkpoint.mode", "training samples"),
 )
+HEADER = b"# The resolved config of this run.\n"
 
 
 class Position(NamedTuple):
@@ -53,6 +64,7 @@ class RunFolder:
             if not position.finished:
                 self.summary.unlink(missing_ok=True)  # it would describe a shorter run
                 with replacing(self.path / "config.yaml") as file:
+                    file.write(HEADER)
                     yaml.safe_dump(asdict(self.config), file, encoding="utf-8", sort_keys=False)
             yield position
         finally:
@@ -64,6 +76,7 @@ class RunFolder:
             if path.exists():
                 checkpoint, newest = read_checkpoint(path), path
         if checkpoint is None:
+            self._refuse_foreign_files()
             return Position(0, finished=False)
         self._refuse_changes(checkpoint, newest)
         if newest == self.best:
@@ -75,6 +88,13 @@ class RunFolder:
         )
         return Position(step, finished=step >= goal or ended_early)
 
+    def _refuse_foreign_files(self) -> None:
+        saved = self.path / "config.yaml"
+        if not (saved.is_file() and saved.read_bytes().startswith(HEADER)):
+            for path in (saved, self.path / "metrics.csv", self.summary):
+                if path.exists():
+                    raise InputError(f"your file {path} would be overwritten: set another run_dir.")
+
     def _refuse_changes(self, checkpoint: dict[str, Any], path: Path) -> None:
         old = dict(flatten(checkpoint["config"])) | {"training samples": checkpoint["samples"]}
         new = dict(flatten(asdict(self.config))) | {"training samples": self.samples}
@@ -82,6 +102,7 @@ class RunFolder:
             f"{key} ({old.get(key)} -> {new.get(key)})"
             for key in old | new
             if old.get(key) != new.get(key)
+            and not (key.endswith(".root") and Path(str(old.get(key))) == Path(str(new.get(key))))
             and (key in EXPERIMENT_KEYS or key.partition(".")[0] in EXPERIMENT_KEYS)
         ]
         if changes:

@@ -3,26 +3,34 @@
 import multiprocessing
 import os
 import signal
+import time
 
 import torch
 
 from ..errors import Failure, Interrupted, Terminated
 from .group import Group
 
+PATIENCE = 5  # seconds; launchers pass a Ctrl-C on, so it arrives twice at once
+
 
 class StopSignals:
     def __init__(self, group: Group) -> None:
         self.group = group
-        self.received: set[int] = set()
+        self.received: dict[int, float] = {}
         parent = multiprocessing.parent_process()
         under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
         self.launcher = parent.pid if parent else os.getppid() if under_torchrun else None
 
     def __enter__(self) -> None:
-        self.handlers = {
-            number: signal.signal(number, lambda number, _: self.received.add(number))
-            for number in (signal.SIGTERM, signal.SIGINT)
-        }
+        self.handlers = {n: signal.signal(n, self._note) for n in (signal.SIGTERM, signal.SIGINT)}
+
+    def _note(self, number: int, frame: object) -> None:
+        if number == signal.SIGINT and number not in self.received and os.isatty(2):
+            os.write(2, b"Saving after this step. If it hangs, press Ctrl-C again.\n")
+        first = self.received.setdefault(number, time.monotonic())
+        if number == signal.SIGINT and time.monotonic() - first > PATIENCE:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
 
     def __exit__(self, *error: object) -> None:
         for number, handler in self.handlers.items():

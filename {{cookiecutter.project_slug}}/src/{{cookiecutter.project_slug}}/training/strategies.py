@@ -83,6 +83,12 @@ class ShardedStrategy(strategies.DDPStrategy):
             if list(part.parameters()):
                 fully_shard(part, mesh=mesh)
 
+    def on_validation_start(self) -> None:
+        """As DDP does, so that the scores are those of the buffers that get saved."""
+        module: Any = self.lightning_module
+        for buffer in module.buffers():
+            torch.distributed.broadcast(buffer, 0)
+
     def lightning_module_state_dict(self) -> dict[str, Any]:
         return _whole(super().lightning_module_state_dict())
 

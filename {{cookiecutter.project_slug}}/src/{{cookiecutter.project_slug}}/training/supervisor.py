@@ -63,8 +63,7 @@ class Supervisor(Checkpoint):
             self.report.validated(module)
             if trainer.should_stop:
                 self.report.summarise(module, self.watch.read(whole_run=True))
-        score = module.scores[self.config.checkpoint.monitor]
-        score = score if self.config.checkpoint.mode == "min" else -score
+        score = module.scores[module.monitor] * (1 if module.mode == "min" else -1)
         improved = math.isfinite(score) and (self.best is None or score < self.best)
         self.best = score if improved else self.best
         self._end_step(trainer, module, improved)
@@ -80,8 +79,10 @@ class Supervisor(Checkpoint):
             _require_finite(trainer, module)
             if self.report:
                 self.report.flush()
-            for path in [self.folder.best] * improved + [self.folder.last] * bool(due):
-                trainer.save_checkpoint(path, weights_only=False)
+        if improved:
+            trainer.save_checkpoint(self.folder.best, weights_only=False)
+        if due:
+            trainer.save_checkpoint(self.folder.last, weights_only=False)
         if stop and not trainer.should_stop:
             raise stop(f"Stopped and saved at step {step}. Run the same command to continue.")
         self.watch.lap(None if due or "val/loss" in self.row else "working")

@@ -28,7 +28,7 @@ def check(config: Config, as_json: bool = False) -> Outcome:
         pass  # the checker meets it again, and names the line
     try:
         report = devicesafe.check(partial(build_objective, config), make_inputs)
-    except devicesafe.CannotSimulate as error:
+    except (devicesafe.CannotSimulate, devicesafe.BadInput) as error:
         raise InputError(str(error)) from None
     return Outcome(report.to_json() if as_json else str(report), report.exit_status)
 

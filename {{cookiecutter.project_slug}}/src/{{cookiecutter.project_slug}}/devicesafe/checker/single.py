@@ -117,7 +117,9 @@ def in_dtype(trial: Trial, dtype: torch.dtype, autocast: bool = False) -> Iterat
                 with torch.autocast("cuda", dtype, enabled=autocast):
                     output = trial.forward(trial.batch(step))
                 backward(output)
-            if dtype == torch.float16 and any(t.to_dense().isnan().any() for t in tensors_of(output)):
+            if dtype == torch.float16 and any(
+                t.to_dense().isnan().any() for t in tensors_of(output)
+            ):
                 fix = "Compute sums, norms and small epsilons in float32."
                 message = "The output holds NaN in float16."
                 yield Fault(return_line(module), message, fix, severity="warning")

@@ -8,7 +8,17 @@ import torch
 from torch import Tensor
 
 from ..errors import DeviceError
-from .placement import CPU, Guess, device_name, move, setting, simulations, tensors_in, thread, where
+from .placement import (
+    CPU,
+    Guess,
+    device_name,
+    move,
+    setting,
+    simulations,
+    tensors_in,
+    thread,
+    where,
+)
 
 
 def scatter(tensor: Tensor, devices: Sequence[int], sizes: Any, dim: int, streams: Any) -> list:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .gradient import require_same_shape
 
-BLOCK = 2**18  # pixels whose temporaries stay in a CPU's cache
+BLOCK = 2**19  # pixels whose temporaries stay in a CPU's cache
 
 
 class FusedGradientLoss(nn.Module):
@@ -51,13 +51,13 @@ def _sum_and_gradient(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
     total, gradient = ours.new_zeros(()), torch.zeros_like(ours, dtype=torch.int8)
     scratch = ours.new_empty(3, min(size, ours.numel()))
     for a, b, grad in zip(*(z.view(-1).split(size) for z in (ours, theirs, gradient)), strict=True):
-        step, true_step, signs = scratch[:, : len(a)]
+        step, true_step, spare = scratch[:, : len(a)]
         for shift, line in ((1, width), (width, height)):
             _difference(a, shift, line, out=step)
             _difference(b, shift, line, out=true_step)
-            error = true_step.abs_().addcmul_(step, torch.sign(step, out=signs), value=-1)
-            total += error.dot(torch.sign(error, out=step))
-            pull = signs.mul_(step).to(torch.int8)
+            error = true_step.abs_().sub_(torch.abs(step, out=spare))
+            pull = step.mul_(error).sign_().to(torch.int8)
+            total += error.abs_().sum()
             grad -= pull
             pull.view(-1, line, shift)[:, -1].zero_()  # beyond the edge there is no pixel
             grad[shift:].add_(pull[:-shift])

@@ -13,7 +13,7 @@ from running import python, run, summary
 exhaustive = pytest.mark.exhaustive
 SHORT = ["train", "trainer.max_steps=1", "data.val.crop=32"]
 PIP = ["python", "-m", "pip", "install", "--quiet"]
-UV = python("pip", "install", "--quiet", package="uv")
+UV = python("pip", "install", "--quiet", "--python=../env", package="uv")
 
 
 @pytest.fixture

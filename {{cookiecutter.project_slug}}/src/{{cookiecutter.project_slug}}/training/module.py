@@ -36,7 +36,8 @@ class Experiment(LightningModule):
         self.monitor, self.mode = config.checkpoint.monitor, config.checkpoint.mode
         # A metric with several values names them after itself: r2_0, r2_1.
         names = [name for name in metrics if f"{self.monitor}_".startswith(f"{name}_")]
-        self._require_monitor(["loss", *metrics] if not names else [self.monitor])
+        if not names:
+            self._require_monitor(["loss", *metrics])
         if self.mode == "auto":
             higher = names and getattr(metrics[max(names)], "higher_is_better", False)
             self.mode = "max" if higher else "min"

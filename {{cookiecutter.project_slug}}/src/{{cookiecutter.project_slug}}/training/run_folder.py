@@ -18,19 +18,21 @@ from .checkpoints import read_checkpoint
 
 # These decide the result. Any other key may change when a run continues.
 EXPERIMENT_KEYS = (
-    *(
-        "seed",
-        "init_from",
-        "batch_size",
-        "drop_last",
-        "data",
-        "model",
-        "loss",
-        "optimizer",
-        "scheduler",
-    ),
-    *("metrics", "trainer.precision", "trainer.gradient_clip_val"),
-    *("checkpoint.monitor", "checkpoint.mode", "training samples"),
+    "seed",
+    "init_from",
+    "batch_size",
+    "drop_last",
+    "data",
+    "model",
+    "loss",
+    "optimizer",
+    "scheduler",
+    "metrics",
+    "trainer.precision",
+    "trainer.gradient_clip_val",
+    "checkpoint.monitor",
+    "checkpoint.mode",
+    "training samples",
 )
 HEADER = b"# The resolved config of this run.\n"
 

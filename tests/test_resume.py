@@ -62,6 +62,38 @@ def test_stop_and_continue(cli, step, during, extra):
     assert "already finished" in cli(*command).out
 
 
+@pytest.mark.parametrize(
+    ("step", "way"),
+    [
+        pytest.param(6, [], id="one process"),
+        pytest.param(30, ["trainer.devices=2"], id="two ranks", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_stop_does_not_wait_for_a_long_validation(cli, step, way):
+    """torchrun would kill the ranks first, and the steps since the last save would be lost."""
+    command = ["train", *HARD, PLATEAU, ON_CPU, *way, "checkpoint.every_n_steps=99"]
+    command += ["val_batch_size=1", f"trainer.val_check_interval={step}"]
+    cli(*command, "run_dir=whole")
+    long = "trainer.callbacks.long={_target_: mine.LongValidation, seconds: 3}"
+    stop = fault("SIGTERM", step, rank=len(way), during="validation")
+    assert f"saved at step {step - 1}." in cli(*command, stop, long, status=143).err
+    assert checkpoint()["global_step"] == step - 1
+    cli(*command)
+    assert_same_weights("run", "whole")
+    assert_same_weights("run", "whole", name="best")
+    assert logged("run") == logged("whole")
+
+
+def test_only_a_long_validation_costs_a_further_save(cli):
+    command = ["train", *HARD, "checkpoint.every_n_steps=99", "val_batch_size=7"]
+    long = "trainer.callbacks.long={_target_: mine.LongValidation, seconds: 5}"
+    for folder, extra, saved in (("short", [], 5), ("long", [long], 11)):
+        with pytest.raises(ZeroDivisionError):
+            cli(*command, *extra, fault("raise", 12), f"run_dir={folder}")
+        assert checkpoint(folder)["global_step"] == saved
+        Path("struck").unlink()
+
+
 def test_schedulers_step(cli):
     cli("train", *HARD)
     assert [float(row["lr"]) for row in logged()[5:8]] == [0.01, 0.005, 0.005]

@@ -101,6 +101,14 @@ class Slow(Callback):
         time.sleep(self.seconds)
 
 
+class LongValidation(Callback):
+    def __init__(self, seconds):
+        self.seconds = seconds
+
+    def on_validation_batch_end(self, *_):
+        time.sleep(self.seconds)
+
+
 class ShowsDtype(nn.Linear):
     def forward(self, x):
         y = super().forward(x)

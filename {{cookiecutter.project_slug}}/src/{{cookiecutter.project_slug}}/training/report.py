@@ -22,10 +22,11 @@ class Stopwatch:
         self.last_read = dict(self.totals)
         self.mark = time.perf_counter()
 
-    def lap(self, spent_on: str | None = None) -> None:
+    def lap(self, spent_on: str | None = None) -> float:
         before, self.mark = self.mark, time.perf_counter()
         if spent_on:
             self.totals[spent_on] += self.mark - before
+        return self.mark - before
 
     def read(self, whole_run: bool = False) -> dict[str, float]:
         since = {} if whole_run else self.last_read

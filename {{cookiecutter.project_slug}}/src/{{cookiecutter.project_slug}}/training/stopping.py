@@ -37,9 +37,10 @@ class StopSignals:
             # Once the run is ending, a repeated signal must not cut its message short.
             signal.signal(number, signal.SIG_IGN if self.received else handler)
 
-    def agree(self) -> type[Failure] | None:
-        """How to end, if at all. Every rank must call it."""
+    def agree(self, after: float = 0) -> type[Failure] | None:
+        """How to end, if a signal came at least `after` seconds ago. Every rank must call it."""
+        due = [n for n, then in self.received.copy().items() if time.monotonic() - then >= after]
         orphaned = self.launcher not in (None, os.getppid())  # nobody is left to stop this rank
-        votes = [signal.SIGTERM in self.received or orphaned, signal.SIGINT in self.received]
+        votes = [signal.SIGTERM in due or orphaned, signal.SIGINT in due]
         terminated, interrupted = self.group.sum(torch.tensor(votes, dtype=torch.int32)).tolist()
         return Terminated if terminated else Interrupted if interrupted else None

@@ -1,6 +1,7 @@
 """What happens between two steps: validate, log, save, stop.
 
 `last.ckpt` is written last. Whatever a kill cuts short before that, the resumed run does again.
+A stop cannot wait for a long validation, so the step before one is saved.
 """
 
 import math
@@ -17,6 +18,9 @@ from .report import Report, Stopwatch
 from .run_folder import RunFolder
 from .stopping import StopSignals
 
+LONG = 5  # seconds of validation
+STOPPED = "Stopped and saved at step {}. Run the same command to continue."
+
 
 class Supervisor(Checkpoint):
     """As a `Checkpoint` it runs after the user's callbacks, and so saves their latest state."""
@@ -27,11 +31,12 @@ class Supervisor(Checkpoint):
         self.best: float | None = None
         self.row: dict[str, float] = {}
         self.report: Report | None = None
+        self.long_validation = True  # until one has been timed
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         if trainer.is_global_zero:
             self.report = Report(trainer, self.folder, self.layout)
-        self.watch = Stopwatch()
+        self.watch, self.saved = Stopwatch(), trainer.global_step
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, *_: Any) -> None:
         self.watch.lap("waiting")
@@ -45,7 +50,7 @@ class Supervisor(Checkpoint):
         step, settings = trainer.global_step, self.config.trainer
         if step == settings.max_steps:
             trainer.should_stop = True  # makes Lightning validate now, whatever the interval
-        validates = trainer.should_stop or step % settings.val_check_interval == 0
+        validates = trainer.should_stop or self._validates(step)
         logs = validates or step % settings.log_every_n_steps == 0
         self.row = {f"train/{k}": v for k, v in module.read_losses().items()} if logs else {}
         self.watch.totals["samples"] += batch.total
@@ -57,7 +62,12 @@ class Supervisor(Checkpoint):
         if not validates:
             self._end_step(trainer, module)
 
+    def on_validation_batch_start(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        if self.saved == trainer.global_step - 1 and (stop := self.signals.agree(after=LONG)):
+            raise stop(STOPPED.format(self.saved))
+
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+        self.long_validation = module.group.from_first(self.watch.lap() > LONG)
         self.row |= {f"val/{name}": score for name, score in module.scores.items()}
         if self.report:
             self.report.validated(module)
@@ -68,9 +78,14 @@ class Supervisor(Checkpoint):
         self.best = score if improved else self.best
         self._end_step(trainer, module, improved)
 
+    def _validates(self, step: int) -> bool:
+        settings = self.config.trainer
+        return step % settings.val_check_interval == 0 or step == settings.max_steps
+
     def _end_step(self, trainer: Trainer, module: Any, improved: bool = False) -> None:
         step, stop = trainer.global_step, self.signals.agree()
         due = stop or trainer.should_stop or step % self.config.checkpoint.every_n_steps == 0
+        due = due or (self.long_validation and self._validates(step + 1))
         if self.report:
             self.report.advance()
             if self.row:
@@ -83,8 +98,9 @@ class Supervisor(Checkpoint):
             trainer.save_checkpoint(self.folder.best, weights_only=False)
         if due:
             trainer.save_checkpoint(self.folder.last, weights_only=False)
+            self.saved = step
         if stop and not trainer.should_stop:
-            raise stop(f"Stopped and saved at step {step}. Run the same command to continue.")
+            raise stop(STOPPED.format(step))
         self.watch.lap(None if due or "val/loss" in self.row else "working")
 
     def close(self) -> None:

@@ -26,6 +26,9 @@ QUICK = {
     *("faulty:StrayInBackward", "faulty:ParameterInForward", "faulty:HookFillsSharedDict"),
     *("faulty:PromotedByFloat32", "faulty:LocalQueue", "faulty:CounterReassigned"),
     *("faulty:TiedThroughData", "faulty:FixedBatchSize", "correct:NeedsThreeRows"),
+    *("faulty:ReturnsStateLayerFirst", "faulty:FixedBatchSizeThenPooled"),
+    *("faulty:KeyOnlyForSomeRows", "faulty:HelperGivenDeviceType", "faulty:GainUsedForSomeData"),
+    "correct:SummaryAsLongAsTheBatch",
     *("legal_batch_norm_statistics:Fixed", "legal_cache_refreshed_on_mismatch:Fixed"),
     *("correct:SharedCodebook", "correct:Lazy", "correct:Randomness", "correct:OpsWithoutHalf"),
 }

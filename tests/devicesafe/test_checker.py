@@ -119,6 +119,33 @@ def test_data_parallel_is_skipped_for_inputs_that_are_no_batch(inputs):
     assert "data_parallel" in report.skipped
 
 
+class TakesExtra(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x, extra):
+        return self.function(x, extra)
+
+
+@pytest.mark.parametrize(
+    ("function", "extra", "message"),
+    [
+        (lambda x, ends: x[range(len(x)), ends[: len(x)]], [0, 1, 2, 3], "`extra` is a list"),
+        (lambda x, keys: (x @ keys.T).amax(1).mean(), torch.eye(8), "cuts `extra`"),
+        (lambda x, state: x + state, torch.arange(64.0).view(2, 4, 8), "cuts `extra`"),
+        (lambda x, pads: nn.functional.pad(x[:, None], pads), [1, 0, 0, 1], None),
+        (lambda x, names: x + len(names[0]), ["a", "b", "c", "d"], None),
+    ],
+)
+def test_an_argument_that_data_parallel_cuts_wrongly(function, extra, message):
+    report = check(
+        lambda: TakesExtra(function), lambda: (torch.randn(4, 8), extra), skip=only("data_parallel")
+    )
+    assert [message in finding.message for finding in report.findings] == [True] * bool(message)
+    assert "data_parallel" not in report.skipped
+
+
 def test_autocast_only_warns():
     def unsafe(x):
         return nn.functional.binary_cross_entropy(x.sigmoid(), torch.ones_like(x))

@@ -377,3 +377,9 @@ class ExpandedBuffer(Base):
 
     def forward(self, x):
         return self.layer(x) * self.gain
+
+
+class SummaryAsLongAsTheBatch(Base):
+    def forward(self, x):
+        heads = self.layer(x).view(len(x), 2, 2).reshape(2 * len(x), 2)
+        return heads.view(len(x), 4), self.layer(x).mean(0)

@@ -417,3 +417,48 @@ class ClippedEmbedding(nn.Module):
 
     def forward(self, x):
         return self.table(x.argmax(1))  # fault
+
+
+class ReturnsStateLayerFirst(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn = nn.GRU(1, 3, num_layers=2, batch_first=True)
+
+    def forward(self, x):
+        return self.rnn(x[:, :, None])  # fault
+
+
+class FixedBatchSizeThenPooled(Base):
+    def forward(self, x):
+        parts = self.layer(x).view(4, -1)  # fault
+        return parts.mean(1)
+
+
+class KeyOnlyForSomeRows(Base):
+    def forward(self, x):
+        terms = {"all": self.layer(x)}
+        if x[0, 0] > 0:
+            terms["positive"] = terms["all"].relu()  # fault
+        return terms
+
+
+@functools.cache
+def window(device, dtype):
+    return torch.hann_window(4, device=device, dtype=dtype)
+
+
+class HelperGivenDeviceType(Base):
+    def forward(self, x):
+        taper = window(x.device.type, x.dtype)  # fault
+        return self.layer(x) * taper
+
+
+class GainUsedForSomeData(Base):
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(4))
+
+    def forward(self, x):
+        if x[0, 0] > 0:  # fault
+            x = x * self.gain
+        return self.layer(x)

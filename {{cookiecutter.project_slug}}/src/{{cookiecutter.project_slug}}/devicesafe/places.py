@@ -69,6 +69,8 @@ def model_lines(frames: Iterable[tuple[FrameType, int]]) -> Iterator[Place]:
         whose = owner(file)
         if whose == "devicesafe" and frame.f_code.co_name == "examine":
             return  # further out is whoever started the checker
+        if file == "<string>" and frame.f_globals.get("__name__") != "__main__":
+            continue  # the generated constructor of a named tuple or a dataclass
         if whose == "user" or (
             whose == "library" and isinstance(frame.f_locals.get("self"), torch.nn.Module)
         ):

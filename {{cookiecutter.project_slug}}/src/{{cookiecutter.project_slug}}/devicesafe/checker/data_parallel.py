@@ -16,6 +16,7 @@ from .explain import explain
 from .replicas import Failed, Replicas, written_past_replicas
 from .report import Fault
 from .source import return_line
+from .splitting import miscut_argument, misjoined_output
 from .state import Slot, Snapshot, all_same, frozen, tensors_of
 from .tracing import BUILDING, last_assignment, last_change
 from .trial import STEPS, Skip, Trial, backward, seed
@@ -36,6 +37,9 @@ def under_data_parallel(trial: Trial) -> Iterator[Fault]:
     batch = trial.batch(0)
     if any(not t.dim() for t in tensors_of(batch)) or len(batch.split(2, 0)) < 2:
         raise Skip("the inputs have no batch to split")
+    if fault := miscut_argument(trial, start):
+        yield fault
+        return
     for gpus in dict.fromkeys((trial.gpus, 2)):  # fewer replicas get more rows each
         try:
             expected = _on_one_device(trial, start, gpus)
@@ -63,6 +67,8 @@ def under_data_parallel(trial: Trial) -> Iterator[Fault]:
         return
     yield from _lost_without_effect(trial, expected, found, gpus)
     yield from _kept_from_first_replica(trial, expected[1], gpus)
+    if fault := misjoined_output(trial, start):
+        yield fault
     start.restore()
     if race := replicas.race(trial.batch(0)):
         yield race

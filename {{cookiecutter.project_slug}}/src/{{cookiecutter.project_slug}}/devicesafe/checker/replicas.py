@@ -13,10 +13,12 @@ from ..simulator.placement import CPU, setting, simulations, thread, where
 from .explain import explain, summary
 from .report import Fault
 from .source import return_line
-from .state import contents, slots
+from .state import contents, slots, tensors_of
 from .strays import FIXES, wrong_device
 from .tracing import last_assignment, on_each_line, origin_of
 from .trial import Batch, Trial, seed
+
+SAME_STRUCTURE = "Return the same structure of tensors for any input."
 
 
 class Failed(Exception):
@@ -99,6 +101,11 @@ class Replicas:
         call, first = self.outputs[0]
         values = dict(contents(first, "output"))
         others = [dict(contents(output, "output")) for _, output in self.outputs.values()]
+        for name, value in (pair for other in others for pair in other.items()):
+            if any(name not in other for other in others):
+                made = (line for tensor in tensors_of(value) for line in origin_of(tensor).lines)
+                message = f"Only some replicas return `{name}`, so DataParallel cannot gather it."
+                return Fault(next(made, returned), message, SAME_STRUCTURE)
         for name, value in values.items():
             if not isinstance(value, Tensor | Mapping | list | tuple | str | None):
                 message = f"DataParallel cannot gather `{name}`, a {type(value).__name__}."
@@ -108,13 +115,13 @@ class Replicas:
             if where(value) == CPU:
                 with setting(trial.tracer, "call", call), setting(trial, "place", returned):
                     return wrong_device(trial, value, "the GPUs, by DataParallel's gather,", [])
-            shapes = {tuple(getattr(other.get(name), "shape", ())) for other in others}
+            shapes = {tuple(getattr(other[name], "shape", ())) for other in others}
             if len({shape[1:] for shape in shapes}) > 1:
                 message = f"`{name}` cannot be gathered: replicas give it shapes {sorted(shapes)}."
                 fix = "Pad it to a size that does not depend on the replica's own rows."
                 return Fault((*origin_of(value).lines, returned)[0], message, fix)
         message = f"DataParallel cannot gather the replicas' outputs. {summary(error)}"
-        return Fault(returned, message, "Return the same structure of tensors for any input.")
+        return Fault(returned, message, SAME_STRUCTURE)
 
 
 class _Probe(nn.Module):

@@ -23,6 +23,25 @@ def return_line(module: nn.Module) -> Place:
     return Place(start.file, max(returns, default=start.line))
 
 
+def first_use(module: nn.Module, argument: str) -> Place:
+    start = forward_line(module)
+    uses = [n.lineno for n in _function_at(start) if isinstance(n, ast.Name) and n.id == argument]
+    return Place(start.file, min(uses, default=start.line))
+
+
+def caller_chooses(place: Place, keyword: str) -> bool:
+    """Whether a line of a helper passes one of the helper's own arguments on as `keyword`."""
+    nodes = _function_at(place)
+    arguments = {node.arg for node in nodes if isinstance(node, ast.arg)}
+    names = [node for node in nodes if isinstance(node, ast.Name)]
+    arguments -= {name.id for name in names if isinstance(name.ctx, ast.Store)}
+    return any(
+        node.arg == keyword and node.lineno == place.line and ast.unparse(node.value) in arguments
+        for node in nodes
+        if isinstance(node, ast.keyword)
+    )
+
+
 def cache_test(place: Place, name: str) -> Place | None:
     """The line that decides whether the cache `name`, filled at `place`, is still valid."""
     nodes = [node for node in _function_at(place) if getattr(node, "lineno", 0) <= place.line]

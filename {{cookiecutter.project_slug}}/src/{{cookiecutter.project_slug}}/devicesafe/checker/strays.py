@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..places import Place, model_lines, owner
 from ..simulator.placement import CPU, device_name, where
 from .report import Fault
-from .source import cache_test, is_in_signature
+from .source import cache_test, caller_chooses, is_in_signature
 from .state import Slot, contents, has_values, slots, tensor_slots, tensors_of
 from .tracing import BUILDING, Origin, Parent, last_assignment, origin_of
 from .trial import Trial
@@ -69,10 +69,11 @@ def _trace(
     slot = held.get(origin)
     name = slot.name if slot else shared.get(origin)
     made = origin.lines[0] if origin.lines else used
+    chosen = origin.lines[1] if origin.lines[1:] and caller_chooses(made, aspect) else made
 
     if not older:
         whole = tensor if tensor._base is None else tensor._base
-        place, kind = made, "layer" if isinstance(whole, nn.Parameter) else "local"
+        place, kind = chosen, "layer" if isinstance(whole, nn.Parameter) else "local"
         name = name or next((held[o].name for o in ancestry if o in held), None)
     elif slot and trial.device is None and (slot.is_parameter or slot.is_buffer):
         return _reached_original(trial, slot, frames)
@@ -81,7 +82,7 @@ def _trace(
     elif origin.call != BUILDING and origin.lines:
         key = slot.key if slot else (name or "").partition("[")[0].rpartition(".")[2]
         tests = (cache_test(line, key) for line in origin.lines)
-        place, kind = next(filter(None, tests), made), "cache"
+        place, kind = next(filter(None, tests), chosen), "cache"
     elif origin.lines and is_in_signature(made):
         place, kind = made, "default"
     else:  # a global, which no line could make on every device at once

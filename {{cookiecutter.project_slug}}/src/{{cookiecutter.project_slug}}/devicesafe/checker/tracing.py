@@ -43,6 +43,14 @@ class Assignment(NamedTuple):
     past_replica: bool  # a replica's thread set it on the original module
 
 
+class View(NamedTuple):
+    """A reshape, with the first dimension's size on either side of it."""
+
+    place: Place
+    before: int
+    after: int
+
+
 def origin_of(tensor: Tensor) -> Origin:
     return vars(holder(tensor)).setdefault("_origin", Origin())
 
@@ -66,6 +74,7 @@ class Tracer:
         self.call = BUILDING
         self.in_replica = False
         self.squeezed_batch: Place | None = None  # a bare squeeze() that took the first dimension
+        self.views: list[View] = []
         self.collective: Place | None = None  # the latest call that exchanged tensors
         self.listed_parameters: Place | None = None  # where a replica asked for its parameters
 
@@ -105,6 +114,8 @@ class Tracer:
                 origin_of(tensor).written = lines[0]
             if op.startswith(("allgather", "_allgather", "allreduce", "alltoall", "broadcast_")):
                 self.collective = lines[0]
+            if op in ("view", "_unsafe_view") and inputs[0].dim() and outputs[0].dim():
+                self.views.append(View(lines[0], len(inputs[0]), len(outputs[0])))
             if op == "squeeze" and inputs[0].shape[:1] == (1,) and "squeeze()" in lines[0].source:
                 self.squeezed_batch = lines[0]
 

@@ -28,7 +28,8 @@ QUICK = {
     *("faulty:TiedThroughData", "faulty:FixedBatchSize", "correct:NeedsThreeRows"),
     *("faulty:ReturnsStateLayerFirst", "faulty:FixedBatchSizeThenPooled"),
     *("faulty:KeyOnlyForSomeRows", "faulty:HelperGivenDeviceType", "faulty:GainUsedForSomeData"),
-    "correct:SummaryAsLongAsTheBatch",
+    *("faulty:ReturnsListBySample", "faulty:SqueezesTheOutput", "faulty:AsksIfParameter"),
+    *("correct:SummaryAsLongAsTheBatch", "correct:SqueezesToOneScorePerRow"),
     *("legal_batch_norm_statistics:Fixed", "legal_cache_refreshed_on_mismatch:Fixed"),
     *("correct:SharedCodebook", "correct:Lazy", "correct:Randomness", "correct:OpsWithoutHalf"),
 }

@@ -383,3 +383,8 @@ class SummaryAsLongAsTheBatch(Base):
     def forward(self, x):
         heads = self.layer(x).view(len(x), 2, 2).reshape(2 * len(x), 2)
         return heads.view(len(x), 4), self.layer(x).mean(0)
+
+
+class SqueezesToOneScorePerRow(Base):
+    def forward(self, x):
+        return self.layer(x)[:, :1].squeeze(), list(self.layer(x).unbind(1))

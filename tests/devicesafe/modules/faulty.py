@@ -462,3 +462,21 @@ class GainUsedForSomeData(Base):
         if x[0, 0] > 0:  # fault
             x = x * self.gain
         return self.layer(x)
+
+
+class ReturnsListBySample(Base):
+    def forward(self, x):
+        return [row.topk(2).values for row in self.layer(x)]  # fault
+
+
+class SqueezesTheOutput(Base):
+    def forward(self, x):
+        pooled = x[:, :, None].squeeze()  # fault
+        return self.layer(pooled)
+
+
+class AsksIfParameter(Base):
+    def forward(self, x):
+        if isinstance(self.layer.bias, nn.Parameter):  # fault
+            x = x * self.layer.bias
+        return self.layer(x)

@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from ..errors import CannotSimulate, DeviceError
+from ..places import Place
 from .explain import explain
 from .replicas import Failed, Replicas, written_past_replicas
 from .report import Fault
 from .source import return_line
-from .splitting import miscut_argument, misjoined_output
+from .splitting import miscut_argument, misjoined_output, squeezed
 from .state import Slot, Snapshot, all_same, frozen, tensors_of
-from .tracing import BUILDING, last_assignment, last_change
+from .tracing import BUILDING, last_assignment, last_change, on_each_line, parting
 from .trial import STEPS, Skip, Trial, backward, seed
 
 IN_PLACE = "Keep it in a buffer and update that in place, or take and return it as an argument."
@@ -126,8 +127,7 @@ def _depends_on_batch_size(trial: Trial, error: Exception) -> Fault | None:
     """One device fails on a chunk too. That is legal if the module only wants more rows."""
     batch = trial.batch(0)
     if batch.rows and trial.tracer.squeezed_batch:
-        message = "With one row on a replica, this squeezes the batch dimension away."
-        return Fault(trial.tracer.squeezed_batch, message, "Name the dimension to squeeze.")
+        return squeezed(trial.tracer.squeezed_batch)
     tensors = tensors_of(batch)
     if not batch.rows or (len(tensors) > 1 and any(t.shape[1:] == (len(t),) for t in tensors)):
         return None  # no batch, but perhaps the nodes of a graph and their adjacency matrix
@@ -181,8 +181,25 @@ def _explain_difference(
                 message = f"`{name}` is set on replicas, which are thrown away, so {difference}."
                 return Fault(made.place, message, "Make it in __init__.", name)
     message = f"On the same chunks, {difference}."
+    if not trial.tracer.listed_parameters and (branch := _branch_of_replicas(trial, gpus)):
+        fix = "Test something that a replica shares: its parameters are plain tensors."
+        return Fault(branch, f"A replica branches another way here, so {difference}.", fix)
     fix = "Avoid parameters(), which is empty on a replica, and state that replicas share."
     return Fault(trial.tracer.listed_parameters or return_line(trial.module), message, fix)
+
+
+def _branch_of_replicas(trial: Trial, gpus: int) -> Place | None:
+    start = Snapshot(trial.module)
+    paths: list[list[Place]] = []
+    for module in (trial.module, torch.nn.parallel.replicate(trial.module, [0])[0]):
+        chunk = trial.batch(0).split(gpus, 0)[0]
+        paths.append([])
+        module.train()
+        seed(0)
+        with on_each_line(paths[-1].append):
+            trial.forward(chunk, module)
+        start.restore()
+    return parting(*paths) if paths[0] != paths[1] else None
 
 
 def _lost_without_effect(

@@ -6,7 +6,6 @@ with a hang, an abort or an error that names no line.
 
 import contextlib
 import datetime
-import itertools
 import os
 import socket
 from collections import Counter
@@ -22,7 +21,7 @@ from ..places import Place, stack
 from .explain import explain
 from .report import Fault
 from .state import Snapshot, frozen, same
-from .tracing import last_assignment, last_change, on_each_line
+from .tracing import last_assignment, last_change, on_each_line, parting
 from .trial import STEPS, Batch, Skip, Trial, backward, seed
 
 
@@ -215,11 +214,9 @@ class Ranks:
             fix = "Remove it, or freeze it with requires_grad_(False)."
             place = self._made(name, without.unused)
             return Fault(place, f"`{name}` never gets a gradient, {problem}", fix, name)
-        pairs = zip(using.lines, without.lines, strict=False)
-        shared = [line for line, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)]
         message = f"Past this branch `{name}` gets a gradient only for some data, {problem}"
         fix = "Let every parameter take part in every step, if need be on no rows or times zero."
-        return Fault(shared[-1] if shared else self._made(name), message, fix, name)
+        return Fault(parting(using.lines, without.lines) or self._made(name), message, fix, name)
 
     def _made(self, name: str, among: list[str] | None = None) -> Place:
         """Where a parameter was assigned, or the largest layer that has only such parameters."""

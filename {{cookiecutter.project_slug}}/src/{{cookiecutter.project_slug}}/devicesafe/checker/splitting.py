@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
+from ..places import Place
 from .report import Fault
 from .source import first_use, return_line
 from .state import Snapshot, all_same, contents, frozen, tensors_of, unsimulated
@@ -53,26 +54,46 @@ def miscut_argument(trial: Trial, start: Snapshot) -> Fault | None:
 def misjoined_output(trial: Trial, start: Snapshot) -> Fault | None:
     """An output that follows the batch, but not along the dimension that DataParallel joins."""
     batch = trial.batch(0)
-    half = batch.split(2, 0)[0]
-    with contextlib.suppress(Exception):
-        whole, whole_views = _evaluate(trial, start, batch), trial.tracer.views
-        part, part_views = _evaluate(trial, start, half), trial.tracer.views
-        for name, tensor in whole.items():
-            sizes = list(zip(tensor.shape, part[name].shape, strict=True))
-            if not batch.rows or not sizes or sizes[0][0] != sizes[0][1]:
-                continue
-            if (batch.rows, half.rows) in sizes:
-                message = (
-                    f"`{name}` has the batch in dimension {sizes.index((batch.rows, half.rows))}, "
-                    "but DataParallel joins the replicas' outputs along dimension 0."
-                )
-                return Fault(return_line(trial.module), message, "Return it with the batch first.")
-            for view, other in zip(whole_views, part_views, strict=True):
-                pinned = view.before == view.after == other.after == len(tensor) == batch.rows
-                if pinned and other.before == half.rows and view.place == other.place:
-                    message = f"This makes {batch.rows} rows of a replica's {half.rows} samples."
+    share = batch.split(trial.gpus, 0)[-1]
+    for chunk in (batch.split(2, 0)[0], share) if batch.rows else ():
+        with contextlib.suppress(Exception):  # a module may want more rows than a chunk has
+            if fault := _compare_shapes(trial, start, batch, chunk):
+                return fault
+    return None
+
+
+def _compare_shapes(trial: Trial, start: Snapshot, batch: Batch, chunk: Batch) -> Fault | None:
+    whole, whole_views = _evaluate(trial, start, batch), trial.tracer.views
+    part, part_views = _evaluate(trial, start, chunk), trial.tracer.views
+    rows, returned = (batch.rows, chunk.rows), return_line(trial.module)
+    for name, value in whole.items():
+        other = part.get(name)
+        if isinstance(value, list) and isinstance(other, list) and (len(value), len(other)) == rows:
+            message = f"`{name}` is a list by sample, but DataParallel joins lists item by item."
+            return Fault(returned, message, "Stack it, with padding if need be.")
+        if not (isinstance(value, Tensor) and isinstance(other, Tensor) and other.dim()):
+            continue
+        if value.dim() > other.dim() and trial.tracer.squeezed_batch:
+            return squeezed(trial.tracer.squeezed_batch)
+        sizes = list(zip(value.shape, other.shape, strict=True))
+        if len(value) == len(other) and rows in sizes:
+            message = (
+                f"`{name}` has the batch in dimension {sizes.index(rows)}, "
+                "but DataParallel joins the replicas' outputs along dimension 0."
+            )
+            return Fault(returned, message, "Return it with the batch first.")
+        # With one row, heads or frames that are folded into the batch could look the same.
+        if len(value) == len(other) == batch.rows and chunk.rows > 1:
+            for view, twin in zip(whole_views, part_views, strict=False):
+                if view == (twin.place, batch.rows, batch.rows) and twin[1:] == rows[::-1]:
+                    message = f"This makes {batch.rows} rows of a replica's {chunk.rows} samples."
                     return Fault(view.place, message, "Take the batch size from the input.")
     return None
+
+
+def squeezed(place: Place) -> Fault:
+    message = "With one row on a replica, this squeezes the batch dimension away."
+    return Fault(place, message, "Name the dimension to squeeze.")
 
 
 def _is_per_sample(value: Any, rows: int) -> bool:
@@ -94,14 +115,14 @@ def _halves(batch: Batch, rows: int, second_dimension: bool) -> list[Batch]:
     return [Batch(*tree_map(partial(take, part), tuple(batch), is_leaf=is_leaf)) for part in parts]
 
 
-def _evaluate(trial: Trial, start: Snapshot, batch: Batch) -> dict[str, Tensor]:
+def _evaluate(trial: Trial, start: Snapshot, batch: Batch) -> dict[str, Any]:
     start.restore()
     trial.module.eval()
     trial.tracer.views = []
     seed(0)
     with torch.no_grad():
         found = contents(trial.forward(batch.to("cuda:0")), "output")
-        return {name: frozen(value) for name, value in found if isinstance(value, Tensor)}
+        return {name: frozen(value) for name, value in found}
 
 
 def _reproduces(trial: Trial, start: Snapshot, chunks: list[Batch], whole: dict) -> bool:
@@ -110,6 +131,8 @@ def _reproduces(trial: Trial, start: Snapshot, chunks: list[Batch], whole: dict)
         outputs = [_evaluate(trial, start, chunk) for chunk in chunks]
         with unsimulated():
             for name, tensor in whole.items():
+                if not isinstance(tensor, Tensor):
+                    continue
                 parts = [torch.atleast_1d(output[name]) for output in outputs]
                 short = (dim for dim, size in enumerate(tensor.shape) if parts[0].size(dim) < size)
                 joined = torch.cat(parts, next(short, 0))

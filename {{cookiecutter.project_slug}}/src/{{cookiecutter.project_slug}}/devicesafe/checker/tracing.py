@@ -147,3 +147,9 @@ def on_each_line(action: Callable[[Place], None]) -> Iterator[None]:
         yield
     finally:
         sys.settrace(before)
+
+
+def parting(one: list[Place], other: list[Place]) -> Place | None:
+    """The last line that two runs share before they go separate ways."""
+    pairs = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))
+    return [None, *(line for line, _ in pairs)][-1]

@@ -24,6 +24,9 @@ def pytest_configure(config):
     sys.path[:0] = sources
     os.environ["PYTHONPATH"] = os.pathsep.join([*sources, str(SUPPORT)])
     os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side
+    # make hands its variables down, and they would reach a generated project's own Makefile.
+    for name in ("MAKEFLAGS", "ARGS", "PYTHON", "VENV"):
+        os.environ.pop(name, None)
     if sys.platform == "linux":
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 

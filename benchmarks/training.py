@@ -41,7 +41,7 @@ def _scaling(device: str, env: dict[str, str]) -> Row:
             "plain one": partial(_plain, [], env, "ours"),
             "plain two": partial(_plain, TORCHRUN, env, "ours"),
         },
-        rounds=3,
+        rounds=7,
     )
     ours, plain = (ratio(speeds[f"{who}two"], speeds[f"{who}one"]) for who in ("", "plain "))
     result = f"{ours:.2f}x (plain DDP {plain:.2f}x)"

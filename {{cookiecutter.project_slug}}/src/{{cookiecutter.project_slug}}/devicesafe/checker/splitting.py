@@ -7,7 +7,7 @@ Values may depend on the split, which is legal. Only what proves a wrong cut or 
 import contextlib
 import inspect
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +17,14 @@ from ..places import Place
 from .report import Fault
 from .source import first_use, return_line
 from .state import Snapshot, all_same, contents, frozen, tensors_of, unsimulated
+from .tracing import View
 from .trial import Batch, Trial, seed
+
+
+class Evaluation(NamedTuple):
+    rows: int
+    outputs: dict[str, Any]  # by the expression that reaches each
+    views: list[View]
 
 
 def miscut_argument(trial: Trial, start: Snapshot) -> Fault | None:
@@ -34,7 +41,7 @@ def miscut_argument(trial: Trial, start: Snapshot) -> Fault | None:
         ]
         if rows < 2 or not odd:
             return None
-        whole = _evaluate(trial, start, batch)
+        whole = _evaluate(trial, start, batch).outputs
         cuts = (_halves(batch, rows, second_dimension) for second_dimension in (False, True))
         if not any(_reproduces(trial, start, halves, whole) for halves in cuts):
             return None
@@ -54,20 +61,23 @@ def miscut_argument(trial: Trial, start: Snapshot) -> Fault | None:
 def misjoined_output(trial: Trial, start: Snapshot) -> Fault | None:
     """An output that follows the batch, but not along the dimension that DataParallel joins."""
     batch = trial.batch(0)
-    share = batch.split(trial.gpus, 0)[-1]
-    for chunk in (batch.split(2, 0)[0], share) if batch.rows else ():
+    if not batch.rows:
+        return None
+    try:
+        whole = _evaluate(trial, start, batch)
+    except Exception:
+        return None  # the run on one GPU reports it
+    for chunk in (batch.split(2, 0)[0], batch.split(trial.gpus, 0)[-1]):
         with contextlib.suppress(Exception):  # a module may want more rows than a chunk has
-            if fault := _compare_shapes(trial, start, batch, chunk):
+            if fault := _compare_shapes(trial, whole, _evaluate(trial, start, chunk)):
                 return fault
     return None
 
 
-def _compare_shapes(trial: Trial, start: Snapshot, batch: Batch, chunk: Batch) -> Fault | None:
-    whole, whole_views = _evaluate(trial, start, batch), trial.tracer.views
-    part, part_views = _evaluate(trial, start, chunk), trial.tracer.views
-    rows, returned = (batch.rows, chunk.rows), return_line(trial.module)
-    for name, value in whole.items():
-        other = part.get(name)
+def _compare_shapes(trial: Trial, whole: Evaluation, chunk: Evaluation) -> Fault | None:
+    rows, returned = (whole.rows, chunk.rows), return_line(trial.module)
+    for name, value in whole.outputs.items():
+        other = chunk.outputs.get(name)
         if isinstance(value, list) and isinstance(other, list) and (len(value), len(other)) == rows:
             message = f"`{name}` is a list by sample, but DataParallel joins lists item by item."
             return Fault(returned, message, "Stack it, with padding if need be.")
@@ -83,10 +93,10 @@ def _compare_shapes(trial: Trial, start: Snapshot, batch: Batch, chunk: Batch) -
             )
             return Fault(returned, message, "Return it with the batch first.")
         # With one row, heads or frames that are folded into the batch could look the same.
-        if len(value) == len(other) == batch.rows and chunk.rows > 1:
-            for view, twin in zip(whole_views, part_views, strict=False):
-                if view == (twin.place, batch.rows, batch.rows) and twin[1:] == rows[::-1]:
-                    message = f"This makes {batch.rows} rows of a replica's {chunk.rows} samples."
+        if len(value) == len(other) == whole.rows and chunk.rows > 1:
+            for view, twin in zip(whole.views, chunk.views, strict=False):
+                if view == (twin.place, whole.rows, whole.rows) and twin[1:] == rows[::-1]:
+                    message = f"This makes {whole.rows} rows of a replica's {chunk.rows} samples."
                     return Fault(view.place, message, "Take the batch size from the input.")
     return None
 
@@ -115,20 +125,21 @@ def _halves(batch: Batch, rows: int, second_dimension: bool) -> list[Batch]:
     return [Batch(*tree_map(partial(take, part), tuple(batch), is_leaf=is_leaf)) for part in parts]
 
 
-def _evaluate(trial: Trial, start: Snapshot, batch: Batch) -> dict[str, Any]:
+def _evaluate(trial: Trial, start: Snapshot, batch: Batch) -> Evaluation:
     start.restore()
     trial.module.eval()
     trial.tracer.views = []
     seed(0)
     with torch.no_grad():
         found = contents(trial.forward(batch.to("cuda:0")), "output")
-        return {name: frozen(value) for name, value in found}
+        outputs = {name: frozen(value) for name, value in found}
+    return Evaluation(batch.rows, outputs, trial.tracer.views)
 
 
 def _reproduces(trial: Trial, start: Snapshot, chunks: list[Batch], whole: dict) -> bool:
     """Whether the chunks' outputs join to the whole batch's. A scalar is a mean or a sum."""
     with contextlib.suppress(Exception):
-        outputs = [_evaluate(trial, start, chunk) for chunk in chunks]
+        outputs = [_evaluate(trial, start, chunk).outputs for chunk in chunks]
         with unsimulated():
             for name, tensor in whole.items():
                 if not isinstance(tensor, Tensor):

@@ -152,4 +152,5 @@ def on_each_line(action: Callable[[Place], None]) -> Iterator[None]:
 def parting(one: list[Place], other: list[Place]) -> Place | None:
     """The last line that two runs share before they go separate ways."""
     pairs = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))
-    return [None, *(line for line, _ in pairs)][-1]
+    shared = [line for line, _ in pairs]
+    return shared[-1] if shared else None

@@ -47,7 +47,7 @@ def cli(workdir, monkeypatch, capfd):
     def run(*arguments, package="demo", status=0):
         monkeypatch.setattr(sys, "argv", [package, *map(str, arguments)])
         monkeypatch.setattr(sys, "path", list(sys.path))
-        handlers = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM)}
+        handlers = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
         capfd.readouterr()
         try:
             found = import_module(f"{package}.__main__").main()

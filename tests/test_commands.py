@@ -165,3 +165,10 @@ def test_check_names_the_line_in_the_users_model(cli):
 def test_what_virtual_gpus_cannot_run_is_said(cli):
     error = cli("train", "--virtual-gpus=2", "trainer.strategy=fsdp", status=2).err
     assert "cannot simulate fsdp" in error
+
+
+def test_predict_takes_the_longest_file_names(trained, cli):
+    trained("denoise")
+    noise(f"in/{'a' * 250}.jpg")
+    cli("predict", LAST, "in", "--out", "out")
+    assert written() == [f"{'a' * 250}.png"]

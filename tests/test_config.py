@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from demo.config import load_config
+from demo.config import build, load_config
 from running import python, run
 
 DEFAULT = Path("configs/default.yaml")
@@ -141,5 +141,48 @@ def test_a_fault_in_the_users_code_keeps_its_traceback(cli):
 def test_help_and_typos_need_no_torch(arguments, status):
     command = python(*arguments)
     imports = run([command[0], "-X", "importtime", *command[1:]], status).stderr
-    assert "omegaconf" in imports
+    assert "argparse" in imports
     assert "torch" not in imports
+
+
+def doubling(line):
+    """Thirty lines, of which each holds the one before it twice."""
+    lines = [line.format(new=f"a{n}", old=f"a{n - 1}") for n in range(1, 30)]
+    return "\n".join(["model:", "  a0: &a0 {x: 1}", *lines])
+
+
+EXCESSIVE = {
+    "aliases": (doubling("  {new}: &{new} [*{old}, *{old}]"), "too large"),
+    "merge keys": (doubling("  {new}: &{new} {{<<: [*{old}, *{old}]}}"), "too large"),
+    "references": (doubling("  {new}: ['${{model.{old}}}', '${{..{old}}}']"), "too large"),
+    "references in text": (doubling("  {new}: ${{.{old}}}${{.{old}}}"), "too large"),
+    "a long list": ("model: {a: [" + "1," * 100_000 + "]}", "limit is 25,000 values"),
+    "a long file": ("# x\n" * 300_000, "limit is 1,000,000 bytes"),
+    "deep nesting": ("model: " + "[" * 500 + "]" * 500, "limit is 32 levels"),
+    "a circular alias": ("model: &a {inner: *a}", "*a contains itself"),
+    "a circular reference": ("model:\n  inner: ${model}", "model refers to itself"),
+    "a huge number": ("seed: " + "9" * 9999, "bad YAML"),
+}
+
+
+@pytest.mark.parametrize(("text", "message"), EXCESSIVE.values(), ids=EXCESSIVE)
+def test_a_config_past_the_limits_is_refused(cli, text, message):
+    Path("configs/big.yaml").write_text(f"extends: default.yaml\n{text}\n")
+    assert message in cli("train", "--config=configs/big.yaml", status=2).err
+
+
+def test_a_deep_override_is_refused(cli):
+    assert "32 levels" in cli("train", "model" + ".a" * 2000 + "=1", status=2).err
+
+
+def test_only_a_folder_called_root_is_text():
+    config = load_config(DEFAULT, ["loss={_target_: troubles.Root, root: false}"])
+    assert build(config.loss, "loss").root is False
+    config = load_config(DEFAULT, ["data.train={_target_: troubles.Root, root: false}"])
+    assert build(config.data.train, "data.train").root is False
+
+
+def test_a_path_that_looks_like_a_reference(cli):
+    cli("train", r"run_dir=a\${b}", "trainer.max_steps=1")
+    assert "samples 7" in cli("evaluate", "a${b}/checkpoints/last.ckpt").out
+    assert "already finished" in cli("train", "--config=a${b}/config.yaml").out

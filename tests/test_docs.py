@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from demo.config import Config, load_config
-from demo.config.loading import flatten
+from demo.config.saved import flatten
 from installing import copy_repo, isolate_cookiecutter, make_venv
 from rendering import REPO, project, render
 from running import python, run, summary

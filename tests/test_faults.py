@@ -99,7 +99,8 @@ def test_a_full_disk_is_reported_and_spares_the_checkpoint(cli):
     ],
 )
 def test_a_signal_to_one_rank_stops_all(cli, name, status, rank, during):
-    error = cli("train", *HARD, *TWO, fault(name, 12, rank, during), status=status).err
+    command = ["train", *HARD, "micro_batch_size=4", *TWO, fault(name, 12, rank, during)]
+    error = cli(*command, status=status).err
     assert error == "Stopped and saved at step 12. Run the same command to continue.\n"
     assert checkpoint()["global_step"] == 12
 

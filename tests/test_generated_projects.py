@@ -1,5 +1,7 @@
 """Each generated project, run as its owner would."""
 
+import shutil
+
 import pytest
 
 from rendering import SLUGS, own_config, render
@@ -25,6 +27,23 @@ def own_tests(folder, monkeypatch, *arguments, status=0):
 )
 def test_own_tests_pass(tmp_path, monkeypatch, task, selection):
     assert " passed" in own_tests(render(tmp_path, task=task), monkeypatch, "-k", selection)
+
+
+@exhaustive
+def test_own_tests_pass_without_the_example(tmp_path, monkeypatch):
+    folder = render(tmp_path)
+    for name in ("samples", "configs", "src/my_experiment/data", "src/my_experiment/models"):
+        shutil.rmtree(folder / name)
+    assert "test_gradient_loss_trains" in own_tests(folder, monkeypatch, "-rp")
+
+
+@exhaustive
+def test_own_tests_pass_with_batchnorm_and_dropout(tmp_path, monkeypatch):
+    folder = render(tmp_path)
+    unet = folder / "src/my_experiment/models/unet.py"
+    layers = "nn.BatchNorm2d(out_channels), nn.Dropout(0.1), nn.ReLU(),"
+    unet.write_text(unet.read_text().replace("nn.ReLU(inplace=True),", layers))
+    assert "3 passed" in own_tests(folder, monkeypatch, "-k", "same_result or every_config")
 
 
 def test_own_tests_name_the_line_of_the_forum_bug(tmp_path, monkeypatch):

@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 from demo.config import load_config
-from demo.training.batches import train_loader
-from demo.training.layout import Layout
+from demo.training.devices.layout import Layout
+from demo.training.loading import Loader
+from demo.training.samples import Samples
 from rendering import SLUGS, own_config
 
 WAITS = "trainer.callbacks.waits={_target_: mine.CountWaits}"
@@ -49,6 +50,6 @@ def test_dp_replicas_keep_the_autocast_dtype(cli):
 
 def test_loaders_pin_memory_and_keep_their_workers(workdir):
     config = load_config("configs/default.yaml", ["workers=1"])
-    loader = train_loader(range(9), config, Layout("single", "cuda", 1, 1), start=0)
+    loader = Loader(Samples(range(9)), [], config, Layout("single", "cuda", 1, 1)).data_loader
     assert loader.pin_memory
     assert loader.persistent_workers

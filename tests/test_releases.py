@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from demo.config import Config
-from demo.config.loading import flatten
+from demo.config.saved import flatten
 from running import checkpoint, logged, python, run, summary
 
 RELEASE = Path(__file__).with_name("releases") / "1"

@@ -102,13 +102,14 @@ def imports(file, package):
             yield from (f".{name.partition('.')[0]}" for name in names)
 
 
-EDITABLE = {".errors", "torch", "torchmetrics", "numpy", "PIL"}
+EDITABLE = {".errors", ".counting", "torch", "torchmetrics", "numpy", "PIL"}
 MAY_IMPORT = {
     **dict.fromkeys(["data", "models", "losses", "metrics"], EDITABLE),
+    **dict.fromkeys(["objective", "counting", "schedulers"], EDITABLE),
     "__init__": set(),
-    "__main__": {".commands", ".config", ".errors"},
-    "commands": {".training", ".config", ".devicesafe", ".errors", "torch", "PIL"},
-    "training": {".config", "lightning", "rich", "filelock", "yaml", *EDITABLE},
+    "__main__": {".commands", ".training", ".config", ".errors"},
+    "commands": {".training", ".config", ".devicesafe", ".objective", "lightning", *EDITABLE},
+    "training": {".config", "lightning", "rich", "filelock", ".objective", *EDITABLE},
     "config": {".errors", "omegaconf", "yaml"},
     "devicesafe": {"torch"},
     "errors": set(),

@@ -135,3 +135,17 @@ class CountWaits(Callback):
         self.recording.__exit__(None, None, None)
         if trainer.is_global_zero:
             Path("waits.json").write_text(json.dumps(self.waits))
+
+
+class Terminate(Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step + 1 == self.step and trainer.is_global_zero:
+            signal.raise_signal(signal.SIGTERM)
+
+
+class OwnLoss(Net):
+    def forward(self, x, y):
+        return {"loss": (super().forward(x) - y).square().mean()}

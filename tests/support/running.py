@@ -104,3 +104,8 @@ def assert_same_weights(ours, theirs, within=0.0, name="last"):
     first, second = checkpoint(ours, name), checkpoint(theirs, name)
     assert first["global_step"] == second["global_step"]
     torch.testing.assert_close(first["state_dict"], second["state_dict"], rtol=0, atol=within)
+
+
+def train_many(ranks, runs):
+    """Trains each list of settings in turn, in one launch of the ranks. A stop is no failure."""
+    return run(torchrun(ranks, json.dumps(runs), package="train_many"), timeout=900)

@@ -1,24 +1,33 @@
-"""What the tests' configs name as `_target_`."""
+"""What the tests' configs name as `_target_`. They need none of the example's files."""
 
 import signal
 
 import torch
+import torch.nn.functional as F
 from lightning.pytorch import Callback
+from torch import nn
 
-from {{ cookiecutter.project_slug }}.data import crops, folders, pictures
 
+class NoisyTiles(torch.utils.data.Dataset):
+    """Pairs of (noisy, clean) pictures of four coloured squares."""
 
-class NoisyPatches(torch.utils.data.Dataset):
-    def __init__(self, root, count):
-        self.files, self.count = folders.find_pictures(root), count
+    def __init__(self, count):
+        self.colours = torch.rand(count, 3, 2, 2)
 
     def __len__(self):
-        return self.count
+        return len(self.colours)
 
     def __getitem__(self, index):
-        picture = pictures.read_picture(self.files[index % len(self.files)])
-        (clean,) = crops.Crop(16, augment=True)(picture)
+        clean = F.interpolate(self.colours[index][None], size=16)[0]
         return clean + 0.2 * torch.randn(clean.shape), clean
+
+
+class SmallDenoiser(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, 3, 3, padding=1))
+
+    def forward(self, noisy):
+        return noisy + super().forward(noisy - 0.5)
 
 
 class Terminate(Callback):

@@ -1,12 +1,9 @@
 # The forum's gradient loss on a small scale. The last batch of each epoch has three samples.
 batch_size: 8
 data:
-  train: {_target_: tests.parts.NoisyPatches, root: samples/train, count: 35}
-  val: {_target_: tests.parts.NoisyPatches, root: samples/val, count: 7}
-model:
-  _target_: {{ cookiecutter.project_slug }}.models.Denoiser
-  width: 8
-  depth: 1
+  train: {_target_: tests.parts.NoisyTiles, count: 35}
+  val: {_target_: tests.parts.NoisyTiles, count: 7}
+model: {_target_: tests.parts.SmallDenoiser}
 loss:
   _target_: {{ cookiecutter.project_slug }}.losses.GradientLoss
 optimizer: {_target_: torch.optim.Adam, lr: 0.01}

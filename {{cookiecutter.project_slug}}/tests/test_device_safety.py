@@ -13,7 +13,7 @@ CONFIGS = sorted(Path(__file__).parents[1].glob("configs/**/[!_]*.y*ml"))
 
 
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.name)
-def test_model_and_loss_of_every_config(path):
+def test_the_objective_of_every_config(path):
     outcome = check(config.load_config(path))
     assert outcome.status == 0, outcome.text
 

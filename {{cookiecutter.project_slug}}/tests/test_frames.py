@@ -1,6 +1,8 @@
+import pytest
 from PIL import Image
 
-from {{ cookiecutter.project_slug }}.data import frames
+EXAMPLE = "{{ cookiecutter.project_slug }}.data.frames"
+frames = pytest.importorskip(EXAMPLE, reason="the example's dataset has been removed")
 
 
 def test_samples_follow_natural_order_and_stay_within_a_clip(tmp_path):

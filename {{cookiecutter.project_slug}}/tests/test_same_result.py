@@ -1,27 +1,45 @@
-"""Neither the device count nor an interruption changes what configs/default.yaml trains."""
+"""Neither the device count nor an interruption changes what the project trains."""
 
-import pytest
+from pathlib import Path
+
 import torch
-from torch import nn
 
 from {{ cookiecutter.project_slug }} import config
-from {{ cookiecutter.project_slug }}.commands import parts
+from {{ cookiecutter.project_slug }}.commands import parts, preflight
 
-SHORT = ["batch_size=4", "trainer.max_steps=4", "trainer.accumulate_grad_batches=1"]
-SHORT += ["trainer.strategy=auto", "trainer.deterministic=true"]
+PROJECT = Path(__file__).parents[1]
+# The default config, or else another of the project's, or else the smoke test's.
+CONFIG = [
+    *PROJECT.glob("configs/default.yaml"),
+    *sorted(PROJECT.glob("configs/**/[!_]*.y*ml")),
+    PROJECT / "tests/smoke.yaml",
+][0]
+SHORT = [
+    "batch_size=4",
+    "micro_batch_size=null",
+    "trainer.max_steps=4",
+    "trainer.accumulate_grad_batches=1",
+    "trainer.sync_batchnorm=false",
+    "trainer.strategy=auto",
+    "trainer.deterministic=true",
+]
 
 
-def depends_on_the_split(layer):
-    dropout = isinstance(layer, nn.modules.dropout._DropoutNd) and layer.p > 0
-    return dropout or isinstance(layer, nn.modules.batchnorm._BatchNorm)
+def short_run():
+    """A few steps. A fixed split is added where `train` would advise one, as for BatchNorm."""
+    own = config.load_config(CONFIG)
+    if own.micro_batch_size is None:
+        samples = parts.build_samples(own, "train")
+        if not preflight.preflight(own, samples, torch.device("cpu")):
+            return [f"--config={CONFIG}", *SHORT]
+    fixed_split = [f"micro_batch_size={min(own.micro_batch_size or 2, 2)}", "drop_last=true"]
+    return [f"--config={CONFIG}", *SHORT, *fixed_split]
 
 
 def test_two_ranks_train_what_one_does(train):
-    model = parts.build_module(config.load_config("configs/default.yaml"), "model")
-    if any(map(depends_on_the_split, model.modules())):
-        pytest.skip("dropout and BatchNorm depend on how the batch is split")
     # Adam would blow up the rounding error of a gradient near zero.
-    plain = [*SHORT, "optimizer={_target_: torch.optim.SGD, lr: 0.01}", "scheduler=null"]
+    plain = [*short_run(), "optimizers=null", "param_groups=null", "scheduler=null"]
+    plain += ["optimizer={_target_: torch.optim.SGD, lr: 0.01}"]
     plain += ["trainer.accelerator=cpu", "trainer.precision=32-true"]
     one = train("one", *plain, "trainer.devices=1")
     two = train("two", *plain, "trainer.devices=2")
@@ -29,7 +47,7 @@ def test_two_ranks_train_what_one_does(train):
 
 
 def test_a_stopped_run_ends_on_the_same_weights(train):
-    alone = [*SHORT, "trainer.devices=1"]
+    alone = [*short_run(), "trainer.devices=1", "trainer.callbacks=null"]
     whole = train("whole", *alone)
     terminate = "trainer.callbacks=[{_target_: tests.parts.Terminate, step: 2}]"
     assert train("parts", *alone, terminate, status=143)["global_step"] == 2

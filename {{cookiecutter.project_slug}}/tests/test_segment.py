@@ -1,7 +1,9 @@
 import numpy as np
+import pytest
 from PIL import Image
 
-from {{ cookiecutter.project_slug }}.data import segment
+EXAMPLE = "{{ cookiecutter.project_slug }}.data.segment"
+segment = pytest.importorskip(EXAMPLE, reason="the example's dataset has been removed")
 
 
 def test_all_three_targets_come_from_the_mask(tmp_path):

@@ -5,7 +5,7 @@ import csv
 import pytest
 import torch
 
-from {{ cookiecutter.project_slug }} import models
+from tests.parts import SmallDenoiser
 
 needs_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two real GPUs")
 SETTINGS = {
@@ -32,4 +32,4 @@ def test_gradient_loss_trains(train, tmp_path, arguments, ranks):
 
     assert checkpoint["global_step"] == 30
     weights = {key.removeprefix("model."): value for key, value in checkpoint["state_dict"].items()}
-    models.Denoiser(width=8, depth=1).load_state_dict(weights)
+    SmallDenoiser().load_state_dict(weights)

@@ -6,21 +6,25 @@ import importlib
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Iterator
+from types import FrameType
 
-from .config import load_config
 from .errors import Failure
+from .training.allocator import keep_freed_memory
+from .training.records.console import forgiving_output
 
 
 def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     top = argparse.ArgumentParser(prog=__package__)
     commands = top.add_subparsers(dest="command", required=True)
     train = commands.add_parser("train", help="train, or continue the run in run_dir")
-    evaluate = commands.add_parser("evaluate", help="score a checkpoint on the validation data")
+    evaluate = commands.add_parser("evaluate", help="score a checkpoint on held-out data")
     predict = commands.add_parser("predict", help="run a checkpoint on a picture or a folder")
-    check = commands.add_parser("check", help="look for multi-GPU bugs in the model and loss")
+    check = commands.add_parser("check", help="look for multi-GPU bugs in the objective")
     for parser in (evaluate, predict):
         parser.add_argument("checkpoint", help="such as runs/default/checkpoints/best.ckpt")
+    evaluate.add_argument("--split", choices=["val", "test"], default="val", help="default: val")
     predict.add_argument("source", metavar="input", help="a picture or a folder")
     predict.add_argument("--out", required=True, metavar="DIR", help="where to write the PNGs")
     for parser in (train, check):
@@ -53,21 +57,37 @@ def stdout_to_stderr() -> Iterator[None]:
         os.dup2(saved, 1)
 
 
+def exit_on_signal(number: int, frame: FrameType | None) -> None:
+    """For the times when there is nothing to save. Training has a handler of its own."""
+    if any("importlib" in caller.f_code.co_filename for caller, _ in traceback.walk_stack(frame)):
+        os._exit(128 + number)  # a library's import may swallow an exception, or abort on it
+    sys.exit(128 + number)
+
+
 def main() -> int:
-    name, arguments = parse_arguments()
+    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+        number = getattr(signal, name, None)
+        if number and signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, exit_on_signal)
+    with forgiving_output():
+        try:
+            return run(*parse_arguments())
+        except Failure as error:
+            print(f"error: {error}" if error.status < 128 else error, file=sys.stderr)
+            return error.status
+
+
+def run(name: str, arguments: dict) -> int:
+    from .config import load_config
+
     sys.path.insert(0, os.getcwd())  # as `python -m` does, so that `_target_` finds the same files
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
-    try:
-        if "config" in arguments:  # before torch is imported, so that a typo fails at once
-            arguments["config"] = load_config(arguments["config"], arguments.pop("overrides"))
-        with stdout_to_stderr() if arguments.get("as_json") else contextlib.nullcontext():
-            command = getattr(importlib.import_module(f".commands.{name}", __package__), name)
-            outcome = command(**arguments)
-    except Failure as error:
-        print(f"error: {error}" if error.status < 128 else error, file=sys.stderr)
-        return error.status
-    except KeyboardInterrupt:
-        return 130
+    if "config" in arguments:  # before torch is imported, so that a typo fails at once
+        arguments["config"] = load_config(arguments["config"], arguments.pop("overrides"))
+    if name == "train":
+        keep_freed_memory()
+    with stdout_to_stderr() if arguments.get("as_json") else contextlib.nullcontext():
+        command = getattr(importlib.import_module(f".commands.{name}", __package__), name)
+        outcome = command(**arguments)
     if outcome.text:
         print(outcome.text)
     return outcome.status

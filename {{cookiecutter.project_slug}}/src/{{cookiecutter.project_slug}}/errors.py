@@ -16,6 +16,10 @@ class InputError(Failure, ValueError):
     status = 2
 
 
+class HungUp(Failure):
+    status = 129
+
+
 class Interrupted(Failure):
     status = 130
 

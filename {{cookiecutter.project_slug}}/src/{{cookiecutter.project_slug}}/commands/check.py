@@ -1,39 +1,101 @@
+import copy
+import inspect
+import math
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 
 from .. import devicesafe
-from ..config import Config, build
-from ..errors import InputError
-from ..training.batches import collate
+from ..config import Config
+from ..devicesafe.checker.report import SETTINGS
+from ..devicesafe.places import owner
+from ..errors import InputError, suggest
+from ..objective import Objective
+from ..training.global_state import restoring_global_state
+from ..training.optimizers import build_phases, with_run_length
+from ..training.schedule import Schedule
 from . import Outcome
-from .parts import build_dataset, build_metrics, build_objective
+from .checked_phase import CheckedPhase, sample_numbers
+from .parts import build_metrics, build_objective, build_samples
+from .preflight import Caution, preflight
 
 
+@restoring_global_state()
 def check(config: Config, as_json: bool = False) -> Outcome:
+    """Runs each phase of the objective on virtual GPUs, under the strategy and the precision."""
+    report = devicesafe.Report([], _settings_to_skip(config))
     # Bad input must surface here: inside the checker it would look like a fault of the model.
-    make_inputs = partial(_batch, config)
-    make_inputs()
-    collate(build_dataset(config, "val"), [0], (config.seed, "val"))
+    train_set = build_samples(config, "train")
+    build_samples(config, "val").load([0], (config.seed, "val", 0))
     build_metrics(config)
-    build(config.optimizer, "optimizer", [nn.Parameter(torch.zeros(2, 2))])
-    try:
+    indices = [int(number) % len(train_set) for number in sample_numbers()]
+    samples = train_set.read(indices, (config.seed, 0))
+    train_set.collate(copy.deepcopy(samples[: config.micro_batch_size or config.batch_size]))
+    phases = _phase_names(with_run_length(config, Schedule(config, len(train_set)).last_step))
+
+    options: dict[str, Any] = {"skip": list(report.skipped), "timeout": config.check.timeout}
+    options["find_unused_parameters"] = True  # the engine copes with them
+    for phase in phases if len(report.skipped) < len(SETTINGS) else []:
+        make_module = partial(CheckedPhase, config, phase, train_set.collate, samples)
+        try:
+            found = devicesafe.check(make_module, sample_numbers, **options)
+        except (devicesafe.CannotSimulate, devicesafe.BadInput) as error:
+            raise InputError(str(error)) from None
+        places = {(finding.file, finding.line) for finding in report.findings}
+        report.findings += [_adapt(f) for f in found.findings if (f.file, f.line) not in places]
+        report.skipped = found.skipped | report.skipped
+    if not report.errors:  # the preflight runs in this process, where a hang has no time limit
         with devicesafe.virtual_gpus(1):
-            build_objective(config)
-    except InputError:
-        raise
-    except Exception:
-        pass  # the checker meets it again, and names the line
-    try:
-        report = devicesafe.check(partial(build_objective, config), make_inputs)
-    except (devicesafe.CannotSimulate, devicesafe.BadInput) as error:
-        raise InputError(str(error)) from None
+            cautions = preflight(config, train_set, torch.device("cpu"))
+        report.findings += map(_as_finding, cautions)
+    report.findings.sort(key=lambda finding: finding.severity)
     return Outcome(report.to_json() if as_json else str(report), report.exit_status)
 
 
-def _batch(config: Config) -> tuple[Any, Any]:
-    """Eight real samples: two for each of four replicas, which BatchNorm needs."""
-    dataset = build_dataset(config, "train")
-    return collate(dataset, [index % len(dataset) for index in range(8)], (config.seed, 0))
+def _phase_names(config: Config) -> list[str]:
+    """Builds the objective and its optimizers, so that a bad setting is reported as one."""
+    try:
+        with devicesafe.virtual_gpus(1):
+            return [phase.name for phase in build_phases(config, build_objective(config), "min")]
+    except InputError:
+        raise
+    except Exception:
+        return ["main"]  # the checker meets the error again, and names the line
+
+
+def _settings_to_skip(config: Config) -> dict[str, str]:
+    """The checker's settings that this config does not need, each with the reason."""
+    for name in config.check.skip:
+        if name not in (names := [*SETTINGS, "split"]):
+            raise InputError(f"check.skip cannot hold {name}. {suggest(name, names)}")
+    if not 0 < config.check.timeout < math.inf:
+        raise InputError(f"check.timeout must be above 0 seconds, not {config.check.timeout}.")
+    skipped = {name: "as check.skip asks" for name in config.check.skip if name in SETTINGS}
+    strategy, precision = config.trainer.strategy, config.trainer.precision
+    if strategy not in ("auto", "dp"):
+        skipped["data_parallel"] = "trainer.strategy does not use it"
+    if strategy in ("single", "dp"):
+        skipped["ddp"] = "trainer.strategy does not use it"
+    if not precision.startswith("32"):
+        skipped["dtype"] = f"the other settings ran in {precision}"
+    return skipped
+
+
+def _adapt(finding: devicesafe.Finding) -> devicesafe.Finding:
+    """Names parts as checkpoints do. A fault in a dtype that the run does not use only warns."""
+    severity = "warning" if finding.setting == "dtype" else finding.severity
+    return replace(finding, severity=severity, message=finding.message.replace("`objective.", "`"))
+
+
+def _as_finding(caution: Caution) -> devicesafe.Finding:
+    """Points to the class that is to blame, or to the objective if that class is a library's."""
+    for kind in (type(caution.culprit), Objective):
+        try:
+            file, (_, line) = inspect.getfile(kind), inspect.getsourcelines(kind)
+        except (OSError, TypeError):
+            continue
+        if owner(file) == "user":
+            break
+    return devicesafe.Finding("warning", "training", file, line, caution.message, caution.fix)

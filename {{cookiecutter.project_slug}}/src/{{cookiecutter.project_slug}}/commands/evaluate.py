@@ -1,43 +1,47 @@
 import json
-import sys
 from collections.abc import Sequence
 
 from ..config import Config, restore_config
-from ..training.checkpoints import load_weights, read_checkpoint
-from ..training.launch import launch
-from ..training.layout import Layout, plan
-from ..training.logs import describe, strict_json
+from ..errors import InputError
+from ..training.checkpoints import read_checkpoint
+from ..training.devices.launch import launch
+from ..training.devices.layout import Layout, plan
+from ..training.global_state import restoring_global_state
+from ..training.records.console import warn
+from ..training.records.logs import describe, strict_json
 from . import Outcome
-from .parts import build_dataset, build_metrics, build_objective
+from .parts import build_metrics, build_objective, build_samples
 from .rehearsal import rehearse
 
 
+@restoring_global_state()
 def evaluate(
     checkpoint: str,
     overrides: Sequence[str] = (),
     as_json: bool = False,
     virtual_gpus: int | None = None,
+    split: str = "val",
 ) -> Outcome:
+    if split not in ("val", "test"):
+        raise InputError(f"the split must be val or test, not {split}.")
     config = restore_config(read_checkpoint(checkpoint)["config"], overrides)
     keys = {override.partition("=")[0] for override in overrides}
     for key in keys:
-        if key.startswith("data.train.") and (twin := key.replace("train", "val", 1)) not in keys:
-            print(f"warning: {key} has no effect here. Did you mean {twin}?", file=sys.stderr)
+        if key.startswith("data.train.") and (twin := key.replace("train", split, 1)) not in keys:
+            warn(f"{key} has no effect here. Did you mean {twin}?")
     with rehearse(virtual_gpus, config):
         layout = plan(config.trainer)
-    scores = launch(_evaluate_rank, layout, config, checkpoint, virtual_gpus)
+    scores = launch(_evaluate_rank, layout, config, checkpoint, split, virtual_gpus)
     if scores is None:
         return Outcome(None)
     return Outcome(json.dumps(strict_json(scores)) if as_json else describe(scores))
 
 
 def _evaluate_rank(
-    layout: Layout, config: Config, checkpoint: str, virtual_gpus: int | None
+    layout: Layout, config: Config, checkpoint: str, split: str, virtual_gpus: int | None
 ) -> dict[str, float]:
-    from ..training.engine import validate
+    from ..training.engine import Parts, validate
 
     with rehearse(virtual_gpus, config):
-        objective = build_objective(config)
-        load_weights(objective, checkpoint)
-        metrics, val_set = build_metrics(config), build_dataset(config, "val")
-        return validate(config, layout, objective, metrics, val_set)
+        parts = Parts(build_objective(config), build_metrics(config), build_samples(config, split))
+        return validate(config, layout, parts, checkpoint)

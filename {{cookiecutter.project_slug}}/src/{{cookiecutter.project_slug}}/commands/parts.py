@@ -6,19 +6,33 @@ from torch import nn
 
 from ..config import Config, build
 from ..errors import InputError
-from ..training.objective import Objective
+from ..objective import Objective
+from ..training.samples import Samples
 from ..training.seeding import seed_all
 
 
 def build_dataset(config: Config, split: str) -> Any:
     key = f"data.{split}"
+    if (block := getattr(config.data, split)) is None:
+        raise InputError(f"the config has no {key}. Give it as {key}={{_target_: ...}}.")
     seed_all(config.seed, key)
-    dataset = build(getattr(config.data, split), key)
+    dataset = build(block, key)
     if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
         raise InputError(f"{key} must be a map-style dataset, with __len__ and __getitem__.")
     if len(dataset) == 0:
         raise InputError(f"{key} is empty.")
     return dataset
+
+
+def build_samples(config: Config, split: str) -> Samples:
+    dataset = build_dataset(config, split)
+    if config.data.collate is None:
+        return Samples(dataset)
+    seed_all(config.seed, "data.collate")
+    collate = build(config.data.collate, "data.collate")
+    if not callable(collate):
+        raise InputError("data.collate must build a callable, such as a class with __call__.")
+    return Samples(dataset, collate)
 
 
 def build_module(config: Config, key: str) -> nn.Module:
@@ -30,7 +44,15 @@ def build_module(config: Config, key: str) -> nn.Module:
 
 
 def build_objective(config: Config) -> Objective:
-    return Objective(build_module(config, "model"), build_module(config, "loss"))
+    model = build_module(config, "model")
+    loss = None if config.loss is None else build_module(config, "loss")
+    seed_all(config.seed, "objective")
+    if config.objective is None:
+        return Objective(model, loss)
+    objective = build(config.objective, "objective", model, loss)
+    if not isinstance(objective, Objective):
+        raise InputError(f"objective must be a subclass of {Objective.__module__}.Objective.")
+    return objective
 
 
 def build_metrics(config: Config) -> dict[str, Any]:

@@ -1,3 +1,4 @@
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -7,16 +8,18 @@ from PIL import Image, PngImagePlugin
 
 from ..config import Config, locate, restore_config
 from ..errors import InputError
-from ..training.atomic import replacing
 from ..training.checkpoints import load_weights, read_checkpoint
-from ..training.launch import launch
-from ..training.layout import Layout, plan
+from ..training.devices.launch import launch
+from ..training.devices.layout import Layout, plan
+from ..training.global_state import restoring_global_state
+from ..training.records.atomic import replacing
 from . import Outcome
 from .parts import build_module
 
 SIGNATURE = "devicesafe prediction"  # marks the only files that predict may replace
 
 
+@restoring_global_state()
 def predict(checkpoint: str, source: str, out: str, overrides: Sequence[str] = ()) -> Outcome:
     config = restore_config(read_checkpoint(checkpoint)["config"], overrides)
     task = locate(config.data.val, "data.val")
@@ -38,7 +41,7 @@ def _pair_with_outputs(task: Any, source: Path, out: Path) -> list[tuple[list[Pa
     jobs: dict[str, tuple[list[Path], Path]] = {}
     for files in inputs:
         output = out / files[-1].relative_to(root).with_suffix(".png")
-        if output.resolve() in protected or (output.exists() and not _is_prediction(output)):
+        if output.resolve() in protected or (os.path.exists(output) and not _is_prediction(output)):
             raise InputError(f"your file {output} would be overwritten: choose another --out.")
         name = str(output).casefold()  # many file systems ignore case
         if name in jobs:

@@ -1,22 +1,44 @@
+import os
+from typing import Any
+
 from ..config import Config
-from ..training.launch import launch
-from ..training.layout import Layout, check_batch_size, plan
+from ..training.devices.launch import launch
+from ..training.devices.layout import Layout, check_batch_size, plan
+from ..training.global_state import restoring_global_state
+from ..training.records.console import forgiving_output
 from . import Outcome
-from .parts import build_dataset, build_metrics, build_objective
+from .parts import build_metrics, build_objective, build_samples
 from .rehearsal import rehearse
 
 
-def train(config: Config, virtual_gpus: int | None = None) -> Outcome:
+class TrainOutcome(Outcome):
+    summary: dict[str, Any] | None = None  # what summary.json holds, on rank 0 of a finished run
+
+
+@restoring_global_state()
+def train(config: Config, virtual_gpus: int | None = None) -> TrainOutcome:
+    """Trains, or continues the run in `config.run_dir`. Python code can call it repeatedly."""
     with rehearse(virtual_gpus, config):
         layout = plan(config.trainer)
     check_batch_size(config, layout)
-    return Outcome(launch(_train_rank, layout, config, virtual_gpus))
+    with forgiving_output():
+        text, summary = launch(_train_rank, layout, config, virtual_gpus) or (None, None)
+    outcome = TrainOutcome(text)
+    outcome.summary = summary
+    return outcome
 
 
-def _train_rank(layout: Layout, config: Config, virtual_gpus: int | None) -> str:
-    from ..training.engine import fit  # a process that only starts others needs no Lightning
+def _train_rank(layout: Layout, config: Config, virtual_gpus: int | None) -> tuple | None:
+    # Imported here, because a process that only starts others needs no Lightning.
+    from ..training.engine import Parts, fit
+    from .preflight import preflight
 
+    if config.trainer.deterministic:  # cuBLAS reads it once, and the preflight comes first
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     with rehearse(virtual_gpus, config):
-        train_set, val_set = build_dataset(config, "train"), build_dataset(config, "val")
-        objective, metrics = build_objective(config), build_metrics(config)
-        return fit(config, layout, objective, metrics, train_set, val_set)
+        train_set, val_set = build_samples(config, "train"), build_samples(config, "val")
+        cautions = preflight(config, train_set, layout.device) if layout.rank == 0 else []
+        parts = Parts(build_objective(config), build_metrics(config), val_set)
+        warnings = [f"{caution.message} {caution.fix}" for caution in cautions]
+        result = fit(config, layout, parts, train_set, warnings)
+    return tuple(result) if result else None

@@ -1,14 +1,16 @@
 """YAML as people mean it: `1e-3` is a number, `007` is text, and a key stands once."""
 
 import re
+from dataclasses import fields
 from typing import Any
 
 import yaml
 
 from ..errors import InputError
+from .limits import check_yaml
+from .schema import Config
 
-# Taken as typed, so that a folder may be called 1.10 or no.
-TEXT_KEYS = {"extends", "run_dir", "init_from", "root"}
+Key = tuple[str, ...]
 
 
 class _Loader(yaml.SafeLoader):
@@ -16,37 +18,68 @@ class _Loader(yaml.SafeLoader):
         if kind is yaml.ScalarNode and implicit[0]:
             if re.fullmatch(r"0\d+|\d+(:\d+)+|\d{4}-\d\d?-\d.*", value):  # octal, base 60, a date
                 return "tag:yaml.org,2002:str"
-            if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+", value):
+            if re.fullmatch(r"[-+]?(\d+(\.\d*)?|\.\d+)[eE][-+]?\d+", value):
                 return "tag:yaml.org,2002:float"
         return super().resolve(kind, value, implicit)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
         seen = set()
-        for key, value in node.value:
+        for key, _ in node.value:
             if (name := str(key.value)) in seen:
                 raise yaml.MarkedYAMLError(None, None, f"duplicate key {name}", key.start_mark)
             seen.add(name)
-            if name in TEXT_KEYS and value.tag.endswith(("int", "float", "bool")):
-                value.tag = "tag:yaml.org,2002:str"
         return super().construct_mapping(node, deep)
 
 
-def parse(text: str | bytes, source: str) -> Any:
-    """Given bytes, PyYAML tells UTF-8 from UTF-16 itself."""
+def parse(text: str | bytes, source: str, key: Key = ()) -> Any:
+    """Reads the value of `key`, or a whole config. Given bytes, PyYAML tells UTF-8 from UTF-16."""
     try:
-        return yaml.load(text, _Loader)
+        check_yaml(text, source)
+        loader = _Loader(text)
+        if (node := loader.get_single_node()) is None:
+            return None
+        _keep_text(node, key)
+        return loader.construct_document(node)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         invisible = isinstance(text, bytes) and re.search(b"\t|\xc2\xa0", text)
         hint = " Replace its tabs and non-breaking spaces with spaces." if invisible else ""
         raise InputError(f"{source}{line}: bad YAML: {error.problem}.{hint}") from None
-    except yaml.YAMLError:
+    except (yaml.YAMLError, UnicodeError):
         raise InputError(f"{source} is not readable text: save it as UTF-8.") from None
+    except InputError:
+        raise
+    except ValueError as error:  # such as a number with thousands of digits
+        raise InputError(f"{source}: bad YAML: {error}.") from None
 
 
-def parse_override(override: str) -> tuple[str, Any]:
-    key, equals, text = override.partition("=")
-    if not equals or not all(key.split(".")):
+def parse_override(override: str) -> tuple[Key, Any]:
+    name, equals, text = override.partition("=")
+    key = tuple(name.split("."))
+    if not equals or not all(key):
         raise InputError(f"{override!r} is not of the form key=value.")
-    as_typed = key.rpartition(".")[2] in TEXT_KEYS and text != "null"
-    return key, text if as_typed else parse(text, override)
+    value = text if _is_text(key) and text != "null" else parse(text, f"{override:.200}", key)
+    if key[0] == "param_groups" and len(key) > 2:  # the dots in a pattern do not nest
+        whole_group = isinstance(value, dict | None)
+        rest = [".".join(key[1:])] if whole_group else [".".join(key[1:-1]), key[-1]]
+        key = (key[0], *rest)
+    return key, value
+
+
+def _is_text(key: Key) -> bool:
+    """Whether a key names a file or folder, whose name may look like a number or a truth value."""
+    if key[:1] == ("data",):
+        return key[-1] == "root"
+    names = ["extends", *(field.name for field in fields(Config) if field.metadata.get("text"))]
+    return len(key) == 1 and key[0] in names
+
+
+def _keep_text(node: yaml.Node, key: Key) -> None:
+    if isinstance(node, yaml.MappingNode):
+        for name, child in node.value:
+            _keep_text(child, (*key, str(name.value)))
+    elif isinstance(node, yaml.SequenceNode):
+        for index, child in enumerate(node.value):
+            _keep_text(child, (*key, str(index)))
+    elif node.tag.endswith(("int", "float", "bool")) and _is_text(key):
+        node.tag = "tag:yaml.org,2002:str"

@@ -8,62 +8,95 @@ from omegaconf import MISSING
 Block = dict[str, Any]
 PRECISIONS = ("32-true", "16-mixed", "bf16-mixed", "64-true", "bf16-true", "32", "64")
 
+# Changing a key makes another experiment, unless its field carries one of the first two marks.
+MAY_CHANGE = {"may_change": True}  # a run can continue with another value
+HARDWARE = MAY_CHANGE | {"hardware": True}  # nor do `evaluate` and `predict` reuse the saved one
+TEXT = {"text": True}  # taken as typed, so that a folder may be called 1.10 or no
 
-def _at_least(minimum: int, default: int | None) -> Any:
-    return field(default=default, metadata={"minimum": minimum})
+
+def at_least(minimum: int) -> dict[str, Any]:
+    return {"minimum": minimum}
 
 
-def _one_of(*choices: str) -> Any:
-    return field(default=choices[0], metadata={"choices": choices})
+def one_of(*choices: str) -> dict[str, Any]:
+    return {"choices": choices}
 
 
 @dataclass
 class DataConfig:
     train: Block = MISSING
     val: Block = MISSING
+    test: Block | None = field(default=None, metadata=MAY_CHANGE)  # for `evaluate --split test`
+    collate: Block | None = None  # builds a callable: a list of samples -> (input, target)
 
 
 @dataclass
 class TrainerConfig:
-    max_steps: int = _at_least(1, default=1000)
-    strategy: Any = "auto"  # single, dp, ddp, ddp_spawn, fsdp, a name from Lightning, or a block
-    accelerator: str = _one_of("auto", "cpu", "cuda")
-    devices: Any = "auto"  # per node
-    num_nodes: int | None = _at_least(1, default=None)  # taken from the launcher
-    accumulate_grad_batches: int = _at_least(1, default=1)
-    precision: str = _one_of(*PRECISIONS)
-    gradient_clip_val: float | None = _at_least(0, default=None)  # of the whole gradient's norm
-    compile: bool = False
-    deterministic: bool = False  # CUDA needs this to resume bit for bit
-    val_check_interval: int = _at_least(1, default=100)  # in optimizer steps
-    log_every_n_steps: int = _at_least(1, default=10)
-    timeout: int = _at_least(1, default=600)  # seconds that a rank waits for the others
-    shard: list[str] = field(default_factory=list)  # layer classes that fsdp gathers one by one
-    callbacks: Any = None  # blocks, by name or in a list
-    loggers: Any = None
+    max_steps: int | None = field(default=1000, metadata=at_least(1) | MAY_CHANGE)
+    # single, dp, ddp, ddp_spawn, fsdp, a name from Lightning, or a block
+    strategy: Any = field(default="auto", metadata=HARDWARE)
+    accelerator: str = field(default="auto", metadata=one_of("auto", "cpu", "cuda") | HARDWARE)
+    devices: Any = field(default="auto", metadata=HARDWARE)  # per node
+    num_nodes: int | None = field(default=None, metadata=at_least(1) | HARDWARE)
+    accumulate_grad_batches: int = field(default=1, metadata=at_least(1) | MAY_CHANGE)
+    precision: str = field(default="32-true", metadata=one_of(*PRECISIONS))
+    # of the whole gradient's norm
+    gradient_clip_val: float | None = field(default=None, metadata=at_least(0))
+    compile: bool = field(default=False, metadata=HARDWARE)
+    # CUDA needs this to resume bit for bit
+    deterministic: bool = field(default=False, metadata=MAY_CHANGE)
+    # in optimizer steps
+    val_check_interval: int = field(default=100, metadata=at_least(1) | MAY_CHANGE)
+    log_every_n_steps: int = field(default=10, metadata=at_least(1) | MAY_CHANGE)
+    # seconds that a rank waits for the others
+    timeout: int = field(default=600, metadata=at_least(1) | MAY_CHANGE)
+    # layer classes that fsdp gathers one by one
+    shard: list[str] = field(default_factory=list, metadata=MAY_CHANGE)
+    callbacks: Any = field(default=None, metadata=MAY_CHANGE)  # blocks, by name or in a list
+    loggers: Any = field(default=None, metadata=MAY_CHANGE)
+    max_epochs: int | None = field(default=None, metadata=at_least(1) | MAY_CHANGE)
+    sync_batchnorm: bool = False
 
 
 @dataclass
 class CheckpointConfig:
-    every_n_steps: int = _at_least(1, default=100)
+    every_n_steps: int = field(default=100, metadata=at_least(1) | MAY_CHANGE)
     monitor: str = "loss"  # the validation score that picks best.ckpt
-    mode: str = _one_of("auto", "min", "max")  # auto asks the metric for `higher_is_better`
+    # auto asks for `higher_is_better`
+    mode: str = field(default="auto", metadata=one_of("auto", "min", "max"))
+
+
+@dataclass
+class CheckConfig:
+    # gpu, data_parallel, ddp, dtype or split
+    skip: list[str] = field(default_factory=list, metadata=MAY_CHANGE)
+    # seconds for each of the checker's runs
+    timeout: float = field(default=60.0, metadata=MAY_CHANGE)
 
 
 @dataclass
 class Config:
-    seed: int = _at_least(0, default=0)
-    run_dir: str = MISSING  # runs/<the config file's name>
-    init_from: str | None = None  # a checkpoint whose weights a new run starts with
-    batch_size: int = _at_least(1, default=8)  # per optimizer step, over all devices
-    val_batch_size: int | None = _at_least(1, default=None)  # per process
+    seed: int = field(default=0, metadata=at_least(0))
+    # runs/<the config file's name>
+    run_dir: str = field(default=MISSING, metadata=MAY_CHANGE | TEXT)
+    # a checkpoint whose weights a new run starts with
+    init_from: str | None = field(default=None, metadata=TEXT)
+    batch_size: int = field(default=8, metadata=at_least(1))  # per optimizer step, over all devices
+    # per process
+    val_batch_size: int | None = field(default=None, metadata=at_least(1) | MAY_CHANGE)
     drop_last: bool = False  # leave out each epoch's short batch, as BatchNorm may need
-    workers: int = _at_least(0, default=0)  # per process
+    workers: int = field(default=0, metadata=at_least(0) | MAY_CHANGE)  # per process
     data: DataConfig = field(default_factory=DataConfig)
     model: Block = MISSING
-    loss: Block = MISSING
-    optimizer: Block = MISSING
+    loss: Block | None = MISSING  # null if the model returns its own loss
+    optimizer: Block | None = MISSING  # null if `optimizers` has one for every phase
     scheduler: Block | None = None
     metrics: Block | None = None  # blocks by name, or one block
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    # samples per forward pass
+    micro_batch_size: int | None = field(default=None, metadata=at_least(1))
+    objective: Block | None = None  # a subclass of Objective, given the model and loss first
+    optimizers: Block | None = None  # blocks by phase; the other phases use `optimizer`
+    param_groups: Block | None = None  # optimizer settings by a pattern of parameter names
+    check: CheckConfig = field(default_factory=CheckConfig)

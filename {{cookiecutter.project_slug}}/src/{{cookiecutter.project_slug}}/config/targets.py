@@ -10,6 +10,7 @@ from types import NoneType, UnionType
 from typing import Any
 
 from ..errors import InputError, suggest
+from .parsing import parse
 
 # What these raise about their arguments is bad input. Users' own classes keep their tracebacks.
 LIBRARIES = {"torch", "torchmetrics", "lightning"}
@@ -81,6 +82,7 @@ def _check_arguments(target: Callable, args: tuple, kwargs: dict[str, Any], key:
     known = {name: p for name, p in signature.parameters.items() if p.kind != p.VAR_KEYWORD}
     for name, value in kwargs.items():
         if name in known:
+            value = _as_root(value, known[name]) if name == "root" else value
             kwargs[name] = _check_type(value, known[name].annotation, f"{key}.{name}")
         elif len(known) == len(signature.parameters):
             raise InputError(f"unknown argument {key}.{name}. {suggest(str(name), known)}")
@@ -90,11 +92,23 @@ def _check_arguments(target: Callable, args: tuple, kwargs: dict[str, Any], key:
         raise InputError(f"{key}: {error}.") from None
 
 
+def _as_root(value: Any, parameter: inspect.Parameter) -> Any:
+    """The parser takes `root` for a folder only under `data`. The target's signature knows best."""
+    kinds = (parameter.annotation, type(parameter.default))
+    if isinstance(value, str) and any(kind in (bool, int, float) for kind in kinds):
+        return parse(value, "root")
+    return str(value) if type(value) is int and str in kinds else value
+
+
 def _check_type(value: Any, annotation: Any, key: str) -> Any:
     is_union = typing.get_origin(annotation) in (UnionType, typing.Union)
     kinds = typing.get_args(annotation) if is_union else (annotation,)
-    # A config cannot spell a tensor, so torch's `float | Tensor` means float here.
-    kinds = tuple(kind for kind in kinds if getattr(kind, "__name__", "") != "Tensor")
+    # A config cannot spell a tensor, so `float | Tensor` means float here, and `Tensor` a list.
+    tensors = [kind for kind in kinds if getattr(kind, "__name__", "") == "Tensor"]
+    kinds = tuple(kind for kind in kinds if kind not in tensors)
+    numbers = isinstance(value, list) and all(type(item) in FITS[float] for item in value)
+    if tensors and numbers and set(kinds) <= {NoneType}:
+        return tensors[0](value)
     if value is None or not any(kind in FITS and kind is not NoneType for kind in kinds):
         return value
     if kinds[0] is int and float not in kinds and isinstance(value, float) and value.is_integer():

@@ -2,16 +2,24 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..counting import count_items
 from ..errors import InputError, suggest
 
 
 class WeightedSum(nn.Module):
-    """Gives each term by name, so that it is logged, and their weighted sum as "loss"."""
+    """Gives each term by name, so that it is logged, and their weighted sum as "loss".
+
+    If the terms are means over different things, such as tokens and samples, set `whole_batch`.
+    """
 
     def __init__(
-        self, terms: dict[str, nn.Module | None], weights: dict[str, float] | None = None
+        self,
+        terms: dict[str, nn.Module | None],
+        weights: dict[str, float] | None = None,
+        whole_batch: bool = False,
     ) -> None:
         super().__init__()
+        self.whole_batch = whole_batch
         kept = {name: term for name, term in terms.items() if term is not None}
         if not kept or "loss" in kept or not all(isinstance(t, nn.Module) for t in kept.values()):
             raise InputError('terms must be one or more _target_ blocks, none called "loss".')
@@ -27,3 +35,8 @@ class WeightedSum(nn.Module):
     def forward(self, prediction: Any, target: Any) -> dict[str, Tensor]:
         values = {name: term(prediction, target) for name, term in self.terms.items()}
         return {"loss": sum(self.weights[name] * value for name, value in values.items()), **values}
+
+    def count(self, target: Any) -> Tensor | float | None:
+        """What the terms are means over. `check` warns if they disagree."""
+        counts = [count_items(term, target) for term in self.terms.values()]
+        return None if any(count is None for count in counts) else counts[0]

@@ -1,4 +1,7 @@
-"""Stops glibc from returning a step's memory to the system, only to fault it in at the next."""
+"""Stops glibc from returning a step's memory to the system, only to fault it in at the next.
+
+glibc cannot undo this, so only the command line and spawned ranks do it.
+"""
 
 import ctypes
 import platform

@@ -1,130 +1,154 @@
-"""Batches that follow from the seed and the step alone, whatever the devices and workers.
+"""Which samples each step has, and how they are cut into micro-batches.
 
-Each step's batch is dealt out like cards, to every rank and accumulation step. Shares may be
-uneven, so each knows its rows. A rank with none runs a stand-in that counts for nothing: it must
-still take part in every collective.
+Both follow from the seed and the step alone, so a resumed run needs no sampler state. A step's
+batch runs in one or more passes (gradient accumulation), with one micro-batch per device in each.
 """
 
 import math
-import signal
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
-from torch.utils.data import DataLoader, Dataset, default_collate
 
 from ..config import Config
-from ..errors import InputError
-from .layout import Layout
-from .seeding import seed_all, seeds
+from .devices.layout import Layout
+from .schedule import steps_per_epoch
+from .seeding import SeedKey, seeds
 
 
 @dataclass
-class Share:
-    indices: list[int]
-    rows: int  # 0 for a stand-in
-    total: int  # rows of the whole batch
-    epoch: int
+class MicroBatch:
+    """The samples of one forward pass on one device.
 
+    A rank that a short batch leaves without samples runs a stand-in: a copy of another rank's
+    micro-batch, with weight zero. It must still take part in every collective.
+    """
 
-class Batch(NamedTuple):
-    input: Any
-    target: Any
-    rows: int
-    total: int
+    positions: range  # in the step's batch
+    seed: SeedKey  # for dropout and other noise in the objective
+    stand_in: bool = False
+    input: Any = None
+    target: Any = None
+    weight: float = 0.0  # its share of the batch's loss
+
+    @property
+    def rows(self) -> int:
+        return 0 if self.stand_in else len(self.positions)
 
 
 @dataclass
-class Shares:
-    """One rank's shares of the given steps. With no seed the order is the dataset's own."""
+class BatchPlan:
+    """One process's part of a batch, before its samples are loaded."""
 
-    samples: int
-    batch_size: int
-    steps: range
-    rank: int = 0
-    ranks: int = 1
+    indices: list[int]  # of the whole batch, in the dataset
+    sample_seed: SeedKey  # for augmentation
+    passes: list[list[MicroBatch]]
+
+
+@dataclass(frozen=True)
+class Split:
+    """How batches are cut into micro-batches."""
+
+    layout: Layout
     accumulate: int = 1
-    seed: int | None = None
-    drop_last: bool = False
+    micro_batch_size: int | None = None
+    sync_batchnorm: bool = False
+    seeds_by_pass: bool = True
+
+    def cut(self, size: int) -> list[list[range]]:
+        """The positions in a batch of `size` samples, by pass and then by device."""
+        batch, devices = range(size), self.layout.total_devices
+        if self.micro_batch_size:  # the devices decide only where each micro-batch runs
+            parts = _deal(batch, math.ceil(size / self.micro_batch_size))
+            return _chunk(parts, devices)
+        if self.layout.strategy == "dp":  # consecutive samples, as DataParallel cuts a tensor
+            passes = _deal(batch, self.accumulate)
+            return [_chunk(part, math.ceil(len(part) / devices)) for part in passes]
+        if self.sync_batchnorm:  # a pass shares its statistics, so the devices must not change it
+            return [_deal(part, devices) for part in _deal(batch, self.accumulate)]
+        return _chunk(_deal(batch, self.accumulate * devices), devices)
+
+    def own_passes(self, size: int, seed: SeedKey) -> list[list[MicroBatch]]:
+        """This process's micro-batches: one in each pass, or under dp one for each replica."""
+        passes, rank = [], self.layout.rank
+        for number, parts in enumerate(self.cut(size)):
+            micro_batches = [
+                MicroBatch(part, (*seed, *self._seed_suffix(number, device)))
+                for device, part in enumerate(parts)
+            ]
+            if not self.layout.distributed:
+                passes.append(micro_batches)
+            elif rank < len(micro_batches):
+                passes.append([micro_batches[rank]])
+            else:
+                passes.append([replace(micro_batches[0], stand_in=True)])
+        return passes
+
+    def _seed_suffix(self, pass_number: int, device: int) -> SeedKey:
+        if self.micro_batch_size:
+            return ("micro-batch", pass_number * self.layout.total_devices + device)
+        return (pass_number, device) if self.seeds_by_pass else (device,)
+
+
+@dataclass
+class TrainingPlans:
+    """The batches of the given steps. Each epoch has every sample once, in a new order."""
+
+    config: Config
+    layout: Layout
+    samples: int
+    steps: range
 
     def __len__(self) -> int:
-        return len(self.steps) * self.accumulate
+        return len(self.steps)
 
-    def __iter__(self) -> Iterator[Share]:
-        hands = self.ranks * self.accumulate
-        order = np.arange(self.samples)
-        per_epoch = (math.floor if self.drop_last else math.ceil)(self.samples / self.batch_size)
+    def __iter__(self) -> Iterator[BatchPlan]:
+        config, size = self.config, self.config.batch_size
+        split = _training_split(config, self.layout)
         for step in self.steps:
-            epoch, position = divmod(step, per_epoch)
-            if self.seed is not None and (position == 0 or step == self.steps.start):
-                order = np.random.default_rng(seeds(self.seed, epoch)).permutation(self.samples)
-            batch = order[position * self.batch_size :][: self.batch_size].tolist()
-            for hand in range(self.rank, hands, self.ranks):
-                mine = batch[hand::hands]
-                yield Share(mine or batch[:1], len(mine), len(batch), epoch)
+            epoch, position = divmod(step, steps_per_epoch(config, self.samples))
+            if position == 0 or step == self.steps.start:
+                order = np.random.default_rng(seeds(config.seed, epoch)).permutation(self.samples)
+            indices = order[position * size : (position + 1) * size].tolist()
+            passes = split.own_passes(len(indices), (config.seed, "step", step))
+            yield BatchPlan(indices, (config.seed, epoch), passes)
 
 
-def collate(dataset: Any, indices: Sequence[int], key: tuple[int | str, ...]) -> tuple[Any, Any]:
-    samples = []
-    for index in indices:
-        seed_all(*key, index)
-        samples.append(sample := dataset[index])
-        if not isinstance(sample, tuple | list) or len(sample) != 2:
-            raise InputError(f"{type(dataset).__name__} must give (input, target) pairs.")
-    try:
-        input, target = default_collate(samples)
-    except RuntimeError as error:
-        raise InputError(
-            f"samples of {type(dataset).__name__} cannot share a batch ({error}). Crop them to "
-            "one size, or validate with val_batch_size=1."
-        ) from None
-    return input, target
+def validation_plans(
+    config: Config, layout: Layout, samples: int, whole_batch: bool
+) -> list[BatchPlan]:
+    """Every sample once, in the dataset's order."""
+    split = _training_split(config, layout)
+    if whole_batch:  # the batch decides the loss, so the devices must not
+        size = config.val_batch_size or config.batch_size
+    elif config.micro_batch_size:
+        split = replace(split, micro_batch_size=config.val_batch_size or config.micro_batch_size)
+        micro_batches = math.ceil(config.batch_size / config.micro_batch_size)
+        size = micro_batches * (config.val_batch_size or config.micro_batch_size)
+    else:
+        share = math.ceil(config.batch_size / (layout.processes * split.accumulate))
+        size = (config.val_batch_size or share) * layout.processes
+        split = Split(layout, seeds_by_pass=False)  # each batch is a single pass
+    plans = []
+    for number, start in enumerate(range(0, samples, size)):
+        indices = list(range(start, min(start + size, samples)))
+        passes = split.own_passes(len(indices), (config.seed, "step", "val", number))
+        plans.append(BatchPlan(indices, (config.seed, "val", 0), passes))
+    return plans
 
 
-@dataclass
-class _Batches(Dataset):
-    dataset: Any
-    key: tuple[int | str, ...]
-
-    def __getitem__(self, share: Share) -> Batch | InputError:
-        try:
-            input, target = collate(self.dataset, share.indices, (*self.key, share.epoch))
-        except InputError as error:
-            return error  # raised in a worker, it would arrive wrapped in a traceback
-        return Batch(input, target, share.rows, share.total)
-
-
-def train_loader(dataset: Any, config: Config, layout: Layout, start: int) -> DataLoader:
-    """All remaining steps in one pass, so that Lightning has no epoch boundary to get wrong."""
-    steps = range(start, config.trainer.max_steps)
-    split = layout.rank, layout.processes, config.trainer.accumulate_grad_batches
-    shares = Shares(len(dataset), config.batch_size, steps, *split, config.seed, config.drop_last)
-    return _loader(_Batches(dataset, (config.seed,)), shares, config, layout)
-
-
-def val_loader(dataset: Any, config: Config, layout: Layout) -> DataLoader:
-    hands = layout.processes * config.trainer.accumulate_grad_batches
-    size = (config.val_batch_size or math.ceil(config.batch_size / hands)) * layout.processes
-    steps = range(math.ceil(len(dataset) / size))
-    shares = Shares(len(dataset), size, steps, layout.rank, layout.processes)
-    return _loader(_Batches(dataset, (config.seed, "val")), shares, config, layout)
-
-
-def _loader(batches: _Batches, shares: Shares, config: Config, layout: Layout) -> DataLoader:
-    return DataLoader(
-        batches,
-        sampler=shares,
-        batch_size=None,
-        num_workers=config.workers,
-        persistent_workers=config.workers > 0,
-        pin_memory=layout.accelerator == "cuda",
-        worker_init_fn=partial(_outlive_signals, config.trainer.timeout),
+def _training_split(config: Config, layout: Layout) -> Split:
+    trainer = config.trainer
+    return Split(
+        layout, trainer.accumulate_grad_batches, config.micro_batch_size, trainer.sync_batchnorm
     )
 
 
-def _outlive_signals(seconds: int, worker: int) -> None:
-    """Launchers signal workers too, but the rank needs them until it has saved."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, lambda *_: signal.alarm(seconds))
+def _deal(positions: range, parts: int) -> list[range]:
+    """Every n-th position to each of n parts, so that their sizes differ by one at most."""
+    return [positions[start::parts] for start in range(min(parts, len(positions)))]
+
+
+def _chunk(items: Any, size: int) -> list[Any]:
+    return [items[start : start + size] for start in range(0, len(items), size)]

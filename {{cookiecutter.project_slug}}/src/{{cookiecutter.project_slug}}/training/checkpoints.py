@@ -1,5 +1,6 @@
 """The checkpoint file: one format for every strategy, which loads with `weights_only=True`."""
 
+import errno
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from torch import nn
 
 from ..errors import Failure, InputError
-from .atomic import replacing
+from .records.atomic import replacing
 
 FORMAT_VERSION = 1
 
@@ -27,8 +28,6 @@ def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
 
 def read_checkpoint(path: str | Path) -> dict[str, Any]:
     path = Path(path).expanduser()
-    if not path.is_file():
-        raise InputError(f"there is no checkpoint file at {path}.")
     try:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip():  # torch.load ignores the checksums
@@ -37,7 +36,11 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
         version = int(checkpoint.get("format_version"))
         if version <= FORMAT_VERSION and not {"config", "state_dict"} <= checkpoint.keys():
             raise KeyError
-    except Exception:
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+        raise InputError(f"there is no checkpoint file at {path}.") from None
+    except Exception as error:
+        if obstacle := _obstacle(error):
+            raise InputError(f"cannot read {path}: {obstacle}. It was left as it is.") from None
         raise InputError(
             f"{path} is damaged, or is no checkpoint of this project. It was left as it is: "
             "restore it from a copy, or move it away."
@@ -48,6 +51,15 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
             f"{FORMAT_VERSION}. Update the code."
         )
     return checkpoint
+
+
+def _obstacle(error: Exception) -> str | None:
+    """Why a file could not be read, if the cause does not lie in its contents."""
+    if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
+        return "there is not enough memory"
+    if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # a bad offset
+        return error.strerror
+    return None
 
 
 def load_weights(module: nn.Module, path: str | Path, prefix: str = "") -> None:

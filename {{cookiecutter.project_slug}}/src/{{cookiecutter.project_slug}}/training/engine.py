@@ -3,102 +3,150 @@
 import contextlib
 import logging
 import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.loggers import Logger, TensorBoardLogger
+from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.plugins.environments import LightningEnvironment, TorchElasticEnvironment
+from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
-from ..config import Config, build
+from ..config import Config
 from ..errors import InputError
-from .allocator import keep_freed_memory
-from .batches import train_loader, val_loader
+from ..objective import Objective
+from .batches import TrainingPlans, validation_plans
+from .callbacks import build_callbacks, build_loggers, monitors, take_time_limit
 from .checkpoints import load_weights, write_checkpoint
-from .group import process_group
-from .layout import Layout
-from .logs import describe
+from .devices.group import process_group
+from .devices.layout import Layout
+from .devices.strategies import choose_strategy
+from .devices.sync_batchnorm import convert_batchnorm
+from .lightning_internals import take_over, validate_when
+from .loading import Loader
 from .module import Experiment
-from .objective import Objective
-from .run_folder import RunFolder
-from .stopping import StopSignals
-from .strategies import choose_strategy
+from .monitoring import check_monitors, monitor_mode
+from .optimizers import with_run_length
+from .records.atomic import reporting_a_full_disk
+from .records.report import Report, Result, tensorboard_logger
+from .records.run_folder import RunFolder
+from .samples import Samples
+from .schedule import Schedule
+from .stopping import Reason, StopRequests, TimeIsUp, handling_stop_signals
 from .supervisor import Supervisor
+from .validation import Validation
+from .whole_batch import wants_whole_batch
+
+
+@dataclass
+class Parts:
+    """What the config names, built."""
+
+    objective: Objective
+    metrics: dict[str, Any]
+    val: Samples
 
 
 def fit(
     config: Config,
     layout: Layout,
-    objective: Objective,
-    metrics: dict[str, Any],
-    train_set: Any,
-    val_set: Any,
-) -> str:
-    """Trains to `max_steps` from wherever the run folder stands, and returns the closing line."""
-    settings, folder = config.trainer, RunFolder(config, len(train_set))
-    if config.drop_last and len(train_set) < config.batch_size:
-        raise InputError(f"drop_last leaves no batch of data.train's {len(train_set)} samples.")
-    if config.init_from and not folder.last.exists():
-        load_weights(objective.model, config.init_from, prefix="model.")
-    if layout.accelerator == "cpu":
-        keep_freed_memory()
+    parts: Parts,
+    train: Samples,
+    warning_texts: Sequence[str] = (),
+) -> Result | None:
+    """Trains from wherever the run folder stands. Only rank 0 gets a result.
+
+    It shows the warnings once the run is sure to start.
+    """
+    if config.drop_last and len(train) < config.batch_size:
+        raise InputError(f"drop_last leaves no batch of data.train's {len(train)} samples.")
+    last_step = Schedule(config, len(train)).last_step
+    config = with_run_length(config, last_step)
+    folder, stops = RunFolder(Schedule(config, len(train))), StopRequests()
+    if config.trainer.sync_batchnorm:
+        convert_batchnorm(parts.objective, layout)
+
     with contextlib.ExitStack() as stack:
-        group = stack.enter_context(process_group(layout, settings.timeout))
-        module = Experiment(config, objective, metrics, val_set, group)
-        module.configure_optimizers()  # so that bad arguments fail before the folder is made
-        supervisor = Supervisor(folder, layout, StopSignals(group))
-        callbacks = _build_all(settings.callbacks, "trainer.callbacks", Callback)
-        loggers = _build_all(settings.loggers, "trainer.loggers", Logger)
+        stack.enter_context(_quiet_lightning())
+        group = stack.enter_context(process_group(layout, config.trainer.timeout))
+
+        # Bad settings must fail here, before the run folder is made.
+        callbacks, loggers = build_callbacks(config, layout), build_loggers(config)
+        time_limit = take_time_limit(callbacks)
+        check_monitors(config, parts.metrics, callbacks)
+        module = Experiment(config, parts.objective, group, monitor_mode(config, parts.metrics))
+        module.configure_optimizers()
+        validation = Validation(parts.val.dataset, parts.metrics, group, monitors(callbacks))
+        supervisor = Supervisor(module, validation, folder, stops, time_limit)
         trainer = _trainer(
             module,
             layout,
-            callbacks=[*callbacks, supervisor],
+            choose_strategy(config.trainer, layout, parts.objective),
+            [validation, *callbacks, supervisor],
             default_root_dir=folder.path,
-            max_steps=settings.max_steps,
-            accumulate_grad_batches=settings.accumulate_grad_batches,
-            gradient_clip_val=settings.gradient_clip_val,
-            val_check_interval=settings.val_check_interval * settings.accumulate_grad_batches,
+            max_steps=last_step,
+            max_epochs=1,
+            val_check_interval=config.trainer.val_check_interval,
             check_val_every_n_epoch=None,
-            log_every_n_steps=settings.log_every_n_steps,
+            log_every_n_steps=config.trainer.log_every_n_steps,
             num_sanity_val_steps=0,
         )
+        validate_when(trainer, lambda: supervisor.due.validate)
+        if config.init_from and not folder.last.exists():
+            load_weights(parts.objective.model, config.init_from, prefix="model.")
 
-        position = stack.enter_context(folder.claim()) if layout.rank == 0 else None
-        start, finished = group.from_first(position)
-        if finished:
-            return (
-                f"The run in {folder.path} has already finished, at step {start}. "
-                "Raise trainer.max_steps to extend it, or set another run_dir."
-            )
-        if layout.rank == 0:
-            print(_opening_line(config, layout, start), flush=True)
-        # purge_step hides what a killed run had logged after its last checkpoint.
-        board = TensorBoardLogger(folder.path, "", "tensorboard", purge_step=start + 1)
-        trainer.loggers = [board, *loggers]
-        stack.enter_context(supervisor.signals)
-        stack.callback(supervisor.close)
-        stack.callback(trainer.fit_loop.teardown)  # ends the workers after an error in validation
-        loaders = (
-            train_loader(train_set, config, layout, start),
-            val_loader(val_set, config, layout),
+        stack.enter_context(reporting_a_full_disk(folder.path))
+        position = group.broadcast(
+            stack.enter_context(folder.claim()) if layout.rank == 0 else None
         )
-        trainer.fit(module, *loaders, ckpt_path=folder.last if start else None, weights_only=True)
-    return (
-        f"Finished {trainer.global_step} steps: {describe(module.scores, module.baseline)}. "
-        f"Results are in {folder.path}"
-    )
+        if position.finished:
+            return Result.of_finished_run(folder, position.step) if layout.rank == 0 else None
+        stack.enter_context(handling_stop_signals(stops.on_signal))
+        trainer.loggers = [tensorboard_logger(folder, position.step), *loggers]
+        report = None
+        if layout.rank == 0:
+            report = Report(folder, layout, validation, trainer.loggers, position.step)
+            own_bar = trainer.progress_bar_callback is None
+            stack.enter_context(report.opened(warning_texts, own_bar))
+        supervisor.start_at(position, report)
+
+        plans = TrainingPlans(config, layout, len(train), range(position.step, last_step))
+        on_worker_death = partial(stops.request, Reason.WORKER_DIED)
+        train_loader = Loader(train, plans, config, layout, on_worker_death)
+        val_plans = _val_plans(config, layout, parts)
+        val_loader = Loader(parts.val, val_plans, config, layout, on_worker_death)
+        stack.callback(train_loader.close)
+        stack.callback(val_loader.close)
+        try:
+            checkpoint = folder.last if position.step else None
+            trainer.fit(module, train_loader, val_loader, ckpt_path=checkpoint, weights_only=True)
+        except TimeIsUp as stop:
+            return Result(str(stop), None) if report else None
+        if not supervisor.finished:
+            raise RuntimeError("training ended early: a callback raised StopIteration")
+        return report.result() if report else None
 
 
-def validate(
-    config: Config, layout: Layout, objective: Objective, metrics: dict[str, Any], val_set: Any
-) -> dict[str, float]:
-    with process_group(layout, config.trainer.timeout) as group:
-        module = Experiment(config, objective, metrics, val_set, group)
-        trainer = _trainer(module, layout, enable_checkpointing=False)
-        trainer.validate(module, val_loader(val_set, config, layout), verbose=False)
-    return module.scores
+def validate(config: Config, layout: Layout, parts: Parts, checkpoint: str) -> dict[str, float]:
+    """The scores of a checkpoint's weights on `parts.val`."""
+    with _quiet_lightning(), process_group(layout, config.trainer.timeout) as group:
+        module = Experiment(config, parts.objective, group)
+        validation = Validation(parts.val.dataset, parts.metrics, group)
+        strategy = choose_strategy(config.trainer, layout, parts.objective)
+        trainer = _trainer(module, layout, strategy, [validation], enable_checkpointing=False)
+        load_weights(parts.objective, checkpoint)
+        loader = Loader(parts.val, _val_plans(config, layout, parts), config, layout)
+        with contextlib.closing(loader):
+            trainer.validate(module, loader, verbose=False)
+    return validation.scores
+
+
+def _val_plans(config: Config, layout: Layout, parts: Parts) -> list:
+    return validation_plans(config, layout, len(parts.val), wants_whole_batch(parts.objective))
 
 
 class _AtomicCheckpointIO(TorchCheckpointIO):
@@ -106,60 +154,55 @@ class _AtomicCheckpointIO(TorchCheckpointIO):
         write_checkpoint(checkpoint, Path(path))
 
 
-def _trainer(module: Experiment, layout: Layout, **options: Any) -> Trainer:
+def _trainer(
+    module: Experiment,
+    layout: Layout,
+    strategy: Strategy | str,
+    callbacks: list[Callback],
+    **options: Any,
+) -> Trainer:
     settings = module.config.trainer
-    # Lightning's tips concern epochs, samplers and launching, which we handle.
-    for name in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    warnings.filterwarnings("ignore", category=PossibleUserWarning)
-    warnings.filterwarnings("ignore", ".*LeafSpec.* is deprecated")
     ranks = TorchElasticEnvironment() if layout.distributed else LightningEnvironment()
     precision: Any = settings.precision
     trainer = Trainer(
-        strategy=choose_strategy(settings, layout),
+        strategy=strategy,
         accelerator=layout.accelerator,
         devices=layout.devices if layout.distributed else 1,
         num_nodes=layout.nodes,
         precision=precision,
         deterministic=settings.deterministic,
+        callbacks=callbacks,
         plugins=[ranks, _AtomicCheckpointIO()],
         use_distributed_sampler=False,
+        inference_mode=False,  # so that an objective can turn gradients on, as in training
         logger=False,
         enable_autolog_hparams=False,
-        enable_progress_bar=False,
+        enable_progress_bar=any(isinstance(callback, ProgressBar) for callback in callbacks),
         enable_model_summary=False,
         **options,
     )
     if trainer.world_size != layout.processes:
         raise InputError(f"{layout.strategy} cannot use {layout.processes} devices.")
-    # The ranks run already, and stopping.py handles signals. Lightning's handler can hang them,
-    # and its poll waits for the GPU at every step. It has no public switch for any of this.
-    private: Any = trainer
-    private.strategy._launcher = None
-    private._signal_connector.register_signal_handlers = lambda: None
-    private.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None
-    trainer.precision_plugin.convert_module(module)  # before float64 weights are restored into it
+    take_over(trainer, module)
+    trainer.precision_plugin.convert_module(module)  # before float64 weights are loaded into it
     if settings.compile:
         module.objective.compile()
     return trainer
 
 
-def _build_all(blocks: Any, key: str, kind: type) -> list[Any]:
-    if isinstance(blocks, dict) and "_target_" not in blocks:
-        named = blocks
-    else:
-        named = dict(enumerate(blocks if isinstance(blocks, list) else [blocks]))
-    built = [build(block, f"{key}.{name}") for name, block in named.items() if block]
-    if not all(isinstance(item, kind) for item in built):
-        raise InputError(f"every block in {key} must be a Lightning {kind.__name__}.")
-    return built
-
-
-def _opening_line(config: Config, layout: Layout, start: int) -> str:
-    hands = layout.devices * layout.nodes * config.trainer.accumulate_grad_batches
-    opening = f"Continuing from step {start}" if start else "Training"
-    return (
-        f"{opening}: strategy {layout.strategy}, "
-        f"{layout.nodes} node(s), {layout.devices} {layout.accelerator} device(s) per node, "
-        f"batch {config.batch_size // hands} per device, {config.batch_size} per step"
-    )
+@contextlib.contextmanager
+def _quiet_lightning() -> Iterator[None]:
+    """Hides Lightning's tips on epochs, samplers and launching, but not what callbacks print."""
+    levels = {
+        logging.getLogger("lightning.pytorch"): logging.WARNING,
+        logging.getLogger("lightning.fabric"): logging.WARNING,
+        logging.getLogger("lightning.pytorch.callbacks"): logging.INFO,
+    }
+    previous = {logger: logger.level for logger in levels}
+    with contextlib.ExitStack() as stack, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", category=PossibleUserWarning)
+        warnings.filterwarnings("ignore", ".*LeafSpec.* is deprecated")
+        for logger, level in levels.items():
+            logger.setLevel(level)
+            stack.callback(logger.setLevel, previous[logger])
+        yield

@@ -1,142 +1,137 @@
-"""The one LightningModule, for every task and strategy."""
+"""The LightningModule, through which the Trainer reaches the objective and the step."""
 
+from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Self
 
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.callbacks import WeightAveraging
+from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim import Optimizer
 
-from ..config import Config, build, locate
-from ..errors import Failure, InputError, suggest
-from .batches import Batch
+from ..config import Config
+from ..objective import Objective
+from .calling import Output, weigh
 from .checkpoints import FORMAT_VERSION
-from .group import Group
-from .objective import Objective
-from .scores import Scores
-from .seeding import seed_all
-from .strategies import DataParallelStrategy
+from .devices.group import Group
+from .lightning_internals import count_step, restart_loop_at
+from .loading import Batch
+from .means import Means
+from .optimizers import Phase, build_phases
+from .runner import Runner
+from .step import optimizer_step
 
 
 class Experiment(LightningModule):
+    """To Lightning, one batch is one optimizer step, and the whole run is one epoch."""
+
     objective: Objective
 
     def __init__(
-        self, config: Config, objective: Objective, metrics: dict, val_set: Any, group: Group
+        self, config: Config, objective: Objective, group: Group, monitor_mode: str = "min"
     ) -> None:
         super().__init__()
-        self.config, self.metrics, self.val_set, self.group = config, metrics, val_set, group
-        self.model, self.loss = objective.model, objective.loss
-        self.__dict__["objective"] = objective  # unregistered, so that weights stay `model.*`
-        self.unread: list[tuple[int, dict[str, Tensor]]] = []  # losses that are still on the GPU
-        self.scores: dict[str, float] = {}
-        self.baseline: dict[str, float] = {}
-        self.preview: list[Tensor] = []
-        self.monitor, self.mode = config.checkpoint.monitor, config.checkpoint.mode
-        # A metric with several values names them after itself: r2_0, r2_1.
-        names = [name for name in metrics if f"{self.monitor}_".startswith(f"{name}_")]
-        if not names:
-            self._require_monitor(["loss", *metrics])
-        if self.mode == "auto":
-            higher = names and getattr(metrics[max(names)], "higher_is_better", False)
-            self.mode = "max" if higher else "min"
+        self.automatic_optimization = False
+        self.config, self.group, self.monitor_mode = config, group, monitor_mode
+        self.phases: list[Phase] = []
+        self.losses: dict[str, Means] = {}  # of the latest step, by phase
+        self.logged_names: dict[str, None] = {}  # what callbacks have logged since the last row
+        self.batch_rows = 1
+        self.runner: Runner
+        # The objective's parts become ours, so that weights are called `model.*` everywhere.
+        for registry in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
+            vars(self)[registry] = vars(objective)[registry]
+        vars(self)["objective"] = objective
 
-    def forward(self, batch: Batch, keep_prediction: bool = False) -> tuple[dict[str, Tensor], Any]:
-        """Each loss term's sum over the batch, and the prediction."""
-        args = batch.input, batch.target, keep_prediction
-        if isinstance(strategy := self.trainer.strategy, DataParallelStrategy):
-            sums, prediction = strategy.run(self.objective, *args)
-        else:
-            sums, prediction = self.objective(*args)
-        return {name: value.sum() for name, value in sums.items()}, prediction
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, such as weight averaging makes, has the weights and no part in the run."""
+        return super().__getstate__() | dict.fromkeys(["group", "runner", "phases", "losses"])
 
-    def on_before_batch_transfer(self, batch: Batch | InputError, dataloader_idx: int) -> Batch:
-        if isinstance(batch, InputError):
-            raise batch
-        return batch
-
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        accumulate = self.trainer.accumulate_grad_batches
-        self._seed(self.global_step, batch_idx % accumulate)
-        sums, _ = self(batch)
-        weight = bool(batch.rows) / batch.total
-        self.unread.append(
-            (self.global_step + 1, {k: v.detach() * weight for k, v in sums.items()})
-        )
-        # Gradients get averaged over ranks and accumulation steps, but ours must add up.
-        return sums["loss"] * (weight * self.trainer.world_size * accumulate)
-
-    def read_losses(self) -> dict[str, float]:
-        """The latest step's losses over all ranks. It waits for the GPU, so call it rarely."""
-        steps, losses = zip(*self.unread, strict=True)
-        self.unread = []
-        table = self.group.sum(torch.stack([row["loss"] for row in losses]).double().cpu())
-        for step, finite in zip(steps, table.isfinite().tolist(), strict=True):
-            if not finite:
-                raise Failure(f"the loss is not finite at step {step}. The checkpoints are kept.")
-        latest = losses[-self.trainer.accumulate_grad_batches :]
-        terms = torch.tensor([sum(float(row[name]) for row in latest) for name in latest[0]])
-        return dict(zip(latest[0], self.group.sum(terms).tolist(), strict=True))
+    def on_train_start(self) -> None:
+        self._make_runner()
 
     def on_validation_start(self) -> None:
-        self.tallies = Scores(self.metrics, self.device), Scores(self.metrics, self.device)
+        if self.trainer.state.fn == "validate":
+            self._make_runner()
 
-    def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        self._seed("val", batch_idx)
-        wants_preview = batch_idx == 0 and hasattr(self.val_set, "preview")
-        sums, prediction = self(batch, keep_prediction=bool(self.metrics) or wants_preview)
-        with torch.autocast(self.device.type, enabled=False):
-            self.tallies[0].add(sums, batch.rows, prediction, batch.target)
-            if hasattr(self.val_set, "baseline"):
-                self.tallies[1].add(
-                    {}, batch.rows, self.val_set.baseline(batch.input), batch.target
-                )
-            if wants_preview:
-                self.preview = self.val_set.preview(batch.input, prediction, batch.target)
+    def _make_runner(self) -> None:
+        fixed_split = self.config.micro_batch_size is not None
+        vars(self)["runner"] = Runner(self, self.objective, self.group, fixed_split)
 
-    def on_validation_epoch_end(self) -> None:
-        self.scores = self.tallies[0].compute(self.group)
-        if hasattr(self.val_set, "baseline"):
-            self.baseline = self.tallies[1].compute(self.group)
-            del self.baseline["samples"]
-        for name, score in self.scores.items():  # for callbacks such as EarlyStopping
-            self.log(f"val/{name}", float(score), logger=False)
-        self._require_monitor(list(self.scores))
-        for entry in self.trainer.lr_scheduler_configs:
-            if isinstance(entry.scheduler, ReduceLROnPlateau):
-                entry.scheduler.step(self.scores[self.monitor])
+    def forward(self, run_objective: Callable[[], Any]) -> Any:
+        """DDP wraps this module, so the runner passes each forward pass through here."""
+        return run_objective()
+
+    def transfer_batch_to_device(
+        self, batch: Batch, device: torch.device, dataloader_idx: int
+    ) -> Batch:
+        self.batch_rows = max(sum(part.rows for part in batch.micro_batches), 1)
+        convert = self.trainer.precision_plugin.convert_input
+        return batch.map(lambda value: move_data_to_device(convert(value), device))
+
+    def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
+        self.objective.training = self.training  # Lightning restores only registered modules
+        try:
+            self.losses.update(optimizer_step(self.runner, self.phases, batch))
+        except StopIteration as error:  # Lightning would swallow it, and skip the step
+            raise RuntimeError("a callback or an optimizer raised StopIteration") from error
+        count_step(self.trainer)
+        return {"loss": self.losses[self.phases[-1].name].total("loss")}
+
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        if not (largest_norm := self.config.trainer.gradient_clip_val):
+            return
+        scaler = getattr(self.trainer.precision_plugin, "scaler", None)
+        if scaler and getattr(optimizer, "_step_supports_amp_scaling", False):
+            scaler.unscale_(optimizer)  # Lightning leaves that to a fused optimizer
+        parameters = [weight for group in optimizer.param_groups for weight in group["params"]]
+        torch.nn.utils.clip_grad_norm_(parameters, largest_norm)
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
+        phase = list(self.objective.phases())[-1]
+        count = weigh(self.objective, batch.micro_batches, batch.total, self.group)
+        whole_batch = self.runner.gather_whole_batch(batch, phase)
+        outputs: list[Output] = []
+        for micro_batches in batch.passes:
+            outputs += self.runner.evaluate(micro_batches, phase, whole_batch)
+        return {"outputs": outputs, "count": count}
 
     def configure_optimizers(self) -> Any:
-        optimizer = build(self.config.optimizer, "optimizer", self.parameters())
-        if (block := self.config.scheduler) is None:
-            return optimizer
-        plateau = locate(block, "scheduler") is ReduceLROnPlateau
-        scheduler = build({"mode": self.mode} | block if plateau else block, "scheduler", optimizer)
-        # A run is one epoch to Lightning, so "epoch" leaves a plateau scheduler to us.
-        interval = "epoch" if isinstance(scheduler, ReduceLROnPlateau) else "step"
-        return [optimizer], [{"scheduler": scheduler, "interval": interval, "monitor": "val/loss"}]
+        self.phases[:] = build_phases(self.config, self.objective, self.monitor_mode)
+        schedulers = [phase.scheduler for phase in self.phases if phase.scheduler]
+        # The step runs the schedulers. Lightning saves them, and shows them to callbacks.
+        entries = [{"scheduler": scheduler, "interval": "step"} for scheduler in schedulers]
+        return [phase.optimizer for phase in self.phases], entries
+
+    def log(self, name: str, value: Any, *args: Any, **options: Any) -> None:
+        """What a callback logs goes into the run's next row, and from there to every logger."""
+        if options.pop("logger", None) is not False:
+            self.logged_names[name] = None
+        options["batch_size"] = options.get("batch_size") or self.batch_rows
+        super().log(name, value, *args, **options, logger=False)  # type: ignore[misc]
+
+    def train(self, mode: bool = True) -> Self:
+        self.training = mode
+        self.objective.train(mode)
+        return self
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.objective.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.objective.load_state_dict(*args, **kwargs)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint.update(format_version=FORMAT_VERSION, config=asdict(self.config))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Lightning's saved counters depend on accumulation and on the hook that saved them.
-
-        The step says it all, so the loop starts afresh with its totals set from that.
-        """
-        del checkpoint["loops"]
-        step, loop = checkpoint["global_step"], self.trainer.fit_loop.epoch_loop
-        loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
-        loop.batch_progress.increment_by(step * self.trainer.accumulate_grad_batches)
-        loop._batches_that_stepped = step
-
-    def _require_monitor(self, scores: list[str]) -> None:
-        if self.monitor not in scores:
-            hint = suggest(self.monitor, scores)
-            raise InputError(f"checkpoint.monitor={self.monitor} is no score. {hint}")
-
-    def _seed(self, *position: int | str) -> None:
-        """Dropout then draws the same after a resume."""
-        cuda = self.device.type == "cuda"
-        seed_all(self.config.seed, "step", *position, self.global_rank, cuda=cuda)
+        restart_loop_at(self.trainer, checkpoint)
+        checkpoint["callbacks"].pop("SpikeDetection", None)  # it crashes on its own saved state
+        callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+        if not any(isinstance(callback, WeightAveraging) for callback in callbacks):
+            # If the run had weight averaging, `state_dict` is the average and not what trained.
+            checkpoint["state_dict"] = checkpoint.get(
+                "current_model_state", checkpoint["state_dict"]
+            )

@@ -7,6 +7,8 @@ import struct
 import numpy as np
 import torch
 
+SeedKey = tuple[int | str, ...]  # says where random numbers are drawn, such as a step and a rank
+
 
 def seeds(*key: int | str) -> tuple[int, ...]:
     return struct.unpack("<4I", hashlib.blake2b(repr(key).encode(), digest_size=16).digest())
@@ -20,3 +22,8 @@ def seed_all(*key: int | str, cuda: bool = False) -> None:
     random.seed(for_python)
     if cuda:
         torch.cuda.manual_seed_all(for_cuda)
+
+
+def seed_replica(*key: int | str) -> None:
+    """Seeds the current GPU alone, as each of DataParallel's threads must."""
+    torch.cuda.manual_seed(seeds(*key)[-1])

@@ -1,128 +1,143 @@
 """What happens between two steps: validate, log, save, stop.
 
 `last.ckpt` is written last. Whatever a kill cuts short before that, the resumed run does again.
-A stop cannot wait for a long validation, so the step before one is saved.
+A stop cannot wait for a slow validation, so the step before one is saved.
 """
 
 import math
+import time
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from ..errors import Failure
-from .batches import Batch
-from .layout import Layout
-from .report import Report, Stopwatch
-from .run_folder import RunFolder
-from .stopping import StopSignals
+from ..errors import InputError, suggest
+from .finite import FiniteCheck
+from .loading import Batch
+from .module import Experiment
+from .records.report import Report
+from .records.rows import logged_by_callbacks, training_row
+from .records.run_folder import Position, RunFolder
+from .records.stopwatch import Stopwatch
+from .schedule import Due
+from .stopping import Reason, StopRequests
+from .validation import Validation
 
-LONG = 5  # seconds of validation
-STOPPED = "Stopped and saved at step {}. Run the same command to continue."
+SLOW_VALIDATION_SECONDS = 5
 
 
 class Supervisor(Checkpoint):
     """As a `Checkpoint` it runs after the user's callbacks, and so saves their latest state."""
 
-    def __init__(self, folder: RunFolder, layout: Layout, signals: StopSignals) -> None:
-        self.folder, self.layout, self.signals = folder, layout, signals
-        self.config = folder.config
-        self.best: float | None = None
+    def __init__(
+        self,
+        module: Experiment,
+        validation: Validation,
+        folder: RunFolder,
+        stops: StopRequests,
+        time_limit: float | None,
+    ) -> None:
+        self.module, self.validation, self.folder, self.stops = module, validation, folder, stops
+        self.group, self.schedule = module.group, folder.schedule
+        self.time_limit = math.inf if time_limit is None else time_limit
+        self.finite = FiniteCheck(module.objective, self.group)
+        self.report: Report | None = None  # on rank 0
+        self.due = Due(validate=False, log=False, save=False)
         self.row: dict[str, float] = {}
-        self.report: Report | None = None
-        self.long_validation = True  # until one has been timed
+        self.finished = False
+        self.slow_validation = True  # until one has been timed
 
-    def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        if trainer.is_global_zero:
-            self.report = Report(trainer, self.folder, self.layout)
-        self.watch, self.saved = Stopwatch(), trainer.global_step
+    def start_at(self, position: Position, report: Report | None) -> None:
+        self.saved_step, self.best, self.report = position.step, position.best, report
 
-    def on_train_batch_start(self, trainer: Trainer, module: Any, *_: Any) -> None:
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self.watch, self.deadline = Stopwatch(), time.monotonic() + self.time_limit
+
+    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
         self.watch.lap("waiting")
 
     def on_train_batch_end(
-        self, trainer: Trainer, module: Any, outputs: Any, batch: Batch, batch_idx: int
+        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Batch, batch_idx: int
     ) -> None:
-        if (batch_idx + 1) % trainer.accumulate_grad_batches:
-            self.watch.lap("working")
-            return
-        step, settings = trainer.global_step, self.config.trainer
-        if step == settings.max_steps:
-            trainer.should_stop = True  # makes Lightning validate now, whatever the interval
-        validates = trainer.should_stop or self._validates(step)
-        logs = validates or step % settings.log_every_n_steps == 0
-        self.row = {f"train/{k}": v for k, v in module.read_losses().items()} if logs else {}
-        self.watch.totals["samples"] += batch.total
-        self.watch.lap("working")
-        if logs:
-            self.row |= {"lr": float(trainer.optimizers[0].param_groups[0]["lr"])}
+        for terms in self.module.losses.values():
+            self.finite.note_loss(trainer.global_step, terms.total("loss"))
+        stop = self._agree(trainer)
+        self.row = {}
+        if self.due.log:
+            self.finite.check_losses()
+            self.row = training_row(self.module)
+        self.watch.lap("working", samples=batch.total)
+        if self.due.log:
             self.row |= self.watch.read()
             trainer.callback_metrics.update({k: torch.tensor(v) for k, v in self.row.items()})
-        if not validates:
-            self._end_step(trainer, module)
+            self.row = logged_by_callbacks(self.module) | self.row
+        if not self.due.validate:
+            self._end_step(trainer, stop)
 
-    def on_validation_batch_start(self, trainer: Trainer, module: Any, *_: Any) -> None:
-        if self.saved == trainer.global_step - 1 and (stop := self.signals.agree(after=LONG)):
-            raise stop(STOPPED.format(self.saved))
+    def on_validation_batch_start(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
+        if self.saved_step == trainer.global_step - 1:
+            stop, _finish = self.stops.agree(self.group, False, after=SLOW_VALIDATION_SECONDS)
+            if stop:
+                raise stop.error(self.saved_step)
 
-    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        self.long_validation = module.group.from_first(self.watch.lap() > LONG)
-        self.row |= {f"val/{name}": score for name, score in module.scores.items()}
-        if self.report:
-            self.report.validated(module)
-            if trainer.should_stop:
-                self.report.summarise(module, self.watch.read(whole_run=True))
-        score = module.scores[module.monitor] * (1 if module.mode == "min" else -1)
+    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self.slow_validation = self.group.broadcast(self.watch.lap() > SLOW_VALIDATION_SECONDS)
+        self.row |= logged_by_callbacks(self.module)
+        self.row |= {f"val/{name}": score for name, score in self.validation.scores.items()}
+        score = self._monitored_score()
+        for phase in self.module.phases:
+            if isinstance(phase.scheduler, ReduceLROnPlateau):
+                phase.scheduler.step(score)
+        score *= 1 if self.module.monitor_mode == "min" else -1
         improved = math.isfinite(score) and (self.best is None or score < self.best)
         self.best = score if improved else self.best
-        self._end_step(trainer, module, improved)
+        self._end_step(trainer, self._agree(trainer), improved)
 
-    def _validates(self, step: int) -> bool:
-        settings = self.config.trainer
-        return step % settings.val_check_interval == 0 or step == settings.max_steps
+    def on_save_checkpoint(
+        self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        checkpoint.update(best=self.best, samples=self.schedule.samples, finished=self.finished)
 
-    def _end_step(self, trainer: Trainer, module: Any, improved: bool = False) -> None:
-        step, stop = trainer.global_step, self.signals.agree()
-        due = stop or trainer.should_stop or step % self.config.checkpoint.every_n_steps == 0
-        due = due or (self.long_validation and self._validates(step + 1))
-        if self.report:
-            self.report.advance()
-            if self.row:
-                self.report.log(self.row)
-        if due or improved:
-            _require_finite(trainer, module)
+    def _agree(self, trainer: Trainer) -> Reason | None:
+        """Settles with the other ranks what is due, and whether the run is interrupted."""
+        if time.monotonic() >= self.deadline:
+            self.stops.request(Reason.TIME_IS_UP)
+        stop, trainer.should_stop = self.stops.agree(self.group, finish=trainer.should_stop)
+        self.due = self.schedule.after(trainer.global_step, ends_early=trainer.should_stop)
+        return stop
+
+    def _monitored_score(self) -> float:
+        monitor = self.module.config.checkpoint.monitor
+        scores = self.row | {name.removeprefix("val/"): value for name, value in self.row.items()}
+        score = self.group.broadcast(scores.get(monitor))  # a callback's value may differ by rank
+        if score is None:
+            raise InputError(
+                f"checkpoint.monitor={monitor} is no score. {suggest(monitor, scores)}"
+            )
+        return score
+
+    def _end_step(self, trainer: Trainer, stop: Reason | None, improved: bool = False) -> None:
+        step = trainer.global_step
+        self.finished = trainer.should_stop or step == self.schedule.last_step
+        before_slow_validation = self.slow_validation and self.schedule.after(step + 1).validate
+        save = self.due.save or before_slow_validation or stop is not None
+        if save or improved:
+            self.finite.check_state(step)
+        try:
             if self.report:
-                self.report.flush()
-        if improved:
-            trainer.save_checkpoint(self.folder.best, weights_only=False)
-        if due:
-            trainer.save_checkpoint(self.folder.last, weights_only=False)
-            self.saved = step
-        if stop and not trainer.should_stop:
-            raise stop(STOPPED.format(step))
-        self.watch.lap(None if due or "val/loss" in self.row else "working")
-
-    def close(self) -> None:
+                self.report.write(step, self.row, self.due.validate, flush=save or improved)
+        finally:  # a logger that fails must not cost the checkpoint
+            if improved:
+                trainer.save_checkpoint(self.folder.best, weights_only=False)
+            if self.finished and self.report:
+                self.report.write_summary(step, self.watch.read(whole_run=True))
+            if save:
+                trainer.save_checkpoint(self.folder.last, weights_only=False)
+                self.saved_step = step
         if self.report:
-            self.report.close()
-
-    def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict) -> None:
-        checkpoint.update(best=self.best, samples=self.folder.samples, finished=trainer.should_stop)
-
-    def on_load_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict) -> None:
-        self.best = checkpoint["best"]
-
-
-def _require_finite(trainer: Trainer, module: Any) -> None:
-    """A finite loss can still have had an infinite gradient, so the weights count too."""
-    if module.unread:
-        module.read_losses()
-    weights = [w for group in trainer.optimizers[0].param_groups for w in group["params"]]
-    shards = [w.to_local() if hasattr(w, "to_local") else w for w in weights]
-    broken = torch.stack([~shard.isfinite().all() for shard in shards]).sum().cpu()
-    if module.group.sum(broken):
-        raise Failure(
-            f"the weights are not finite after step {trainer.global_step}. "
-            "The checkpoints are kept."
-        )
+            self.report.show(step, self.row, self.due.validate)
+        if stop and not self.finished:
+            raise stop.error(step)
+        self.watch.lap(None if save or self.due.validate else "working")

@@ -36,7 +36,9 @@ class Pass(NamedTuple):
     unused: list[str]
 
 
-def under_ddp(trial: Trial, rank: int, rendezvous: str, seconds: float) -> Iterator[Fault]:
+def under_ddp(
+    trial: Trial, rank: int, rendezvous: str, seconds: float, find_unused: bool
+) -> Iterator[Fault]:
     torch.cuda.set_device(rank)
     halves, trained_alone = _try_alone(trial, rank)
     loopback = (name for _, name in socket.if_nameindex() if name.startswith("lo"))
@@ -49,7 +51,7 @@ def under_ddp(trial: Trial, rank: int, rendezvous: str, seconds: float) -> Itera
     dist.init_process_group("nccl", store=store, rank=rank, world_size=2, timeout=patience)
     # The checker's messages have their own group, so that they cannot pair with the module's.
     group = dist.new_group(backend="gloo", timeout=datetime.timedelta(seconds=seconds))
-    ranks = Ranks(trial, rank, halves, group)
+    ranks = Ranks(trial, rank, halves, group, find_unused)
     try:
         if fault := ranks.without_wrapper(trained_alone) or ranks.with_wrapper():
             yield fault
@@ -83,7 +85,10 @@ def _is_writable(buffer: Tensor) -> bool:
 
 
 class Ranks:
-    def __init__(self, trial: Trial, rank: int, halves: bool, group: Any) -> None:
+    def __init__(
+        self, trial: Trial, rank: int, halves: bool, group: Any, find_unused: bool
+    ) -> None:
+        self.find_unused = find_unused
         self.trial, self.rank, self.halves, self.group = trial, rank, halves, group
         self.module = trial.build(f"cuda:{rank}")
         self.ignored = getattr(self.module, "_ddp_params_and_buffers_to_ignore", ())
@@ -129,7 +134,9 @@ class Ranks:
             return Fault(self.trial.tracer.collective, message, fix, min(cut))
         if all(len(each.unused) == len(self.trained) for each in passes):
             raise Skip("no parameter gets a gradient")
-        return self._unused(passes)
+        # With nothing to find, the search would only break reentrant checkpoints.
+        self.find_unused &= any(each.unused for each in passes)
+        return None if self.find_unused else self._unused(passes)
 
     def with_wrapper(self) -> Fault | None:
         for name, buffer in self.module.named_buffers():
@@ -137,7 +144,9 @@ class Ranks:
                 message = f"DDP cannot broadcast into `{name}`, which is sparse or expanded."
                 fix = "Register a dense, .contiguous() tensor."
                 return Fault(self._made(name), message, fix, name)
-        wrapper = nn.parallel.DistributedDataParallel(self.module, device_ids=[self.rank])
+        wrapper = nn.parallel.DistributedDataParallel(
+            self.module, device_ids=[self.rank], find_unused_parameters=self.find_unused
+        )
         for step in range(len(STEPS)):
             with self.trial.begin(step):
                 backward(self.trial.forward(self.batch(step), wrapper))

@@ -26,19 +26,22 @@ def check(
     gpus: int = 4,
     skip: Iterable[str] = (),
     timeout: float = 60,
+    find_unused_parameters: bool = False,
 ) -> Report:
     """Finds the device bugs in `make_module()`, called on `make_inputs()`.
 
     The inputs are a tuple of arguments, a dict of keyword arguments, or one tensor, with the
     batch first. `timeout` is in seconds, for each run. Raises CannotSimulate if a setting
-    could not be checked and no other found an error.
+    could not be checked and no other found an error. Set `find_unused_parameters` if your DDP
+    wrapper has it wherever it is needed.
     """
     skipped = dict.fromkeys([skip] if isinstance(skip, str) else skip, "as asked")
     _validate(make_module, make_inputs, gpus, skipped, timeout)
     results: list[tuple[str, Outcome]] = []
     with tempfile.TemporaryDirectory(prefix="devicesafe-") as folder:
         runner = Runner(Trial(make_module, make_inputs, gpus), Path(folder), timeout)
-        for setting, runs in _plan(str(Path(folder, "rendezvous")), timeout):
+        rendezvous = str(Path(folder, "rendezvous"))
+        for setting, runs in _plan(rendezvous, timeout, find_unused_parameters):
             if setting in skipped:
                 continue
             if any(outcome.timed_out for _, outcome in results):
@@ -85,9 +88,9 @@ def _validate(make_module: Any, make_inputs: Any, gpus: int, skipped: dict, time
         raise BadInput("every setting is skipped, so there is nothing to check")
 
 
-def _plan(rendezvous: str, timeout: float) -> list[tuple[str, list[Run]]]:
+def _plan(rendezvous: str, timeout: float, find_unused: bool) -> list[tuple[str, list[Run]]]:
     """Each setting's runs in order. Those in one list run side by side."""
-    rank = partial(under_ddp, rendezvous=rendezvous, seconds=timeout)
+    rank = partial(under_ddp, rendezvous=rendezvous, seconds=timeout, find_unused=find_unused)
     return [
         ("gpu", [on_gpu]),
         ("gpu", [after_cpu]),

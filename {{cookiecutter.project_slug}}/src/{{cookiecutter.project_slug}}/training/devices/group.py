@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import time
 import uuid
 from collections.abc import Iterator
@@ -12,9 +13,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from ..errors import Failure
+from ...errors import Failure, InputError, Interrupted, Terminated
 from .layout import Layout
+
+GLOO_ERRORS = "gloo/transport|pair closure"  # gloo raises plain RuntimeErrors
 
 
 class LostContact(Failure):
@@ -26,17 +30,35 @@ class Group:
     """Talks over gloo on the CPU, so that it never waits for a GPU. Alone, it does nothing."""
 
     handle: Any = None
+    size: int = 1
 
     def sum(self, tensor: Tensor) -> Tensor:
         if self.handle:
+            tensor = tensor.clone()
             dist.all_reduce(tensor, group=self.handle)
         return tensor
 
-    def from_first(self, value: Any) -> Any:
+    def any(self, flags: list[bool]) -> list[bool]:
+        """For each flag, whether any rank has set it."""
+        if self.handle and flags:
+            return self.sum(torch.tensor(flags, dtype=torch.int32)).bool().tolist()
+        return flags
+
+    def broadcast(self, value: Any) -> Any:
+        """Rank 0's value."""
         box = [value]
         if self.handle:
             dist.broadcast_object_list(box, group=self.handle)
         return box[0]
+
+    def all_gather(self, value: Any) -> list[Any]:
+        """Every rank's value. Tensors in it pass through the CPU, and arrive there."""
+        values = [value] * self.size
+        if self.handle:
+            dist.all_gather_object(
+                values, tree_map_only(Tensor, lambda t: t.cpu(), value), self.handle
+            )
+        return values
 
 
 @contextlib.contextmanager
@@ -57,9 +79,13 @@ def process_group(layout: Layout, seconds: int) -> Iterator[Group]:
         store.set_timeout(timeout)
         store = dist.PrefixStore(_attempt(store, layout, seconds), store)
         dist.init_process_group("nccl" if cuda else "gloo", store=store, **shape)
-        yield Group(dist.new_group(backend="gloo", timeout=timeout))
+        yield Group(dist.new_group(backend="gloo", timeout=timeout), layout.processes)
+    except (InputError, Interrupted, Terminated):
+        if dist.is_initialized() and not cuda:  # so that Python code can train again
+            dist.destroy_process_group()
+        raise
     except RuntimeError as error:
-        if not isinstance(error, dist.DistError) and "gloo/transport" not in str(error):
+        if not isinstance(error, dist.DistError) and not re.search(GLOO_ERRORS, str(error)):
             raise
         reason = str(error).partition("\n")[0]
         raise LostContact(

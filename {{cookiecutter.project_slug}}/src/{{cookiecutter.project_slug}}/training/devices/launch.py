@@ -7,16 +7,20 @@ import contextlib
 import multiprocessing
 import os
 import signal
-import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
-from ..errors import Failure, Interrupted, Terminated
+from ...errors import Failure, HungUp, Interrupted, Terminated
+from ..allocator import keep_freed_memory
+from ..records.console import forgiving_output
+from ..stopping import handling_stop_signals
 from .group import LostContact
 from .layout import Layout, launched
 
@@ -40,27 +44,38 @@ def launch(function: Callable[..., T], layout: Layout, *args: Any) -> T | None:
 def _spawn(function: Callable, layout: Layout, args: tuple, rendezvous: str) -> list[Any]:
     context = multiprocessing.get_context("spawn")
     threads = int(os.environ.get("OMP_NUM_THREADS", 0)) or torch.get_num_threads() // layout.devices
-    ranks = {}
-    for rank in range(layout.devices):
-        env = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": layout.devices}
-        receiver, sender = context.Pipe(duplex=False)
-        call = (env | {"RENDEZVOUS": rendezvous}, threads, sender, function, layout, *args)
-        ranks[receiver] = context.Process(target=_run_rank, args=call)
-        ranks[receiver].start()
-        sender.close()
+    ranks: dict[Connection, BaseProcess] = {}
+    received: list[int] = []
 
-    def forward(number: int, frame: Any) -> None:
+    def forward(number: int, frame: object = None) -> None:
+        received.append(number)
         for process in ranks.values():
             if process.pid and process.is_alive():
                 os.kill(process.pid, number)
 
-    handlers = {
-        number: signal.signal(number, forward) for number in (signal.SIGINT, signal.SIGTERM)
-    }
+    with handling_stop_signals(forward):
+        with _holding_ctrl_c():
+            for rank in range(layout.devices):
+                env = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": layout.devices}
+                receiver, sender = context.Pipe(duplex=False)
+                call = (env | {"RENDEZVOUS": rendezvous}, threads, sender, function, layout, *args)
+                ranks[receiver] = context.Process(target=_run_rank, args=call)
+                ranks[receiver].start()
+                sender.close()
+        if received:  # the ranks that started after the signal have missed it
+            forward(received[0])
+        return _collect(ranks)
+
+
+def _collect(ranks: dict[Connection, BaseProcess]) -> list[Any]:
+    """Waits for every rank's result, and for its end. After a failure it waits only briefly."""
     results: dict[Connection, Any] = {}
+
+    def patience() -> int | None:
+        return GRACE if any(isinstance(result, Failure) for result in results.values()) else None
+
     while pending := [receiver for receiver in ranks if receiver not in results]:
-        failed = any(isinstance(result, Failure) for result in results.values())
-        if not (ready := wait(pending, GRACE if failed else None)):
+        if not (ready := wait(pending, patience())):
             break
         for receiver in filter(ready.__contains__, pending):
             try:
@@ -69,30 +84,42 @@ def _spawn(function: Callable, layout: Layout, args: tuple, rendezvous: str) -> 
                 ranks[receiver].join()
                 results[receiver] = _died(list(ranks).index(receiver), ranks[receiver].exitcode)
     for receiver, process in ranks.items():
-        process.join(GRACE if receiver in results else 0)
+        process.join(patience() if receiver in results else 0)  # a logger may still be uploading
         process.kill()
-    for number, handler in handlers.items():
-        signal.signal(number, handler)
     return [results.get(receiver) for receiver in ranks]
 
 
 def _died(rank: int, status: int | None) -> Failure:
-    kinds: dict[int | None, type[Failure]] = {
-        -signal.SIGTERM: Terminated,
-        -signal.SIGINT: Interrupted,
-    }
-    return kinds.get(status, Failure)(f"rank {rank} ended with status {status}.")
+    kinds = {kind.status - 128: kind for kind in (HungUp, Interrupted, Terminated)}
+    return kinds.get(-(status or 0), Failure)(f"rank {rank} ended with status {status}.")
+
+
+@contextlib.contextmanager
+def _holding_ctrl_c() -> Iterator[None]:
+    """New processes inherit the block, so that Ctrl-C prints no traceback while they import."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    resource_tracker.ensure_running()  # starting it later would lift the block
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 
 def _run_rank(env: dict, threads: int, sender: Connection, function: Callable, *args: Any) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     os.environ.update({name: str(value) for name, value in env.items()})
     torch.set_num_threads(max(threads, 1))
+    keep_freed_memory()
     multiprocessing.set_start_method(None, force=True)  # data workers start as they do elsewhere
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    try:
-        result = function(*args)
-    except Failure as error:
-        result = error
-    sys.stdout.flush()
+    with forgiving_output():
+        try:
+            result = function(*args)
+        except Failure as error:
+            result = error
     with contextlib.suppress(BrokenPipeError):  # the launcher was killed
         sender.send(result)

@@ -10,7 +10,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from .atomic import replacing
+from .atomic import replacing, unused_name
+from .console import warn
 
 
 class MetricsFile:
@@ -19,18 +20,29 @@ class MetricsFile:
     def __init__(self, path: Path, start: int) -> None:
         self.path = path
         self.columns = ["step"]
-        self._rewrite([row for row in self._read() if int(row["step"]) <= start])
+        try:
+            kept = [row for row in self._read() if float(row["step"]) <= start]
+        except (ValueError, KeyError, csv.Error):
+            kept, aside = [], path.rename(unused_name(path))
+            warn(f"another program has changed the format of {path}. It is now {aside}.")
+        self._rewrite(kept)
 
     def append(self, row: dict[str, Any]) -> None:
-        if row.keys() - self.columns:
+        if row.keys() - self.columns:  # the header grows
             self._rewrite([*self._read(), row])
         else:
             with self.path.open("a", newline="", encoding="utf-8") as file:
                 csv.DictWriter(file, self.columns).writerow(row)
 
     def _read(self) -> list[dict[str, Any]]:
-        text = self.path.read_text("utf-8-sig") if self.path.exists() else ""
-        return list(csv.DictReader(text.split("\n")[:-1]))  # a kill may have cut the last line
+        text = self.path.read_bytes().decode("utf-8-sig") if self.path.exists() else ""
+        reader = csv.DictReader(io.StringIO(text, newline=""), strict=True)
+        rows: list[dict[Any, Any]] = [row for row in reader if any(row.values())]
+        if text and ("step" not in (reader.fieldnames or ()) or any(None in row for row in rows)):
+            raise ValueError("the rows do not fit the header")
+        if rows and not text.endswith("\n") and None in rows[-1].values():
+            rows.pop()  # a kill has cut the last line
+        return rows
 
     def _rewrite(self, rows: list[dict[str, Any]]) -> None:
         self.columns = list(dict.fromkeys([*self.columns, *(key for row in rows for key in row)]))

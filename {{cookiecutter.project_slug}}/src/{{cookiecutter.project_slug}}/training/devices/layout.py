@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from ..config.schema import Config, TrainerConfig
-from ..errors import InputError
+from ...config.schema import Config, TrainerConfig
+from ...errors import InputError
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,12 @@ class Layout:
         return self.strategy not in ("single", "dp")
 
     @property
+    def total_devices(self) -> int:
+        return self.devices * self.nodes
+
+    @property
     def processes(self) -> int:
-        return self.devices * self.nodes if self.distributed else 1
+        return self.total_devices if self.distributed else 1
 
     @property
     def rank(self) -> int:
@@ -71,13 +75,30 @@ def plan(settings: TrainerConfig) -> Layout:
 
 
 def check_batch_size(config: Config, layout: Layout) -> None:
-    devices, accumulate = layout.devices * layout.nodes, config.trainer.accumulate_grad_batches
-    if extra := config.batch_size % (devices * accumulate):
-        below = config.batch_size - extra
-        nearest = " or ".join(str(size) for size in (below, below + devices * accumulate) if size)
+    devices, accumulate = layout.total_devices, config.trainer.accumulate_grad_batches
+    size, micro = config.batch_size, config.micro_batch_size
+    if micro is None:
+        if extra := size % (devices * accumulate):
+            below = size - extra
+            nearest = " or ".join(str(n) for n in (below, below + devices * accumulate) if n)
+            raise InputError(
+                f"batch_size={size} cannot be split over {devices} device(s) and "
+                f"{accumulate} accumulation step(s). Use {nearest}."
+            )
+    elif size % (micro * devices):
         raise InputError(
-            f"batch_size={config.batch_size} cannot be split over {devices} device(s) and "
-            f"{accumulate} accumulation step(s). Use {nearest}."
+            f"batch_size={size} must be a multiple of micro_batch_size={micro} times "
+            f"{devices} device(s), so that every device has whole micro-batches."
+        )
+    elif accumulate not in (1, size // (micro * devices)):
+        raise InputError(
+            f"trainer.accumulate_grad_batches={accumulate} contradicts micro_batch_size={micro}, "
+            f"from which {size // (micro * devices)} accumulation step(s) follow. Set it to 1."
+        )
+    elif config.trainer.sync_batchnorm:
+        raise InputError(
+            "micro_batch_size gives BatchNorm one micro-batch, and trainer.sync_batchnorm those of "
+            "all devices. Set only one of them."
         )
 
 
@@ -102,7 +123,7 @@ def _launcher_shape(settings: TrainerConfig, strategy: str) -> tuple[int, int]:
 
 
 def _adopt_srun() -> None:
-    """Restates srun's variables as torchrun's. A lone task or a shell is no rank."""
+    """Restates srun's variables as torchrun's. Ignores single-task and interactive steps."""
     env = os.environ
     tasks = int(env.get("SLURM_STEP_NUM_TASKS", 1))
     if launched() or tasks == 1 or "SLURM_PTY_PORT" in env:

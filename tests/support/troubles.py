@@ -1,0 +1,171 @@
+"""A user's parts that are unusual, or wrong in a way that the engine must notice."""
+
+import atexit
+import os
+import time
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from lightning.pytorch import Callback
+from torch import nn
+from torchmetrics.classification import BinaryAUROC
+
+import mine
+from demo.objective import Objective
+
+
+class AsksForItsDevice(mine.Net):
+    def forward(self, x):
+        return super().forward(x.to(next(self.parameters()).device))
+
+
+class Exhausted(mine.Points):
+    def __getitem__(self, index):
+        return next(iter([]))
+
+
+class ExhaustedCallback(Callback):
+    def __init__(self, hook):
+        setattr(self, hook, lambda *_: next(iter([])))
+
+
+class Words(mine.Points):
+    def __getitem__(self, index):
+        return "x" * (index % 5), super().__getitem__(index)[1]
+
+
+class CountsLetters(nn.Linear):
+    def forward(self, words):
+        lengths = torch.tensor([[len(word)] for word in words], device=self.weight.device)
+        return super().forward(lengths.float())
+
+
+class OddTerms(nn.Module):
+    """Terms that are floats, that only some batches have, and whose names are awkward."""
+
+    def forward(self, prediction, target):
+        terms = {"positive": target[target > 0].mean()} if (target > 0).any() else {}
+        terms |= {"samples": 2.0, "mae": 3.0, "two\nlines": 4.0}
+        return terms | {"loss": F.mse_loss(prediction, target)}
+
+
+def float_metric():
+    return lambda prediction, target: (prediction - target).abs().mean().item()
+
+
+class GradientPenalty(Objective):
+    def forward(self, input, target, phase="main"):
+        with torch.enable_grad():
+            prediction = self.model(input.requires_grad_())
+            (slope,) = torch.autograd.grad(prediction.sum(), input, create_graph=True)
+        return self.loss(prediction, target) + slope.square().mean(), prediction
+
+
+class Overflowing(mine.Net):
+    """Its loss stays finite while a running statistic overflows. Its mask is infinite by design."""
+
+    def __init__(self, factor):
+        super().__init__()
+        self.factor = factor
+        self.register_buffer("mask", torch.tensor([-torch.inf]))
+        self.register_buffer("variance", torch.ones(1))
+
+    def forward(self, x):
+        if self.training:
+            self.variance.mul_(self.factor)
+        return super().forward(x)
+
+
+class Logs(Callback):
+    def on_train_batch_end(self, trainer, *_):
+        self.log("twice", 2.0 * trainer.global_step)
+
+    def on_validation_epoch_end(self, trainer, module):
+        self.log("distance", abs(trainer.global_step - 12.0))
+
+
+class FinishesOnOneRank(Callback):
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step == 7 and trainer.global_rank == trainer.world_size - 1:
+            trainer.should_stop = True
+
+
+class Chatters(Callback):
+    def on_train_batch_start(self, *_):
+        print("é → " * 500, flush=True)
+
+
+class UploadsAtExit(Callback):
+    def on_train_end(self, trainer, module):
+        if trainer.is_global_zero:
+            atexit.register(lambda: (time.sleep(12), Path("uploaded").touch()))
+
+
+class FillsTheDisk(Callback):
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step == 6:
+            os.system(f"cat /dev/zero > {trainer.default_root_dir}/../filler 2>/dev/null")
+
+
+class FunctionalDropout(mine.Net):
+    def forward(self, x):
+        return super().forward(F.dropout(x, 0.5, self.training))
+
+
+class CentresTheBatch(mine.Net):
+    def forward(self, x):
+        return super().forward(x - x.mean(0))
+
+
+class OwnGenerator(mine.Points):
+    def __init__(self, count):
+        super().__init__(count)
+        self.generator = torch.Generator()
+
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + torch.randn(4, generator=self.generator), y
+
+
+def pretrained():
+    return mine.Net().eval()
+
+
+class ForgottenHead(Objective):
+    def __init__(self, model, loss):
+        super().__init__(model, loss)
+        self.head = nn.Linear(1, 1)
+
+
+class FrozenTeacher(Objective):
+    def __init__(self, model, loss):
+        super().__init__(model, loss)
+        self.teacher = mine.Net(dropout=0.5).eval().requires_grad_(False)
+
+
+class StrayInTheCritic(nn.Linear):
+    def forward(self, y):
+        return super().forward(y) + torch.ones(1)
+
+
+class FailsUnderAutocast(mine.Net):
+    def forward(self, x):
+        y = super().forward(x)
+        return torch.zeros_like(x[:, :1]).index_add(0, torch.arange(len(x), device=x.device), y)
+
+
+class Hangs(mine.Net):
+    def forward(self, x):
+        time.sleep(600)
+
+
+class Root(nn.MSELoss):
+    def __init__(self, root=True):
+        super().__init__()
+        self.root = root
+
+
+class AUROCOfTheSign(BinaryAUROC):
+    def update(self, prediction, target):
+        super().update(prediction.sigmoid(), (target > 0).long())

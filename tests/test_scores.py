@@ -1,0 +1,94 @@
+"""Loss terms and metrics give the right numbers, however they are named and split."""
+
+import json
+
+import pytest
+import torch
+from torchmetrics.functional import auroc, pearson_corrcoef, spearman_corrcoef
+
+import mine
+from recipes import NET
+from running import ON_CPU, checkpoint, fault, logged, summary
+
+LAST = "run/checkpoints/last.ckpt"
+ODD = ["loss={_target_: troubles.OddTerms}", "metrics.mae={_target_: troubles.float_metric}"]
+
+
+def predictions(count):
+    weight, bias = checkpoint()["state_dict"].values()
+    x, y = torch.utils.data.default_collate(list(mine.Points(count)))
+    return x @ weight.T + bias, y
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_terms_are_summed_by_name(cli, devices):
+    way = [ON_CPU, f"trainer.devices={devices}", "val_batch_size=1", "trainer.timeout=30"]
+    cli("train", *ODD, *way)
+    prediction, target = predictions(7)
+    expected = {
+        "samples": 7,
+        "loss": (prediction - target).square().mean().item(),
+        "positive": target[target > 0].mean().item(),
+        "loss_samples": 2,
+        "loss_mae": 3,
+        "two\nlines": 4,
+        "mae": (prediction - target).abs().mean().item(),
+    }
+    assert summary()["val"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_newline_in_a_terms_name_survives_a_resume(cli):
+    cli("train", *ODD, fault("SIGTERM", 12), status=143)
+    cli("train", *ODD)
+    assert [row["train/two\nlines"] for row in logged()] == ["4.0"] * 3
+
+
+@pytest.mark.parametrize("count", [2, pytest.param(10, marks=pytest.mark.exhaustive)])
+def test_metrics_that_keep_lists_when_ranks_have_unequal_samples_or_none(cli, count):
+    cli("train", "trainer.max_steps=3")
+    metrics = [
+        "metrics.auroc={_target_: troubles.AUROCOfTheSign}",
+        "metrics.spearman={_target_: torchmetrics.SpearmanCorrCoef}",
+        "metrics.all={_target_: torchmetrics.MetricCollection}",
+        "metrics.all.metrics.pearson={_target_: torchmetrics.PearsonCorrCoef}",
+        "metrics.all.metrics.mse={_target_: torchmetrics.MeanSquaredError}",
+        "metrics.all.metrics.rmse={_target_: torchmetrics.MeanSquaredError, squared: false}",
+    ]
+    three = [ON_CPU, "trainer.devices=3", f"data.val.count={count}", "trainer.timeout=30"]
+    scores = json.loads(cli("evaluate", LAST, "--json", *metrics, *three).out)
+    prediction, target = (part[:, 0] for part in predictions(count))
+    expected = {
+        "auroc": auroc(prediction.sigmoid(), target > 0, "binary"),
+        "spearman": spearman_corrcoef(prediction, target),
+        "all_rmse": (prediction - target).square().mean().sqrt(),
+    }
+    if count > 2:  # torchmetrics gives NaN for batches of one sample
+        expected["all_pearson"] = pearson_corrcoef(prediction, target)
+    for name, value in expected.items():
+        assert scores[name] == pytest.approx(value.item(), rel=1e-5), name
+
+
+def test_best_follows_the_direction_of_a_collections_member(cli):
+    members = (
+        "{r2: {_target_: torchmetrics.R2Score}, mse: {_target_: torchmetrics.MeanSquaredError}}"
+    )
+    collection = f"metrics.all={{_target_: torchmetrics.MetricCollection, metrics: {members}}}"
+    short = ["trainer.max_steps=4", "trainer.val_check_interval=1"]
+    for name in ("all_r2", "all_mse"):
+        cli("train", collection, f"checkpoint.monitor={name}", *short, f"run_dir={name}")
+        assert checkpoint(name, "best")["global_step"] == 4
+
+
+def test_a_gradient_penalty_scores_the_same_in_evaluate(cli):
+    cli("train", NET, "objective={_target_: troubles.GradientPenalty}")
+    assert json.loads(cli("evaluate", LAST, "--json").out) == summary()["val"]
+
+
+def test_the_test_split(cli):
+    cli("train", "trainer.max_steps=5")
+    assert "no data.test" in cli("evaluate", LAST, "--split=test", status=2).err
+    assert "Continuing" in cli("train", "data.test={_target_: mine.Points, count: 13}").out
+    prediction, target = predictions(13)
+    expected = {"samples": 13, "loss": (prediction - target).square().mean().item()}
+    scores = json.loads(cli("evaluate", LAST, "--split=test", "--json").out)
+    assert scores == pytest.approx(expected)

@@ -1,0 +1,120 @@
+"""Warns, before training, of what would make the result differ silently.
+
+It works on an objective of its own, so nothing that it runs can change the run.
+"""
+
+import contextlib
+import io
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
+
+from ..config import Config
+from ..objective import Objective
+from ..training.optimizers import parameters_by_phase
+from ..training.samples import Samples
+from .parts import build_objective
+from .split_probe import SplitProbe
+
+FIX_THE_SPLIT = "Set micro_batch_size, which fixes the split"
+
+
+class Caution(NamedTuple):
+    culprit: object
+    message: str
+    fix: str
+
+
+def preflight(config: Config, samples: Samples, device: torch.device) -> list[Caution]:
+    # The run builds and calls the objective again, so what it prints here would come twice.
+    with contextlib.redirect_stdout(io.StringIO()):
+        objective = build_objective(config)
+        cautions = [*_left_in_eval_mode(objective), *_in_no_phase(objective)]
+        if "split" in config.check.skip:
+            return cautions
+        probe = SplitProbe(config, objective, samples, device)
+        cautions += _own_generator(probe)
+        if config.batch_size > 1 and config.micro_batch_size is None:
+            cautions += _layers_that_see_the_split(config, objective, probe)
+        if config.batch_size > 1:
+            cautions += _no_mean(config, objective, probe)
+    return cautions
+
+
+def _left_in_eval_mode(objective: Objective) -> list[Caution]:
+    """A frozen network and a single BatchNorm layer are in eval mode on purpose."""
+    trained = {weight for weights in parameters_by_phase(objective).values() for weight in weights}
+    for name, module in objective.named_modules():
+        trains = any(weight.requires_grad and weight in trained for weight in module.parameters())
+        on_purpose = isinstance(module, _BatchNorm) and module is not objective.model
+        if trains and not module.training and not on_purpose:
+            message = (
+                f"`{name or 'objective'}` trains in eval mode, so its dropout is off and its "
+                "BatchNorm is frozen. from_pretrained leaves a model like that."
+            )
+            return [Caution(module, message, "Call .train() on it where you build it.")]
+    return []
+
+
+def _in_no_phase(objective: Objective) -> list[Caution]:
+    trained = {weight for weights in parameters_by_phase(objective).values() for weight in weights}
+    for name, weight in objective.named_parameters():
+        if weight.requires_grad and weight not in trained:
+            fix = "List its module in phases(), or freeze it with requires_grad_(False)."
+            return [Caution(objective, f"No phase trains `{name}`.", fix)]
+    return []
+
+
+def _own_generator(probe: SplitProbe) -> list[Caution]:
+    if not probe.finds_unseeded_samples():
+        return []
+    message = (
+        "data.train gives different samples under one seed, so the result depends on the devices, "
+        "the workers and any interruption."
+    )
+    fix = "Draw from torch's, numpy's or Python's global generator, which each sample reseeds."
+    return [Caution(probe.samples.dataset, message, fix)]
+
+
+def _layers_that_see_the_split(
+    config: Config, objective: Objective, probe: SplitProbe
+) -> list[Caution]:
+    causes: dict[str, str] = {}
+    for name, layer in objective.named_modules():
+        if isinstance(layer, _DropoutNd) and layer.training and layer.p > 0:
+            causes.setdefault("dropout", f"dropout (`{name}`)")
+        elif isinstance(layer, _BatchNorm) and (layer.training or layer.running_mean is None):
+            synchronised = config.trainer.sync_batchnorm or isinstance(layer, nn.SyncBatchNorm)
+            if not synchronised:
+                causes.setdefault("BatchNorm", f"BatchNorm (`{name}`)")
+    if "dropout" not in causes and probe.finds_noise():
+        causes["noise"] = "random numbers, such as dropout's, in the objective or in data.collate"
+    if name := probe.find_updated_buffer():
+        causes["buffer"] = f"a buffer that each forward pass updates (`{name}`)"
+    if not causes:
+        return []
+    message = (
+        "The result depends on the device count and on accumulation, because of "
+        f"{' and '.join(causes.values())}."
+    )
+    alternative = ", or trainer.sync_batchnorm=true" if list(causes) == ["BatchNorm"] else ""
+    return [Caution(objective.model, message, f"{FIX_THE_SPLIT}{alternative}.")]
+
+
+def _no_mean(config: Config, objective: Objective, probe: SplitProbe) -> list[Caution]:
+    if (losses := probe.find_loss_that_depends_on_the_split()) is None:
+        return []
+    depends_on = "micro_batch_size" if config.micro_batch_size else "the device count"
+    message = (
+        f"The result depends on {depends_on}, because the loss of a batch ({losses[0]:.6g}) is not "
+        f"the mean of its parts' losses ({losses[1]:.6g})."
+    )
+    fix = (
+        "If it is a mean over tokens or weights, give it a count(). If it compares samples, or "
+        "adds up means over different things, set whole_batch = True on it. If it is a sum, take "
+        "the mean. To accept this, set micro_batch_size and check.skip=[split]."
+    )
+    return [Caution(objective.loss or objective, message, fix)]

@@ -1,0 +1,63 @@
+"""Configs as a run stores them: how they are written, and whether two are one experiment."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import asdict, fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from .schema import Config
+
+HEADER = b"# The resolved config of this run.\n"
+
+
+def to_yaml(config: Config) -> bytes:
+    return HEADER + yaml.safe_dump(escape(asdict(config)), encoding="utf-8", sort_keys=False)
+
+
+def escape(value: Any) -> Any:
+    """Escapes each `${` in a resolved config, which would be resolved again when read back."""
+    if isinstance(value, dict):
+        return {name: escape(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [escape(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def changes(saved: dict[str, Any], config: Config) -> list[str]:
+    """Describes each difference that makes `config` another experiment than the saved one."""
+    old, new = _experiment(saved), _experiment(asdict(config))
+    return [
+        f"{key} ({old.get(key)} -> {new.get(key)})"
+        for key in old | new
+        if old.get(key) != new.get(key)
+        and not (key.endswith(".root") and Path(str(old.get(key))) == Path(str(new.get(key))))
+    ]
+
+
+def _experiment(values: dict[str, Any]) -> dict[str, Any]:
+    settings = dict(flatten(_fixed_keys(values, Config)))
+    if patterns := values.get("param_groups"):  # the later pattern wins, so their order matters
+        settings["the order of param_groups"] = [name for name in patterns if patterns[name]]
+    return settings
+
+
+def _fixed_keys(values: dict[str, Any], schema: Any) -> dict[str, Any]:
+    """The keys that cannot change. One that an older release did not have takes its default."""
+    fixed = {}
+    for field in fields(schema):
+        if is_dataclass(field.type):
+            fixed[field.name] = _fixed_keys(values.get(field.name, {}), field.type)
+        elif not field.metadata.get("may_change"):
+            fixed[field.name] = values.get(field.name, field.default)
+    return fixed

@@ -1,0 +1,24 @@
+"""What a loss is a mean over, where that is not the samples."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+
+def count_items(loss: Any, target: Any) -> Tensor | float | None:
+    """The divisor of the loss's mean on this target, or None for a mean over samples.
+
+    A loss of your own can give it with a method `count(target)`.
+    """
+    if getattr(loss, "whole_batch", False):
+        return None  # it sees every sample at once, and does its own dividing
+    if callable(getattr(loss, "count", None)):
+        return loss.count(target)
+    if not isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) or not isinstance(target, Tensor):
+        return None
+    if target.is_floating_point():  # class probabilities, in dimension 1
+        return target.numel() / target.shape[1] if target.dim() > 1 else None
+    counted = target != loss.ignore_index
+    if loss.weight is None:
+        return counted.sum()
+    return (loss.weight[target.long() * counted].double() * counted).sum()

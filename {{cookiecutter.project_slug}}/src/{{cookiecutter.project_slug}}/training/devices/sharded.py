@@ -1,0 +1,80 @@
+"""FSDP2, with the same whole checkpoints as every other strategy."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch.strategies import DDPStrategy
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.utils._pytree import tree_map_only
+
+from ...errors import InputError
+from .usage import ParameterUsage
+
+Slot = tuple[nn.Module, str, Tensor]  # a layer, its name for a parameter, and that one's shard
+
+
+class ShardedStrategy(DDPStrategy):
+    """Gathers the layers whose class is named in `layers` one by one, and the rest at once."""
+
+    def __init__(self, objective: nn.Module, layers: list[str]) -> None:
+        super().__init__()
+        self.objective, self.layers, self.usage = objective, layers, ParameterUsage()
+
+    def configure_ddp(self) -> None:
+        for name, parameter in self.objective.named_parameters():
+            if parameter.dim() == 0:
+                raise InputError(f"fsdp cannot shard the scalar {name}: give it the shape (1,).")
+        world: Any = torch.distributed.group.WORLD  # a new group would forget our timeout
+        mesh = DeviceMesh.from_group(world, self.root_device.type)
+        named = [m for m in self.objective.modules() if type(m).__name__ in self.layers]
+        for unit in dict.fromkeys([*reversed(named), self.objective]):
+            slots = _unsharded_slots(unit)
+            sharded = fully_shard(unit, mesh=mesh)
+            # Ranks that use different parameters must still reduce the same ones.
+            if hasattr(sharded, "set_reduce_scatter_unused_params"):  # torch 2.11 lacks it
+                sharded.set_reduce_scatter_unused_params(True)
+            shards = [(layer, name, getattr(layer, name)) for layer, name in slots]
+            unit.register_forward_pre_hook(torch.compiler.disable(partial(self._watch, shards)))
+
+    def _watch(self, slots: list[Slot], *_: Any) -> None:
+        """Runs after FSDP's own hook, when the layers hold their gathered parameters."""
+        for layer, name, shard in slots:
+            self.usage.watch(shard, getattr(layer, name))
+
+    def reshard(self) -> None:
+        """FSDP keeps the outermost parameters gathered until a backward pass."""
+        if isinstance(self.objective, FSDPModule):
+            self.objective.reshard()
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return _whole(super().lightning_module_state_dict())
+
+    def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+        return _whole(super().optimizer_state(optimizer))
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        super().load_optimizer_state_dict(checkpoint)
+        for optimizer in self.optimizers:
+            for weight, state in optimizer.state.items():
+                for name, value in state.items():
+                    if isinstance(weight, DTensor) and getattr(value, "shape", ()) == weight.shape:
+                        mesh, placements = weight.device_mesh, weight.placements
+                        state[name] = distribute_tensor(value, mesh, placements)
+
+
+def _unsharded_slots(unit: nn.Module) -> list[tuple[nn.Module, str]]:
+    return [
+        (layer, name)
+        for layer in unit.modules()
+        for name, parameter in layer.named_parameters(recurse=False)
+        if not isinstance(parameter, DTensor)
+    ]
+
+
+def _whole(state: Any) -> Any:
+    return tree_map_only(DTensor, lambda shard: shard.full_tensor().cpu(), state)

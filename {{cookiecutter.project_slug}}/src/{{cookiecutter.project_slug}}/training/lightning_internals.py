@@ -1,0 +1,89 @@
+"""Every use of a private part of Lightning. Look here first when a new release breaks a test.
+
+Assigning to a name that Lightning has renamed would pass silently, so each one is checked.
+"""
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import lightning
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from ..errors import Failure
+
+LOOP = "fit_loop.epoch_loop"
+MANUAL_STEPS = f"{LOOP}.manual_optimization.optim_step_progress.total.completed"
+AUTOMATIC_STEPS = f"{LOOP}.automatic_optimization.optim_progress.optimizer.step.total.completed"
+
+
+def take_over(trainer: Trainer, module: LightningModule) -> None:
+    """Turns off what the engine does itself, and for which Lightning has no public switch."""
+    # The ranks are running already.
+    _replace(trainer, "strategy._launcher", None)
+    # stopping.py handles signals. Lightning's handler can hang the ranks, and its poll waits for
+    # the GPU at every step.
+    _replace(trainer, "_signal_connector.register_signal_handlers", lambda: None)
+    _replace(trainer, f"{LOOP}._broadcast_sigterm_tensor", lambda: None)
+    # Lightning would run a whole step inside autocast and inside one forward pass of DDP.
+    # The runner enters both for each micro-batch, as plain PyTorch does.
+    _replace(trainer, "strategy.training_step", module.training_step)
+    _replace(trainer, "strategy.validation_step", module.validation_step)
+
+
+def validate_when(trainer: Trainer, is_due: Callable[[], bool]) -> None:
+    """Replaces Lightning's own schedule of validations."""
+    _replace(trainer, f"{LOOP}._should_check_val_fx", lambda data_fetcher: is_due())
+
+
+def count_step(trainer: Trainer) -> None:
+    """Adds one to `global_step`. Lightning would add one for each optimizer."""
+    _set_global_step(trainer, trainer.global_step + 1)
+
+
+def restart_loop_at(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    """Rebuilds Lightning's progress counters from the checkpoint's `global_step`.
+
+    Its saved counters depend on the hook that saved them, and on the release that wrote them.
+    """
+    del checkpoint["loops"]
+    step = checkpoint["global_step"]
+    _set_global_step(trainer, step)
+    _replace(trainer, f"{LOOP}._batches_that_stepped", step)
+    _get(trainer, f"{LOOP}.batch_progress.increment_by")(step)
+
+
+def run_as_under_automatic_optimization(callback: ModelCheckpoint) -> None:
+    """Under manual optimization, ModelCheckpoint ignores `train_time_interval`, and warns."""
+    original = callback.on_train_batch_end
+
+    def on_train_batch_end(trainer: Trainer, module: LightningModule, *args: Any) -> None:
+        module.automatic_optimization = True
+        try:
+            original(trainer, module, *args)
+        finally:
+            module.automatic_optimization = False
+
+    _replace(callback, "on_train_batch_end", on_train_batch_end)
+
+
+def _set_global_step(trainer: Trainer, step: int) -> None:
+    _replace(trainer, MANUAL_STEPS, step)
+    _replace(trainer, AUTOMATIC_STEPS, step)
+
+
+def _get(root: object, path: str) -> Any:
+    try:
+        return reduce(getattr, path.split("."), root)
+    except AttributeError:
+        raise Failure(
+            f"Lightning {lightning.__version__} has no {path}, which the engine needs. "
+            f"Install lightning 2.6, or update {__file__}."
+        ) from None
+
+
+def _replace(root: object, path: str, value: object) -> None:
+    _get(root, path)
+    owner, _, name = path.rpartition(".")
+    setattr(_get(root, owner) if owner else root, name, value)

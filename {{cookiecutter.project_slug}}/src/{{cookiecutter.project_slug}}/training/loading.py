@@ -1,0 +1,135 @@
+"""Loads the samples that a plan names, and collates each micro-batch."""
+
+import itertools
+import signal
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from torch.utils.data import DataLoader, Dataset
+from torch.utils.data._utils.pin_memory import pin_memory
+
+from ..config import Config
+from .batches import BatchPlan, MicroBatch
+from .devices.layout import Layout
+from .samples import Samples
+from .stopping import STOP_SIGNALS
+
+
+class Batch:
+    """One process's part of a step's batch, as callbacks get it.
+
+    `input`, `target`, `rows` and indexing refer to the first micro-batch.
+    """
+
+    def __init__(self, passes: list[list[MicroBatch]], total: int) -> None:
+        self.passes = passes
+        self.total = total  # the samples of all processes
+        self.micro_batches = [micro_batch for one_pass in passes for micro_batch in one_pass]
+        first = self.micro_batches[0]
+        self.input, self.target, self.rows = first.input, first.target, first.rows
+
+    def __getitem__(self, index: Any) -> Any:
+        return (self.input, self.target, self.rows, self.total)[index]
+
+    def map(self, convert: Callable[[Any], Any]) -> "Batch":
+        """A batch with `convert` applied to each input and target."""
+        passes = [
+            [replace(part, input=convert(part.input), target=convert(part.target)) for part in each]
+            for each in self.passes
+        ]
+        return Batch(passes, self.total)
+
+    def pin_memory(self) -> "Batch":
+        return self.map(pin_memory)
+
+
+@dataclass
+class _Batches(Dataset):
+    samples: Samples
+
+    def __getitem__(self, plan: BatchPlan) -> Batch:
+        def load(micro_batch: MicroBatch) -> MicroBatch:
+            indices = [plan.indices[position] for position in micro_batch.positions]
+            input, target = self.samples.load(indices, plan.sample_seed)
+            return replace(micro_batch, input=input, target=target)
+
+        return Batch([[load(part) for part in each] for each in plan.passes], len(plan.indices))
+
+
+class Loader:
+    """A DataLoader that outlives its workers.
+
+    When a worker fails, this process loads the batch itself. A fault in the dataset then raises
+    here, with its own traceback. Otherwise the worker was to blame, and `on_worker_death` is
+    called, so that the run can finish its step and save.
+    """
+
+    def __init__(
+        self,
+        samples: Samples,
+        plans: Any,
+        config: Config,
+        layout: Layout,
+        on_worker_death: Callable[[], object] = lambda: None,
+    ) -> None:
+        self.batches, self.plans, self.on_worker_death = _Batches(samples), plans, on_worker_death
+        self.iterator: Any = None
+        self.workers_failed = False
+        self.data_loader = DataLoader(
+            self.batches,
+            sampler=plans,
+            batch_size=None,
+            collate_fn=_unchanged,
+            num_workers=config.workers,
+            persistent_workers=config.workers > 0,
+            pin_memory=layout.accelerator == "cuda",
+            worker_init_fn=partial(_outlive_signals, config.trainer.timeout),
+        )
+
+    def __len__(self) -> int:
+        return len(self.plans)
+
+    def __iter__(self) -> Iterator[Batch]:
+        loaded = 0
+        if not self.workers_failed:
+            try:
+                for batch in self._start():
+                    loaded += 1
+                    yield batch
+                return
+            except Exception:
+                if self.data_loader.num_workers == 0:
+                    raise
+            self.workers_failed = True
+            self.close()
+        for plan in itertools.islice(self.plans, loaded, None):
+            batch = self.batches[plan]
+            self.on_worker_death()
+            yield batch
+
+    def close(self) -> None:
+        """Ends the workers now. torch would wait until nothing refers to their iterator."""
+        if self.data_loader.num_workers and self.iterator is not None:
+            self.iterator._shutdown_workers()
+
+    def _start(self) -> Iterator[Batch]:
+        """Starts the workers without torch's SIGCHLD handler, which would raise in mid-step."""
+        number = getattr(signal, "SIGCHLD", None)
+        handler = signal.getsignal(number) if number else None
+        self.iterator = iter(self.data_loader)
+        if number and signal.getsignal(number) is not handler:
+            signal.signal(number, handler)
+        return self.iterator
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _outlive_signals(seconds: int, worker: int) -> None:
+    """Launchers signal workers too, but the rank needs them until it has saved."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda *_: signal.alarm(seconds))

@@ -1,0 +1,126 @@
+"""Rank 0's account of a run: the console, the logs and the summary."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
+from rich import progress
+
+from ..devices.layout import Layout
+from ..validation import Validation
+from .atomic import replacing, reporting_os_errors
+from .console import warn
+from .logs import MetricsFile, describe, strict_json, write_preview
+from .run_folder import RunFolder
+
+
+class Result(NamedTuple):
+    closing_line: str
+    summary: dict[str, Any] | None  # what summary.json holds; None if the run is unfinished
+
+    @classmethod
+    def of_finished_run(cls, folder: RunFolder, step: int) -> "Result":
+        limit = "max_epochs" if folder.config.trainer.max_epochs else "max_steps"
+        return cls(
+            f"The run in {folder.path} has already finished, at step {step}. "
+            f"Raise trainer.{limit} to extend it, or set another run_dir.",
+            folder.read_summary(),
+        )
+
+
+def tensorboard_logger(folder: RunFolder, start: int) -> Logger:
+    """`purge_step` hides what a killed run had logged after its last checkpoint."""
+    return TensorBoardLogger(folder.path, "", "tensorboard", purge_step=start + 1)
+
+
+class Report:
+    """The first of its loggers must be the run's TensorBoard."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        layout: Layout,
+        validation: Validation,
+        loggers: list[Logger],
+        start: int,
+    ) -> None:
+        self.folder, self.layout, self.validation, self.start = folder, layout, validation, start
+        with reporting_os_errors(folder.metrics):
+            self.csv = MetricsFile(folder.metrics, start)
+        self.loggers = loggers
+        self.tensorboard: Any = loggers[0]
+        self.summary: dict[str, Any] = {}
+        self.bar = progress.Progress(
+            progress.MofNCompleteColumn(),
+            progress.BarColumn(),
+            progress.TimeRemainingColumn(),
+            "{task.description}",
+            transient=True,
+        )
+        self.task = self.bar.add_task("", total=folder.schedule.last_step, completed=start)
+
+    @contextlib.contextmanager
+    def opened(self, warning_texts: Sequence[str], show_bar: bool) -> Iterator[None]:
+        print(self._opening_line(), flush=True)
+        for text in warning_texts:
+            warn(text)
+        with self.bar if show_bar and self.bar.console.is_terminal else contextlib.nullcontext():
+            yield
+
+    def write(self, step: int, row: dict[str, float], validated: bool, flush: bool) -> None:
+        """Logs a step, before its checkpoint is saved."""
+        if not (row or flush):
+            return
+        with reporting_os_errors(self.folder.path):
+            if row:
+                self.csv.append({"step": step, **row})
+                for logger in self.loggers:
+                    logger.log_metrics(row, step)
+            if validated and self.validation.preview:
+                picture = self.folder.path / f"pictures/{step:07}.png"
+                sheet = write_preview(self.validation.preview, picture)
+                self.tensorboard.experiment.add_image("val/input_prediction_target", sheet, step)
+            if flush:
+                self.tensorboard.experiment.flush()
+                for logger in self.loggers[1:]:
+                    logger.save()
+
+    def show(self, step: int, row: dict[str, float], validated: bool) -> None:
+        """Shows a step, after its checkpoint is saved: a full pipe would block this."""
+        if self.bar.live.is_started:
+            loss = f"loss {row['train/loss']:.4g}" if row else None
+            self.bar.update(self.task, completed=step, description=loss)
+        if validated:
+            print(f"step {step}: {describe(self.validation.scores)}", flush=True)
+
+    def write_summary(self, step: int, speed: dict[str, float]) -> None:
+        self.summary = {
+            "steps": step,
+            "strategy": self.layout.strategy,
+            "devices": self.layout.total_devices,
+            **speed,
+            "val": strict_json(self.validation.scores),
+        }
+        if self.validation.baseline:
+            self.summary["baseline"] = strict_json(self.validation.baseline)
+        with replacing(self.folder.summary) as file:
+            file.write(json.dumps(self.summary, indent=2).encode() + b"\n")
+
+    def result(self) -> Result:
+        scores = describe(self.validation.scores, self.validation.baseline)
+        steps, path = self.summary["steps"], self.folder.path
+        return Result(f"Finished {steps} steps: {scores}. Results are in {path}", self.summary)
+
+    def _opening_line(self) -> str:
+        config, layout = self.folder.config, self.layout
+        parts = layout.total_devices * config.trainer.accumulate_grad_batches
+        per_device = config.micro_batch_size or config.batch_size // parts
+        opening = f"Continuing from step {self.start}" if self.start else "Training"
+        return (
+            f"{opening}: strategy {layout.strategy}, "
+            f"{layout.nodes} node(s), {layout.devices} {layout.accelerator} device(s) per node, "
+            f"batch {per_device} per device, {config.batch_size} per step, "
+            f"{self.folder.schedule.last_step} steps"
+        )

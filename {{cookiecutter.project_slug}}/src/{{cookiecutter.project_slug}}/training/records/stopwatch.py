@@ -1,0 +1,25 @@
+"""Splits training time into waiting for data and the rest, without validation and saves."""
+
+import time
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self.totals = {"samples": 0.0, "waiting": 0.0, "working": 0.0}
+        self.last_read = dict(self.totals)
+        self.mark = time.perf_counter()
+
+    def lap(self, spent_on: str | None = None, samples: int = 0) -> float:
+        """The seconds since the last lap. They count only if they were spent on something."""
+        before, self.mark = self.mark, time.perf_counter()
+        self.totals["samples"] += samples
+        if spent_on:
+            self.totals[spent_on] += self.mark - before
+        return self.mark - before
+
+    def read(self, whole_run: bool = False) -> dict[str, float]:
+        since = {} if whole_run else self.last_read
+        samples, waiting, working = (v - since.get(k, 0) for k, v in self.totals.items())
+        self.last_read = dict(self.totals)
+        seconds = waiting + working
+        return {"samples_per_second": samples / seconds, "data_wait_share": waiting / seconds}

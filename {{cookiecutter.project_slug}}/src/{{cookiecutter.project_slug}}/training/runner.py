@@ -1,0 +1,119 @@
+"""Runs the objective on the micro-batches of one pass, under the strategy and the precision."""
+
+import contextlib
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from ..objective import Objective
+from .batches import MicroBatch
+from .buffers import broadcast_buffers, scratch_buffers
+from .calling import Output, call_objective
+from .devices.data_parallel import DataParallelStrategy
+from .devices.ddp import GradientSync
+from .devices.group import Group
+from .devices.sharded import ShardedStrategy
+from .devices.sync_batchnorm import ignore_stand_ins
+from .devices.usage import ParameterUsage
+from .graphs import discard_nan_gradients
+from .loading import Batch
+from .seeding import seed_all
+from .whole_batch import WholeBatch, install_hooks, wants_whole_batch
+
+
+class Runner:
+    """Make it once the strategy has wrapped or sharded the objective."""
+
+    def __init__(
+        self, module: LightningModule, objective: Objective, group: Group, fixed_split: bool
+    ) -> None:
+        self.module, self.objective, self.group = module, objective, group
+        self.fixed_split = fixed_split  # whether the config sets micro_batch_size
+        self.strategy = module.trainer.strategy
+        self.precision = module.trainer.precision_plugin
+        self.first_phase = next(iter(objective.phases()))
+        self.needs_whole_batch = wants_whole_batch(objective)
+        install_hooks(objective)
+        self.mark_stand_in = ignore_stand_ins(objective)
+        self.ddp: GradientSync | None = None
+        self.usage: ParameterUsage | None = None
+        if isinstance(self.strategy.model, DistributedDataParallel):
+            self.ddp = GradientSync(self.strategy.model)
+            self.usage = self.ddp.usage
+        elif isinstance(self.strategy, DataParallelStrategy | ShardedStrategy):
+            self.usage = self.strategy.usage
+
+    def gather_whole_batch(self, batch: Batch, phase: str) -> WholeBatch:
+        whole_batch = WholeBatch(batch.total, self.group)
+        if self.needs_whole_batch and len(batch.micro_batches) > 1:
+            with torch.no_grad(), whole_batch.collecting():
+                for micro_batches in batch.passes:
+                    with scratch_buffers(self.objective):
+                        self._call(micro_batches, phase, whole_batch)
+        return whole_batch
+
+    def evaluate(
+        self, micro_batches: list[MicroBatch], phase: str, whole_batch: WholeBatch
+    ) -> list[Output]:
+        outputs: list[Output] = []
+        self._through_wrapper(lambda: outputs.extend(self._call(micro_batches, phase, whole_batch)))
+        return outputs
+
+    def forward_and_backward(
+        self, micro_batches: list[MicroBatch], phase: str, whole_batch: WholeBatch
+    ) -> list[Output]:
+        """Adds the pass's weighted gradients to the parameters."""
+        outputs: list[Output] = []
+
+        def forward() -> Tensor:
+            losses = []
+            for output in self._call(micro_batches, phase, whole_batch):
+                outputs.append(output.without_graph())
+                if not output.micro_batch.weight:
+                    discard_nan_gradients(output.loss)
+                # DDP and FSDP average over the ranks, but the weighted gradients must add up.
+                losses.append(output.loss * (output.micro_batch.weight * self.group.size))
+            return sum(losses[1:], start=losses[0])
+
+        loss = self.precision.pre_backward(self._through_wrapper(forward), self.module)
+        self.precision.backward(loss, self.module, None)
+        self.precision.post_backward(loss, self.module)
+        return outputs
+
+    def gradient_sync(self, last: bool) -> contextlib.AbstractContextManager:
+        """DDP all-reduces once, in the last pass. FSDP reduces in each, which saves memory."""
+        return self.ddp.one_pass(last) if self.ddp else contextlib.nullcontext()
+
+    def finish_gradients(self) -> None:
+        """Leaves the gradients and buffers that one device would have after the last pass."""
+        if self.usage:
+            self.usage.drop_unused_gradients(list(self.objective.parameters()), self.group)
+        if self.group.size > 1 and (self.fixed_split or not self.ddp):
+            broadcast_buffers(self.objective)  # DDP's own broadcast would go to scratch buffers
+
+    def _through_wrapper(self, forward: Any) -> Any:
+        """DDP must see each forward pass, to prepare its all-reduce and to broadcast buffers."""
+        assert self.strategy.model is not None
+        return self.strategy.model(forward)
+
+    def _call(
+        self, micro_batches: list[MicroBatch], phase: str, whole_batch: WholeBatch
+    ) -> list[Output]:
+        seed_suffix = () if phase == self.first_phase else (phase,)
+        cuda = self.strategy.root_device.type == "cuda"
+        seed_all(*micro_batches[0].seed, *seed_suffix, cuda=cuda)
+        self.mark_stand_in(micro_batches[0].stand_in)
+        call = partial(call_objective, phase=phase, whole_batch=whole_batch)
+        with self.precision.forward_context():
+            if isinstance(self.strategy, DataParallelStrategy):
+                seeds = [(*part.seed, *seed_suffix) for part in micro_batches]
+                own_seeds = seeds if self.fixed_split else None
+                return self.strategy.run(self.objective, call, micro_batches, own_seeds)
+            output = call(self.objective, micro_batches[0])
+        if isinstance(self.strategy, ShardedStrategy) and not torch.is_grad_enabled():
+            self.strategy.reshard()
+        return [output]

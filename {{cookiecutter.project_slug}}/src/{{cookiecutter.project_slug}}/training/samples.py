@@ -1,0 +1,56 @@
+"""Reads samples from a dataset, each under its own seed, and collates them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import default_collate
+
+from ..errors import InputError
+from .seeding import SeedKey, seed_all
+
+
+@dataclass
+class Samples:
+    dataset: Any
+    collate_function: Callable[[list[Any]], Any] | None = None  # the config's `data.collate`
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def load(self, indices: Sequence[int], seed: SeedKey) -> tuple[Any, Any]:
+        try:
+            return self.collate(self.read(indices, seed))
+        except StopIteration as error:  # a loop over batches would take it for their end
+            raise RuntimeError("loading a sample raised StopIteration") from error
+
+    def read(self, indices: Sequence[int], seed: SeedKey) -> list[Any]:
+        """A sample's augmentation depends on the seed and its index, and not on its batch."""
+        samples = []
+        for index in indices:
+            seed_all(*seed, index)
+            samples.append(self.dataset[index])
+        return samples
+
+    def collate(self, samples: list[Any]) -> tuple[Any, Any]:
+        if self.collate_function is not None:
+            batch = self.collate_function(samples)
+            if not _is_pair(batch):
+                raise InputError(f"data.collate must give (input, target), not {batch!r:.80}.")
+            return batch[0], batch[1]
+        name = type(self.dataset).__name__
+        if not all(map(_is_pair, samples)):
+            raise InputError(f"{name} must give (input, target) pairs, unless data.collate is set.")
+        inputs, targets = (list(part) for part in zip(*samples, strict=True))
+        try:
+            no_target = all(target is None for target in targets)
+            return default_collate(inputs), None if no_target else default_collate(targets)
+        except (RuntimeError, TypeError) as error:
+            raise InputError(
+                f"samples of {name} cannot share a batch ({error}). Crop them to one size, "
+                "pad them in a data.collate, or validate with val_batch_size=1."
+            ) from None
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, tuple | list) and len(value) == 2

@@ -1,0 +1,70 @@
+"""One optimizer step, from top to bottom."""
+
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+
+from torch import Tensor
+from torch.optim import LBFGS
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from .buffers import scratch_buffers
+from .calling import weigh
+from .loading import Batch
+from .means import Means
+from .optimizers import Phase
+from .runner import Runner
+
+
+def optimizer_step(runner: Runner, phases: list[Phase], batch: Batch) -> dict[str, Means]:
+    """Trains every phase on the batch, and returns this process's loss terms by phase.
+
+    The batch's mean loss is the sum of its micro-batches' means, each weighted by its share of
+    what the loss is a mean over. So their gradients add up to those of the whole batch.
+    """
+    weigh(runner.objective, batch.micro_batches, batch.total, runner.group)
+    losses: dict[str, Means] = {}
+
+    def compute_gradients(phase: Phase) -> Tensor:
+        phase.optimizer.zero_grad()
+        losses[phase.name] = terms = Means()
+        whole_batch = runner.gather_whole_batch(batch, phase.name)
+
+        # With a fixed split, only micro-batch 0 updates the buffers. It runs last, so that every
+        # micro-batch starts from the same ones, as it does when each has a device of its own.
+        passes = batch.passes[::-1] if runner.fixed_split else batch.passes
+        for micro_batches in passes:
+            last = micro_batches is passes[-1]
+            with (
+                runner.gradient_sync(last),
+                scratch_buffers(runner.objective, enabled=runner.fixed_split and not last),
+            ):
+                outputs = runner.forward_and_backward(micro_batches, phase.name, whole_batch)
+            for output in outputs:
+                terms.add(output.terms, output.micro_batch.weight)
+
+        runner.finish_gradients()
+        loss = terms.total("loss")
+        # LBFGS steers by the loss that we return, so every rank must see the whole batch's.
+        return runner.group.sum(loss.cpu()) if isinstance(phase.optimizer, LBFGS) else loss
+
+    for phase in phases:
+        with _frozen(phase.other_parameters):
+            # Calls the function, unscales and clips the gradients, and steps the optimizer.
+            runner.strategy.optimizer_step(phase.optimizer, partial(compute_gradients, phase))
+        if phase.scheduler and not isinstance(phase.scheduler, ReduceLROnPlateau):
+            phase.scheduler.step()
+    return losses
+
+
+@contextlib.contextmanager
+def _frozen(parameters: list[Tensor]) -> Iterator[None]:
+    """Keeps one phase's gradients out of the parameters of the others."""
+    trainable = [parameter for parameter in parameters if parameter.requires_grad]
+    for parameter in trainable:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad_(True)

@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN = $(abspath $(VENV))/bin
 PYTEST = $(BIN)/python -m pytest --numprocesses=2 --dist=worksteal
 
-.PHONY: demo lint test test-all test-torch test-gpu bench
+.PHONY: demo lint test test-all test-recipes test-torch test-gpu bench
 
 demo: $(VENV)/installed
 	test -d build/my_experiment || $(BIN)/cookiecutter . --no-input --output-dir build
@@ -19,8 +19,12 @@ lint: $(VENV)/installed
 test: lint
 	$(PYTEST) -m "not exhaustive"
 
-test-all: lint
-	$(PYTEST)
+test-all: lint test-recipes
+	$(PYTEST) --ignore=tests/test_recipe_pages.py
+
+# The recipes' packages need torchvision, and with it a torch of their own.
+test-recipes: .venv-recipes/installed
+	.venv-recipes/bin/python -m pytest --numprocesses=2 tests/test_recipe_pages.py
 
 # make test-torch TORCH=2.15.0, or TORCH=newest
 test-torch: $(VENV)/installed
@@ -39,4 +43,9 @@ $(VENV)/installed: requirements-dev.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet torch==$(TORCH)
 	$(BIN)/pip install --quiet -r requirements-dev.txt
+	touch $@
+
+.venv-recipes/installed: requirements-dev.txt requirements-recipes.txt
+	test -x .venv-recipes/bin/pip || $(PYTHON) -m venv .venv-recipes
+	.venv-recipes/bin/pip install --quiet -r requirements-recipes.txt
 	touch $@

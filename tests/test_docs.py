@@ -110,6 +110,12 @@ def test_the_classifier_example(tmp_path, monkeypatch):
     run([sys.executable, "-c", loading])
 
 
+def test_the_python_example(workdir, capsys):
+    (example,) = blocks(REPO / "docs/tasks.md", "python")
+    exec(example.replace("my_experiment", "demo"))
+    assert f"0.0001 {summary('runs/0.0001')['val']['loss']}" in capsys.readouterr().out
+
+
 def test_every_key_is_documented(tmp_path):
     page = REPO / "docs/configuration.md"
     rows = re.findall(r"^\| (`.*?) \|", page.read_text(), re.M)
@@ -125,8 +131,9 @@ def test_quoted_lines_are_in_the_source():
 
 
 def test_links_lead_somewhere():
-    for page in [REPO / "README.md", *REPO.glob("docs/*.md")]:
+    for page in [REPO / "README.md", *REPO.glob("docs/**/*.md")]:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
             assert (page.parent / target).exists(), (page, target)
-            heading = f"## {anchor.replace('-', ' ')}\n"
-            assert not anchor or heading in (page.parent / target).read_text().lower(), anchor
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.M)
+                assert anchor in [re.sub(r"\W+", "-", each.lower()) for each in headings]

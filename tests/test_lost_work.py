@@ -43,9 +43,7 @@ CHATTER = "trainer.callbacks.chatter={_target_: troubles.Chatters}"
         ["data.val={_target_: troubles.Exhausted, count: 9}", "workers=1"],
         [EXHAUSTED_IN % "on_train_batch_start"],
         [EXHAUSTED_IN % "on_after_backward"],
-        [
-            "trainer.callbacks={_target_: troubles.ExhaustedCallback, hook: on_validation_batch_start}"
-        ],
+        [EXHAUSTED_IN % "on_validation_batch_start"],
     ],
     ids=["model", "dataset", "worker", "callback", "callback in the step", "in validation"],
 )

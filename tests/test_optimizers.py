@@ -14,7 +14,7 @@ WARMUP = "scheduler={_target_: demo.schedulers.WarmupCosine, warmup_steps: 4}"
 SEQUENTIAL = (
     "scheduler={_target_: torch.optim.lr_scheduler.SequentialLR, milestones: [4], schedulers: ["
     "{_target_: torch.optim.lr_scheduler.LinearLR, start_factor: 0.25, total_iters: 3}, "
-    "{_target_: torch.optim.lr_scheduler.CosineAnnealingLR, T_max: 8}]}"
+    "{_target_: torch.optim.lr_scheduler.CosineAnnealingLR}]}"
 )
 
 
@@ -43,6 +43,16 @@ def test_each_groups_rate_is_logged(cli):
 def test_a_bad_group_is_refused(cli, command, groups, message):
     assert message in cli(command, NET, f"param_groups={groups}", status=2).err
     assert not Path("run").exists()
+
+
+def test_a_scheduler_must_not_drop_the_groups_rates(cli):
+    command = [
+        "train",
+        *settings("groups"),
+        "scheduler._target_=torch.optim.lr_scheduler.OneCycleLR",
+    ]
+    assert "a rate for each of: default, " in cli(*command, "scheduler.max_lr=0.1", status=2).err
+    cli(*command, "scheduler.max_lr=[0.1, 0.2, 0.01, 0.01]")
 
 
 def test_reordered_groups_are_another_experiment(cli):

@@ -99,7 +99,7 @@ def test_sync_batchnorm_equals_one_device(cli):
     model = "model={_target_: recipes.NormalisedNet, dropout: 0}"
     command = ["train", *recipes.COMMON, model, ACCUMULATE, "trainer.sync_batchnorm=true"]
     cli(*command, ON_CPU, "run_dir=one")
-    assert "warning" not in cli(*command, "--virtual-gpus=2").err
+    assert "without accumulation" in cli(*command, "--virtual-gpus=2").err
     assert_same_weights("run", "one", within=1e-5)
 
 
@@ -165,6 +165,27 @@ def test_float16_with_a_gradient_scaler(cli, name):
     assert summary()["val"]["loss"] == pytest.approx(train_plainly(name)[1], rel=0.2)
 
 
+def test_unusual_parts_agree_on_one_rank_and_two(cli):
+    cases = {
+        "sparse": ["model={_target_: troubles.SparseTable}"],
+        "constant": ["loss={_target_: troubles.ConstantWithoutPositives}", ACCUMULATE],
+        "cache": ["model={_target_: troubles.GrowingCache}", "micro_batch_size=2", FSDP],
+        "noisy": ["optimizer={_target_: troubles.NoisySGD, lr: 0.05}", "micro_batch_size=2"],
+    }
+    train_many(2, [[*case, f"run_dir={name}"] for name, case in cases.items()])
+    for name, case in cases.items():
+        cli("train", *case, ON_CPU, "trainer.strategy=single", f"run_dir=one/{name}")
+        assert_same_weights(name, f"one/{name}", within=1e-5)
+
+
+def test_a_modules_own_train_method_is_called_after_validation(cli):
+    command = ["train", "model={_target_: troubles.MergesInEval}"]
+    cli(*command, "run_dir=unvalidated")
+    cli(*command, "trainer.val_check_interval=4", fault("SIGTERM", 8), status=143)
+    cli(*command, "trainer.val_check_interval=4")
+    assert_same_weights("run", "unvalidated", within=1e-5)
+
+
 def test_the_options_of_a_ddp_block(workdir):
     ways = {
         "unused": [DDP_BLOCK, "trainer.strategy.gradient_as_bucket_view=true", ACCUMULATE],
@@ -199,6 +220,11 @@ def test_a_model_that_returns_its_own_loss_needs_none_in_the_config(cli):
         ([FSDP, ON_CPU, recipes.EMA], "EMAWeightAveraging cannot work"),
         (["objective={_target_: torch.nn.Sequential}"], "subclass of demo.objective.Objective"),
         (["optimizers.mian={_target_: torch.optim.SGD}"], "Did you mean main?"),
+        (["objective={_target_: troubles.WithoutPhase}"], "must take (input, target, phase"),
+        (
+            [*PLAIN["contrastive"][1:], "objective={_target_: troubles.WithPrototypes}"],
+            "Keep other tensors, such as prototypes, in the loss module",
+        ),
         (["data.collate={_target_: mine.Points, count: 1}"], "must build a callable"),
         ([*PLAIN["gan"], *STATIC_GRAPH], "static_graph does not work with several phases"),
     ],

@@ -25,6 +25,7 @@ def target(key, name, arguments=""):
 CASES = {
     "dropout": ([target("model", "mine.Net", "dropout: 0.1")], "dropout (`model.2`)", MICRO),
     "functional dropout": ([target("model", "troubles.FunctionalDropout")], "random", MICRO),
+    "hidden by zeros": ([target("model", "troubles.NoiseBeforeZeros")], "random", MICRO),
     "BatchNorm": ([target("model", "recipes.NormalisedNet")], "BatchNorm (`model.2`)", MICRO),
     "buffer": ([target("model", "recipes.SpectralNet")], "`model.0.weight_u`", MICRO),
     "tokens": (
@@ -63,11 +64,25 @@ def test_train_warns_once_and_the_remedy_works(cli, settings, named, remedy):
         (target("model", "troubles.CentresTheBatch"), "not the mean of its parts"),
         (target("objective", "troubles.ForgottenHead"), "No phase trains `head.weight`"),
         (target("data.train", "troubles.OwnGenerator", "count: 9"), "global generator"),
+        (target("model", "troubles.Anneals"), "changes `model.passes` with each pass"),
+        (target("model", "troubles.OwnNoise"), "changes a generator"),
+        (target("model", "troubles.ClipsItsWeights"), "forward pass changes `model.0.weight`"),
+        (target("metrics.rms", "troubles.root_mean_square"), "metric rms is no mean"),
     ],
 )
-def test_other_warnings(cli, setting, named):
-    (warning,) = warnings_in(cli("train", setting, *SHORT).err)
+def test_what_a_fixed_split_does_not_mend(cli, setting, named):
+    (warning,) = warnings_in(cli("train", setting, MICRO, *SHORT).err)
     assert named in warning
+
+
+def test_one_sample_is_no_whole_batch(cli):
+    assert "gets one sample" in cli("train", *PLAIN["contrastive"], "val_batch_size=1", *SHORT).err
+
+
+def test_the_probe_leaves_a_shared_module_alone(cli):
+    cli("train", target("model", "troubles.cached_net"), *SHORT)
+    cli("train", target("model", "mine.Net"), *SHORT, "check.skip=[split]", "run_dir=unprobed")
+    assert_same_weights("run", "unprobed")
 
 
 def test_a_frozen_teacher_gets_no_warning(cli):

@@ -1,7 +1,9 @@
 """A user's parts that are unusual, or wrong in a way that the engine must notice."""
 
 import atexit
+import functools
 import os
+import random
 import time
 from pathlib import Path
 
@@ -169,3 +171,106 @@ class Root(nn.MSELoss):
 class AUROCOfTheSign(BinaryAUROC):
     def update(self, prediction, target):
         super().update(prediction.sigmoid(), (target > 0).long())
+
+
+class NoiseBeforeZeros(FunctionalDropout):
+    def __init__(self):
+        super().__init__()
+        nn.init.zeros_(self[3].weight)
+
+
+class Anneals(mine.Net):
+    passes = 0
+
+    def forward(self, x):
+        self.passes += 1
+        return super().forward(x) * (1 + 1e-9 * self.passes)
+
+
+class OwnNoise(mine.Net):
+    def __init__(self):
+        super().__init__()
+        self.generator = random.Random(0)
+
+    def forward(self, x):
+        return super().forward(x + self.generator.random())
+
+
+class ClipsItsWeights(mine.Net):
+    def forward(self, x):
+        self[0].weight.data.clamp_(-0.1, 0.1)
+        return super().forward(x)
+
+
+def root_mean_square():
+    return lambda prediction, target: F.mse_loss(prediction, target).sqrt()
+
+
+@functools.cache
+def cached_net():
+    return mine.Net()
+
+
+class MergesInEval(nn.Linear):
+    """As LoRA does, it adds an adapter to its weight for evaluation, and takes it out again."""
+
+    def __init__(self):
+        super().__init__(4, 1)
+        self.adapter, self.merged = nn.Parameter(torch.zeros(1, 4)), False
+
+    def train(self, mode=True):
+        if self.merged == mode:
+            self.weight.data += -self.adapter.data if mode else self.adapter.data
+            self.merged = not mode
+        return super().train(mode)
+
+    def forward(self, x):
+        return super().forward(x) + (0 if self.merged else x @ self.adapter.T)
+
+
+class SparseTable(nn.Embedding):
+    def __init__(self):
+        super().__init__(2, 1, sparse=True)
+
+    def forward(self, x):
+        return super().forward((x[:, 0] > 0).long())
+
+
+class ConstantWithoutPositives(nn.Module):
+    def forward(self, prediction, target):
+        if not self.count(target):
+            return prediction.new_zeros(())
+        return (prediction - target)[target > 0].square().mean()
+
+    def count(self, target):
+        return (target > 0).sum()
+
+
+class GrowingCache(mine.Net):
+    def __init__(self):
+        super().__init__()
+        self.length = 0
+        self.register_buffer("cache", torch.zeros(0), persistent=False)
+        self.register_buffer("expanded", torch.ones(1).expand(4))
+
+    def forward(self, x):
+        if self.length < 4:
+            self.length, self.cache = 4, torch.ones(4, device=x.device)
+        return super().forward(x * self.cache * self.expanded)
+
+
+class NoisySGD(torch.optim.SGD):
+    def step(self, closure):
+        super().step(closure)
+        for weight in self.param_groups[0]["params"]:
+            weight.data += 0.01 * torch.randn_like(weight)
+
+
+class WithPrototypes(Objective):
+    def forward(self, input, target, phase="main"):
+        return self.loss(self.model(input), self.model.weight.T), None
+
+
+class WithoutPhase(Objective):
+    def forward(self, input, target):
+        return super().forward(input, target)

@@ -1,5 +1,6 @@
 """Builds what a config names. Each part is seeded, so every rank builds the same one."""
 
+import inspect
 from typing import Any
 
 from torch import nn
@@ -52,6 +53,11 @@ def build_objective(config: Config) -> Objective:
     objective = build(config.objective, "objective", model, loss)
     if not isinstance(objective, Objective):
         raise InputError(f"objective must be a subclass of {Objective.__module__}.Objective.")
+    try:
+        inspect.signature(objective.forward).bind("input", "target", "phase")
+    except TypeError:
+        name = type(objective).__name__
+        raise InputError(f'{name}.forward must take (input, target, phase="main").') from None
     return objective
 
 

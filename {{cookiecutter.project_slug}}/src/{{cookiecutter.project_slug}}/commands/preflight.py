@@ -4,6 +4,7 @@ It works on an objective of its own, so nothing that it runs can change the run.
 """
 
 import contextlib
+import copy
 import io
 from typing import NamedTuple
 
@@ -16,7 +17,8 @@ from ..config import Config
 from ..objective import Objective
 from ..training.optimizers import parameters_by_phase
 from ..training.samples import Samples
-from .parts import build_objective
+from ..training.whole_batch import wants_whole_batch
+from .parts import build_metrics, build_objective
 from .split_probe import SplitProbe
 
 FIX_THE_SPLIT = "Set micro_batch_size, which fixes the split"
@@ -33,14 +35,22 @@ def preflight(config: Config, samples: Samples, device: torch.device) -> list[Ca
     with contextlib.redirect_stdout(io.StringIO()):
         objective = build_objective(config)
         cautions = [*_left_in_eval_mode(objective), *_in_no_phase(objective)]
+        cautions += _validates_one_sample_as_the_whole_batch(config, objective)
         if "split" in config.check.skip:
             return cautions
+        with contextlib.suppress(Exception):  # some modules, such as weight_norm's, refuse
+            objective = copy.deepcopy(objective)  # a cached factory shares its module with the run
         probe = SplitProbe(config, objective, samples, device)
         cautions += _own_generator(probe)
+        if state := _unsaved_state(objective, probe):
+            return cautions + state  # it would upset the other tests
         if config.batch_size > 1 and config.micro_batch_size is None:
             cautions += _layers_that_see_the_split(config, objective, probe)
         if config.batch_size > 1:
-            cautions += _no_mean(config, objective, probe)
+            cautions += _no_mean(config, objective, probe) or _metric_is_no_mean(config, probe)
+    if probe.ran_out_of_memory:
+        message = "There was too little memory to test whether the result depends on the split."
+        cautions += [Caution(objective, message, "Run `check`, or set check.skip=[split].")]
     return cautions
 
 
@@ -68,6 +78,39 @@ def _in_no_phase(objective: Objective) -> list[Caution]:
     return []
 
 
+def _validates_one_sample_as_the_whole_batch(config: Config, objective: Objective) -> list[Caution]:
+    if config.val_batch_size != 1 or not wants_whole_batch(objective):
+        return []
+    message = "In validation the whole_batch loss gets one sample, and none to compare it with."
+    return [Caution(objective, message, "Set val_batch_size=null, or a larger one.")]
+
+
+def _unsaved_state(objective: Objective, probe: SplitProbe) -> list[Caution]:
+    if name := probe.find_changed_parameter():
+        message = f"The forward pass changes `{name}`, so the result depends on the device count."
+        fix = "Change parameters once in each step, in a callback's on_train_batch_end."
+        return [Caution(objective.model, message, fix)]
+    if state := probe.find_unsaved_state():
+        message = (
+            f"The objective or data.collate changes {state} with each pass, and no checkpoint "
+            "holds it. So the result depends on the device count and on any interruption."
+        )
+        fix = (
+            "Draw from the global generators. Count steps in a persistent buffer, and set "
+            "micro_batch_size."
+        )
+        return [Caution(objective.model, message, fix)]
+    return []
+
+
+def _metric_is_no_mean(config: Config, probe: SplitProbe) -> list[Caution]:
+    metrics = build_metrics(config)
+    if (name := probe.find_metric_that_depends_on_the_split(metrics)) is None:
+        return []
+    message = f"The metric {name} is no mean over samples, so it depends on the device count."
+    return [Caution(metrics[name], message, "Make it a torchmetrics Metric.")]
+
+
 def _own_generator(probe: SplitProbe) -> list[Caution]:
     if not probe.finds_unseeded_samples():
         return []
@@ -88,7 +131,7 @@ def _layers_that_see_the_split(
             causes.setdefault("dropout", f"dropout (`{name}`)")
         elif isinstance(layer, _BatchNorm) and (layer.training or layer.running_mean is None):
             synchronised = config.trainer.sync_batchnorm or isinstance(layer, nn.SyncBatchNorm)
-            if not synchronised:
+            if not synchronised or config.trainer.accumulate_grad_batches > 1:
                 causes.setdefault("BatchNorm", f"BatchNorm (`{name}`)")
     if "dropout" not in causes and probe.finds_noise():
         causes["noise"] = "random numbers, such as dropout's, in the objective or in data.collate"
@@ -97,10 +140,12 @@ def _layers_that_see_the_split(
     if not causes:
         return []
     message = (
-        "The result depends on the device count and on accumulation, because of "
+        "The result depends on how devices and accumulation split the batch, because of "
         f"{' and '.join(causes.values())}."
     )
-    alternative = ", or trainer.sync_batchnorm=true" if list(causes) == ["BatchNorm"] else ""
+    alternative = ""
+    if list(causes) == ["BatchNorm"]:
+        alternative = ", or trainer.sync_batchnorm=true without accumulation"
     return [Caution(objective.model, message, f"{FIX_THE_SPLIT}{alternative}.")]
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from lightning.pytorch.plugins import DoublePrecision, Precision
 from lightning.pytorch.utilities import move_data_to_device
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 from torch.utils._pytree import tree_leaves
@@ -19,12 +19,13 @@ from torch.utils._pytree import tree_leaves
 from ..config import Config
 from ..objective import Objective
 from ..training.batches import MicroBatch
-from ..training.buffers import scratch_buffers
-from ..training.calling import call_objective, weigh
+from ..training.buffers import saved_buffers, scratch_buffers
+from ..training.calling import Output, call_objective, weigh
 from ..training.devices.group import Group
+from ..training.metric_scores import MetricScores, is_torchmetric
 from ..training.samples import Samples
 from ..training.seeding import seed_all, seeds
-from ..training.whole_batch import WholeBatch, install_hooks, wants_whole_batch
+from ..training.whole_batch import WholeBatch, WholeBatchError, install_hooks, wants_whole_batch
 
 T = TypeVar("T")
 PROBED_SAMPLES = 8
@@ -34,18 +35,21 @@ def _inconclusive_on_error(test: Callable[..., T]) -> Callable[..., T | None]:
     """A real fault shows again in the first step. Others come from the probe's own batch sizes."""
 
     @functools.wraps(test)
-    def guarded(*args: Any) -> T | None:
+    def guarded(probe: "SplitProbe", *args: Any) -> T | None:
         try:
             with warnings.catch_warnings(action="ignore"):
-                return test(*args)
-        except Exception:
+                return test(probe, *args)
+        except WholeBatchError:
+            raise  # training might not notice, if a size happens to equal a micro-batch's
+        except Exception as error:
+            probe.ran_out_of_memory |= isinstance(error, torch.OutOfMemoryError | MemoryError)
             return None
 
     return guarded
 
 
 class SplitProbe:
-    """It converts and freezes the objective, so give it one that is not going to be trained."""
+    """It changes the objective, so give it a copy. Call its tests in the order that they stand."""
 
     def __init__(
         self, config: Config, objective: Objective, samples: Samples, device: torch.device
@@ -58,14 +62,11 @@ class SplitProbe:
         self.seed = (config.seed, 0)
         order = np.random.default_rng(seeds(*self.seed)).permutation(len(samples))
         self.indices = order[: min(config.batch_size, PROBED_SAMPLES)].tolist()
-        self.size = len(self.indices)
+        self.whole = range(len(self.indices))
+        self.halves = [self.whole[0::2], self.whole[1::2]]
+        self.ran_out_of_memory = False
         install_hooks(objective)
         self._prepare_objective()
-
-    @_inconclusive_on_error
-    def _prepare_objective(self) -> None:
-        self.precision.convert_module(self.objective.to(self.device).float())
-        self.objective.requires_grad_(False)  # so that its passes keep no activations
 
     @_inconclusive_on_error
     def finds_unseeded_samples(self) -> bool:
@@ -76,26 +77,39 @@ class SplitProbe:
         )
 
     @_inconclusive_on_error
+    def find_changed_parameter(self) -> str | None:
+        def checksums() -> dict[str, Any]:
+            named = self.objective.named_parameters()
+            return {name: w.abs().sum() for name, w in named if not nn.parameter.is_lazy(w)}
+
+        before = checksums()
+        self._losses()
+        return _first_change(before, checksums())
+
+    @_inconclusive_on_error
+    def find_unsaved_state(self) -> str | None:
+        """Describes what changes from pass to pass, unlike a cache, and is in no checkpoint."""
+        first, before = self._losses(), self._state(saved=False)
+        second, after = self._losses(), self._state(saved=False)
+        if name := _first_change(before, after):
+            return f"`{name}`"
+        return "a generator or a cache" if any(map(self._differ, first, second)) else None
+
+    @_inconclusive_on_error
+    def find_updated_buffer(self) -> str | None:
+        """A saved one that is not BatchNorm's."""
+        self._losses(keep_buffers=True)
+        before = self._state(saved=True)
+        self._losses(keep_buffers=True)
+        return _first_change(before, self._state(saved=True))
+
+    @_inconclusive_on_error
     def finds_noise(self) -> bool:
         return any(map(self._is_noisy, self.objective.phases()))
 
     @_inconclusive_on_error
-    def find_updated_buffer(self) -> str | None:
-        """One that is not BatchNorm's, and that a second pass changes again, unlike a cache."""
-        states = []
-        for _ in range(2):
-            for phase in self.objective.phases():
-                self._loss(phase, [range(self.size)], keep_buffers=True)
-            states.append({name: b.clone() for name, b in self.objective.named_buffers()})
-        for name, buffer in states[0].items():
-            layer = self.objective.get_submodule(name.rpartition(".")[0])
-            if not isinstance(layer, _BatchNorm) and not _equal(buffer, states[1][name]):
-                return name
-        return None
-
-    @_inconclusive_on_error
     def find_loss_that_depends_on_the_split(self) -> tuple[float, float] | None:
-        """The whole batch's loss and its parts' mean, if they differ. Call it last."""
+        """The whole batch's loss and its parts' mean, if they differ."""
         for layer in self.objective.modules():
             if isinstance(layer, _BatchNorm) and layer.running_mean is None:
                 return None  # it always mixes samples, which would hide what the loss does
@@ -103,34 +117,80 @@ class SplitProbe:
                 layer.eval()
         if self.finds_noise():
             self.objective.eval()
-        positions = range(self.size)
-        splits = [positions[n : n + 1] for n in positions], [positions[0::2], positions[1::2]]
+        singles = [self.whole[position : position + 1] for position in self.whole]
         for phase in self.objective.phases():
-            if self.size < 2 or self._is_noisy(phase):
+            if len(self.whole) < 2 or self._is_noisy(phase):
                 continue
-            whole = float(self._loss(phase, [positions]))
-            for parts in splits:
-                mean = _inconclusive_on_error(self._loss)(phase, parts)
-                if mean is not None and self._differ(whole, float(mean)):
-                    return whole, float(mean)
+            whole = self._loss(phase, [self.whole])
+            for parts in (singles, self.halves):
+                mean = _inconclusive_on_error(SplitProbe._loss)(self, phase, parts)
+                if mean is not None and self._differ(whole, mean):
+                    return whole, mean
         return None
 
+    @_inconclusive_on_error
+    def find_metric_that_depends_on_the_split(self, metrics: dict[str, Any]) -> str | None:
+        callables = {name: metric for name, metric in metrics.items() if not is_torchmetric(metric)}
+        phase = list(self.objective.eval().phases())[-1]
+        if not callables or self._is_noisy(phase):
+            return None
+        results = []
+        for parts in ([self.whole], self.halves):
+            scores = MetricScores(callables, self.device)
+            for part, _, prediction in self._run(phase, parts):
+                scores.add(prediction, part.target, part.rows)
+            results.append(scores.compute(Group()))
+        whole, halves = results
+        return next((name for name in whole if self._differ(whole[name], halves[name])), None)
+
+    @_inconclusive_on_error
+    def _prepare_objective(self) -> None:
+        """Moves the weights as training would: a layer that starts at zero hides what feeds it."""
+        self.precision.convert_module(self.objective.to(self.device).float())
+        self.objective.requires_grad_(False)  # so that its passes keep no activations
+        seed_all(*self.seed, cuda=self.device.type == "cuda")
+        for weight in self.objective.parameters():
+            if not nn.parameter.is_lazy(weight) and weight.is_floating_point() and weight.numel():
+                noise = torch.randn_like(weight)
+                weight.add_(0.1 * noise if weight.abs().max() < 1e-3 else 0.01 * noise * weight)
+
+    def _state(self, saved: bool) -> dict[str, Any]:
+        """The saved buffers but BatchNorm's, or else the other buffers and the plain numbers."""
+        in_checkpoints = {buffer for _, _, buffer in saved_buffers(self.objective)}
+        state: dict[str, Any] = {}
+        for prefix, layer in self.objective.named_modules():
+            own = dict(layer.named_buffers(recurse=False)) | ({} if saved else vars(layer))
+            for name, value in own.items() if not isinstance(layer, _BatchNorm) else ():
+                is_dense = isinstance(value, Tensor) and value.layout == torch.strided
+                if (is_dense or type(value) in (int, float)) and (value in in_checkpoints) == saved:
+                    state[f"{prefix}.{name}".lstrip(".")] = torch.as_tensor(value).clone()
+        return state
+
     def _is_noisy(self, phase: str) -> bool:
-        first, second = (float(self._loss(phase, [range(self.size)], seed)) for seed in range(2))
-        return self._differ(first, second)
+        first, *others = (self._loss(phase, [self.whole], seed) for seed in range(3))
+        return any(self._differ(first, other) for other in others)
 
     def _differ(self, one: float, other: float) -> bool:
         close = math.isclose(one, other, rel_tol=self.tolerance, abs_tol=1e-7)
         return math.isfinite(one) and not close
 
+    def _losses(self, keep_buffers: bool = False) -> list[float]:
+        return [self._loss(name, [self.whole], 0, keep_buffers) for name in self.objective.phases()]
+
+    def _loss(
+        self, phase: str, parts: list[range], seed: int = 0, keep_buffers: bool = False
+    ) -> float:
+        """The loss that a step would compute from these micro-batches."""
+        outputs = self._run(phase, parts, seed, keep_buffers)
+        return sum(float(terms["loss"]) * part.weight for part, terms, _ in outputs if part.weight)
+
     @functools.cached_property
     def _probed_samples(self) -> list[Any]:
         return self.samples.read(self.indices, self.seed)
 
-    def _loss(
+    def _run(
         self, phase: str, parts: list[range], seed: int = 0, keep_buffers: bool = False
-    ) -> Tensor:
-        """The loss that a step would compute from these micro-batches."""
+    ) -> list[Output]:
         micro_batches = []
         for positions in parts:
             chosen = copy.deepcopy([self._probed_samples[position] for position in positions])
@@ -138,25 +198,28 @@ class SplitProbe:
             batch = self.precision.convert_input(self.samples.collate(chosen))
             input, target = move_data_to_device(batch, self.device)
             micro_batches.append(MicroBatch(positions, self.seed, input=input, target=target))
-        size = sum(map(len, parts))
-        weigh(self.objective, micro_batches, size, Group())
-        whole_batch = WholeBatch(size, Group())
+        weigh(self.objective, micro_batches, len(self.whole), Group())
+        whole_batch = WholeBatch(len(self.whole), Group())
 
-        def run(part: MicroBatch) -> Tensor:
+        def run(part: MicroBatch) -> Output:
             seed_all(*self.seed, seed, cuda=self.device.type == "cuda")
             with (
                 self.precision.forward_context(),
-                scratch_buffers(self.objective, not keep_buffers),
+                scratch_buffers(self.objective, enabled=not keep_buffers),
             ):
-                return call_objective(self.objective, part, phase, whole_batch).loss
+                return call_objective(self.objective, part, phase, whole_batch)
 
         if wants_whole_batch(self.objective) and len(parts) > 1:
             with whole_batch.collecting():
                 for part in micro_batches:
                     run(part)
-        return torch.stack([run(part) * part.weight for part in micro_batches if part.weight]).sum()
+        return [run(part) for part in micro_batches]
+
+
+def _first_change(before: dict[str, Tensor], after: dict[str, Tensor]) -> str | None:
+    return next((name for name in before if not _equal(before[name], after[name])), None)
 
 
 def _equal(one: Any, other: Any) -> bool:
     one, other = torch.as_tensor(one), torch.as_tensor(other)
-    return one.shape == other.shape and bool(((one == other) | (one != one)).all())
+    return one.shape == other.shape and one.double().allclose(other.double(), 1e-6, equal_nan=True)

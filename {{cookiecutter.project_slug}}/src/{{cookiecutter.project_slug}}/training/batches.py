@@ -42,6 +42,7 @@ class BatchPlan:
     """One process's part of a batch, before its samples are loaded."""
 
     indices: list[int]  # of the whole batch, in the dataset
+    seed: SeedKey  # of the step
     sample_seed: SeedKey  # for augmentation
     passes: list[list[MicroBatch]]
 
@@ -111,8 +112,10 @@ class TrainingPlans:
             if position == 0 or step == self.steps.start:
                 order = np.random.default_rng(seeds(config.seed, epoch)).permutation(self.samples)
             indices = order[position * size : (position + 1) * size].tolist()
-            passes = split.own_passes(len(indices), (config.seed, "step", step))
-            yield BatchPlan(indices, (config.seed, epoch), passes)
+            seed = (config.seed, "step", step)
+            yield BatchPlan(
+                indices, seed, (config.seed, epoch), split.own_passes(len(indices), seed)
+            )
 
 
 def validation_plans(
@@ -133,8 +136,9 @@ def validation_plans(
     plans = []
     for number, start in enumerate(range(0, samples, size)):
         indices = list(range(start, min(start + size, samples)))
-        passes = split.own_passes(len(indices), (config.seed, "step", "val", number))
-        plans.append(BatchPlan(indices, (config.seed, "val", 0), passes))
+        seed = (config.seed, "step", "val", number)
+        passes = split.own_passes(len(indices), seed)
+        plans.append(BatchPlan(indices, seed, (config.seed, "val", 0), passes))
     return plans
 
 

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from ..errors import Failure
+from .buffers import saved_buffers
 from .devices.group import Group
 
 
@@ -14,12 +15,12 @@ class FiniteCheck:
     def __init__(self, objective: nn.Module, group: Group) -> None:
         self.objective, self.group = objective, group
         self.pending_losses: list[tuple[int, Tensor]] = []  # reading one would wait for the GPU
-        saved = objective.state_dict().keys()
+        saved = {buffer for _, _, buffer in saved_buffers(objective)}
         # A buffer that starts with infinities, such as an attention mask, may keep them.
         self.buffer_names = {
             name
             for name, buffer in objective.named_buffers()
-            if name in saved and _is_finite(buffer)
+            if buffer in saved and _is_finite(buffer)
         }
 
     def note_loss(self, step: int, loss: Tensor) -> None:

@@ -14,6 +14,7 @@ from ..config import Config
 from .batches import BatchPlan, MicroBatch
 from .devices.layout import Layout
 from .samples import Samples
+from .seeding import SeedKey
 from .stopping import STOP_SIGNALS
 
 
@@ -23,9 +24,10 @@ class Batch:
     `input`, `target`, `rows` and indexing refer to the first micro-batch.
     """
 
-    def __init__(self, passes: list[list[MicroBatch]], total: int) -> None:
+    def __init__(self, passes: list[list[MicroBatch]], total: int, seed: SeedKey) -> None:
         self.passes = passes
         self.total = total  # the samples of all processes
+        self.seed = seed
         self.micro_batches = [micro_batch for one_pass in passes for micro_batch in one_pass]
         first = self.micro_batches[0]
         self.input, self.target, self.rows = first.input, first.target, first.rows
@@ -39,7 +41,7 @@ class Batch:
             [replace(part, input=convert(part.input), target=convert(part.target)) for part in each]
             for each in self.passes
         ]
-        return Batch(passes, self.total)
+        return Batch(passes, self.total, self.seed)
 
     def pin_memory(self) -> "Batch":
         return self.map(pin_memory)
@@ -55,7 +57,8 @@ class _Batches(Dataset):
             input, target = self.samples.load(indices, plan.sample_seed)
             return replace(micro_batch, input=input, target=target)
 
-        return Batch([[load(part) for part in each] for each in plan.passes], len(plan.indices))
+        passes = [[load(part) for part in each] for each in plan.passes]
+        return Batch(passes, len(plan.indices), plan.seed)
 
 
 class Loader:

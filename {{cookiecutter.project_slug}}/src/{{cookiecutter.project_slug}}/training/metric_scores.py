@@ -30,7 +30,7 @@ class MetricScores:
     def add(self, prediction: Any, target: Any, rows: int) -> None:
         self.has_samples = True
         for name, metric in self.metrics.items():
-            if isinstance(metric, Metric | MetricCollection):
+            if is_torchmetric(metric):
                 metric.update(prediction, target)
             else:
                 mean = as_number(metric(prediction, target), f"metrics.{name}")
@@ -41,7 +41,7 @@ class MetricScores:
         """The scores over all ranks. Every rank must call it."""
         scores = self.means.compute(group)
         for name, metric in self.metrics.items():
-            if isinstance(metric, Metric | MetricCollection):
+            if is_torchmetric(metric):
                 if group.size > 1:
                     self._merge_ranks(metric, group)
                 with warnings.catch_warnings():  # this rank may have had no sample
@@ -65,6 +65,10 @@ class MetricScores:
                     setattr(
                         part, name, reduce(torch.stack(values)) if reduce else torch.stack(values)
                     )
+
+
+def is_torchmetric(metric: Any) -> bool:
+    return isinstance(metric, Metric | MetricCollection)
 
 
 def source_of(score: str, metrics: dict[str, Any]) -> str | None:

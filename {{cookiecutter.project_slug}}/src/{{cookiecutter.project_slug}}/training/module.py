@@ -67,12 +67,11 @@ class Experiment(LightningModule):
     def transfer_batch_to_device(
         self, batch: Batch, device: torch.device, dataloader_idx: int
     ) -> Batch:
-        self.batch_rows = max(sum(part.rows for part in batch.micro_batches), 1)
+        self.batch_rows = sum(part.rows for part in batch.micro_batches)
         convert = self.trainer.precision_plugin.convert_input
         return batch.map(lambda value: move_data_to_device(convert(value), device))
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
-        self.objective.training = self.training  # Lightning restores only registered modules
         try:
             self.losses.update(optimizer_step(self.runner, self.phases, batch))
         except StopIteration as error:  # Lightning would swallow it, and skip the step
@@ -88,6 +87,17 @@ class Experiment(LightningModule):
             scaler.unscale_(optimizer)  # Lightning leaves that to a fused optimizer
         parameters = [weight for group in optimizer.param_groups for weight in group["params"]]
         torch.nn.utils.clip_grad_norm_(parameters, largest_norm)
+
+    def on_validation_model_eval(self) -> None:
+        self.modes = [module.training for module in self.objective.modules()]
+        self.eval()
+
+    def on_validation_model_train(self) -> None:
+        """Lightning would only set flags, and miss what a module's own `train` does."""
+        self.training = True
+        for module, training in zip(self.objective.modules(), self.modes, strict=False):
+            if module.training != training:
+                module.train(training)
 
     def validation_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
         phase = list(self.objective.phases())[-1]

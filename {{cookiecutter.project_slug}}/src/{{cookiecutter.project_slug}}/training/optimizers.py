@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau, SequentialLR
 
 from ..config import Config, build, locate
 from ..errors import InputError, suggest
@@ -40,7 +40,9 @@ def build_phases(config: Config, objective: Objective, plateau_mode: str) -> lis
             _check_settings(pattern, (config.param_groups or {})[pattern], optimizer)
         scheduler = None
         if config.scheduler is not None:
+            rates = {float(group["lr"]) for group in optimizer.param_groups}
             scheduler = _build_scheduler(config.scheduler, "scheduler", optimizer, plateau_mode)
+            _require_kept_rates(rates, optimizer)
         own = set(trained)
         others: list[Tensor] = [weight for weight in objective.parameters() if weight not in own]
         phases.append(Phase(name, optimizer, scheduler, others))
@@ -67,14 +69,26 @@ def parameters_by_phase(objective: Objective) -> dict[str, list[Tensor]]:
 
 def with_run_length(config: Config, steps: int) -> Config:
     """Gives the run's length to a scheduler that needs one and has none in the config."""
-    if (block := config.scheduler) is None:
+    if config.scheduler is None:
         return config
-    target = locate(block, "scheduler")
-    for name, argument in inspect.signature(target).parameters.items():
-        needed = argument.default is argument.empty or target is OneCycleLR
-        if name in ("total_steps", "T_max") and needed and not block.get(name, block.get("epochs")):
-            return replace(config, scheduler=block | {name: steps})
-    return config
+    return replace(config, scheduler=_with_length(config.scheduler, "scheduler", steps))
+
+
+def _with_length(block: Any, key: str, steps: int) -> Any:
+    target = locate(block, key)
+    if target is SequentialLR and block.get("schedulers") and block.get("milestones"):
+        *earlier, last = block["schedulers"]
+        remaining = max(steps - block["milestones"][-1], 1)
+        last = _with_length(last, f"{key}.schedulers.{len(earlier)}", remaining)
+        return block | {"schedulers": [*earlier, last]}
+    arguments = inspect.signature(target).parameters
+    required = [name for name, argument in arguments.items() if argument.default is argument.empty]
+    if target is OneCycleLR and not block.get("epochs"):
+        required.append("total_steps")
+    missing = [
+        name for name in ("total_steps", "T_max") if name in required and not block.get(name)
+    ]
+    return block | dict.fromkeys(missing, steps)
 
 
 def _matching_patterns(
@@ -133,6 +147,17 @@ def _check_settings(pattern: str, settings: dict[str, Any], optimizer: Optimizer
         is_number = type(optimizer.defaults[name]) in (int, float)
         if is_number and not (type(value) in (int, float) and value >= 0):
             raise InputError(f"{where}: {name} must be a number of 0 or more, not {value!r}.")
+
+
+def _require_kept_rates(rates: set[float], optimizer: Optimizer) -> None:
+    """OneCycleLR and CyclicLR replace the groups' rates with their own."""
+    kept = {float(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups}
+    if len(kept) == 1 < len(rates):
+        names = ", ".join(str(group.get("name")) for group in optimizer.param_groups)
+        raise InputError(
+            "the scheduler gives every parameter group the same rate. "
+            f"Give it a list with a rate for each of: {names}."
+        )
 
 
 def _build_scheduler(block: Any, key: str, optimizer: Optimizer, plateau_mode: str) -> LRScheduler:

@@ -9,6 +9,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from ..errors import InputError
 from ..objective import Objective
 from .batches import MicroBatch
 from .buffers import broadcast_buffers, scratch_buffers
@@ -35,6 +36,7 @@ class Runner:
         self.fixed_split = fixed_split  # whether the config sets micro_batch_size
         self.strategy = module.trainer.strategy
         self.precision = module.trainer.precision_plugin
+        self.on_cuda = self.strategy.root_device.type == "cuda"
         self.first_phase = next(iter(objective.phases()))
         self.needs_whole_batch = wants_whole_batch(objective)
         install_hooks(objective)
@@ -79,21 +81,30 @@ class Runner:
                 losses.append(output.loss * (output.micro_batch.weight * self.group.size))
             return sum(losses[1:], start=losses[0])
 
-        loss = self.precision.pre_backward(self._through_wrapper(forward), self.module)
-        self.precision.backward(loss, self.module, None)
-        self.precision.post_backward(loss, self.module)
+        loss = self._through_wrapper(forward)
+        if loss.requires_grad or any(part.weight for part in micro_batches):
+            loss = self.precision.pre_backward(loss, self.module)
+            self.precision.backward(loss, self.module, None)
+            self.precision.post_backward(loss, self.module)
+        elif isinstance(self.strategy, ShardedStrategy):
+            raise InputError(
+                "fsdp needs a backward pass on every rank. Where there is nothing to count, "
+                "return prediction.sum() * 0 in place of a constant."
+            )
         return outputs
 
     def gradient_sync(self, last: bool) -> contextlib.AbstractContextManager:
         """DDP all-reduces once, in the last pass. FSDP reduces in each, which saves memory."""
         return self.ddp.one_pass(last) if self.ddp else contextlib.nullcontext()
 
-    def finish_gradients(self) -> None:
-        """Leaves the gradients and buffers that one device would have after the last pass."""
+    def finish_gradients(self, batch: Batch, phase: str) -> None:
+        """Leaves the gradients, buffers and generators as they would be on one device."""
         if self.usage:
             self.usage.drop_unused_gradients(list(self.objective.parameters()), self.group)
         if self.group.size > 1 and (self.fixed_split or not self.ddp):
             broadcast_buffers(self.objective)  # DDP's own broadcast would go to scratch buffers
+        if self.group.size > 1 or self.fixed_split:  # an optimizer may draw noise, as SGLD does
+            seed_all(*batch.seed, "optimizer", phase, cuda=self.on_cuda)
 
     def _through_wrapper(self, forward: Any) -> Any:
         """DDP must see each forward pass, to prepare its all-reduce and to broadcast buffers."""
@@ -104,8 +115,7 @@ class Runner:
         self, micro_batches: list[MicroBatch], phase: str, whole_batch: WholeBatch
     ) -> list[Output]:
         seed_suffix = () if phase == self.first_phase else (phase,)
-        cuda = self.strategy.root_device.type == "cuda"
-        seed_all(*micro_batches[0].seed, *seed_suffix, cuda=cuda)
+        seed_all(*micro_batches[0].seed, *seed_suffix, cuda=self.on_cuda)
         self.mark_stand_in(micro_batches[0].stand_in)
         call = partial(call_objective, phase=phase, whole_batch=whole_batch)
         with self.precision.forward_context():

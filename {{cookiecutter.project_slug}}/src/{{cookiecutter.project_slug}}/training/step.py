@@ -43,7 +43,7 @@ def optimizer_step(runner: Runner, phases: list[Phase], batch: Batch) -> dict[st
             for output in outputs:
                 terms.add(output.terms, output.micro_batch.weight)
 
-        runner.finish_gradients()
+        runner.finish_gradients(batch, phase.name)
         loss = terms.total("loss")
         # LBFGS steers by the loss that we return, so every rank must see the whole batch's.
         return runner.group.sum(loss.cpu()) if isinstance(phase.optimizer, LBFGS) else loss

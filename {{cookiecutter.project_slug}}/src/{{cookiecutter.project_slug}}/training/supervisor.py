@@ -83,6 +83,7 @@ class Supervisor(Checkpoint):
                 raise stop.error(self.saved_step)
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self.module.on_validation_model_train()  # so that the weights are saved as they train
         self.slow_validation = self.group.broadcast(self.watch.lap() > SLOW_VALIDATION_SECONDS)
         self.row |= logged_by_callbacks(self.module)
         self.row |= {f"val/{name}": score for name, score in self.validation.scores.items()}

@@ -22,6 +22,10 @@ from .batches import MicroBatch
 from .devices.group import Group
 
 
+class WholeBatchError(InputError):
+    """The arguments of a whole-batch loss cannot be joined."""
+
+
 def wants_whole_batch(objective: nn.Module) -> bool:
     return bool(_whole_batch_losses(objective))
 
@@ -73,7 +77,7 @@ class WholeBatch:
         parts = self.calls.get(call, [])
         complete = sum(len(part.positions) for part in parts) == self.size
         if not complete or any(len(part.arguments) != len(own) for part in parts):
-            raise InputError(
+            raise WholeBatchError(
                 "every micro-batch must call a whole_batch loss with the same arguments. "
                 "Stack or pad a list of tensors that has one for each sample."
             )
@@ -86,17 +90,19 @@ class WholeBatch:
         values = {part.positions: part.arguments[index] for part in parts}
         if not all(_has_rows(value, len(positions)) for positions, value in values.items()):
             first, *others = values.values()
-            if all(_equal(first, other) for other in others):
+            is_one_value = not isinstance(first, Tensor) or first.numel() == 1
+            if is_one_value and all(_equal(first, other) for other in others):
                 return own  # such as a temperature
-            raise InputError(
+            raise WholeBatchError(
                 "each argument of a whole_batch loss must have one row for each sample, "
-                "or be the same in every micro-batch."
+                "or be one number that is the same in every micro-batch. Keep other tensors, such "
+                "as prototypes, in the loss module."
             )
         if not isinstance(own, Tensor):
             by_position = {p: v for ps in values for p, v in zip(ps, values[ps], strict=True)}
             return type(own)(by_position[position] for position in range(self.size))
         if len({value.shape[1:] for value in values.values()}) > 1:
-            raise InputError(
+            raise WholeBatchError(
                 "a whole_batch loss got tensors whose shape differs between micro-batches. "
                 "Pad them to one fixed size."
             )
@@ -144,7 +150,7 @@ def _undo_weight(rows: Tensor, micro_batch: MicroBatch) -> Tensor:
     if not rows.requires_grad or micro_batch.stand_in:
         return rows
     if not micro_batch.weight:
-        raise InputError("with a whole_batch loss, count() must not be 0 for a micro-batch.")
+        raise WholeBatchError("with a whole_batch loss, count() must not be 0 for a micro-batch.")
     rows = rows.view_as(rows)
     rows.register_hook(lambda gradient: None if gradient is None else gradient / micro_batch.weight)
     return rows

@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ...errors import InputError
@@ -20,6 +20,8 @@ class GradientSync:
         self.wrapper, self.usage = wrapper, ParameterUsage()
         self.parameters = [weight for weight in wrapper.parameters() if weight.requires_grad]
         self.frozen = {n: w for n, w in wrapper.module.named_parameters() if not w.requires_grad}
+        embeddings = (m for m in wrapper.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+        self.sparse = {layer.weight for layer in embeddings if layer.sparse}
         # With either option of a strategy block, DDP looks for unused parameters itself.
         self.fills_in = not (wrapper.find_unused_parameters or wrapper.static_graph)
         if self.fills_in:
@@ -40,7 +42,7 @@ class GradientSync:
             yield
         reached = self.usage.end_pass()
         if last and self.fills_in:
-            _add_zero_gradients([weight for weight in self.parameters if weight not in reached])
+            self._add_zero_gradients([w for w in self.parameters if w not in reached])
 
     def _settle_buckets(self) -> None:
         """DDP regroups its buckets after its first backward pass, so give it one now.
@@ -50,15 +52,19 @@ class GradientSync:
         """
         self.wrapper(lambda: None)
         for weight in reversed(self.parameters):
-            _add_zero_gradients([weight])
+            self._add_zero_gradients([weight])
         self.wrapper.zero_grad()
 
-
-def _add_zero_gradients(parameters: list[Tensor]) -> None:
-    frozen = [weight for weight in parameters if not weight.requires_grad]  # for another phase
-    for weight in frozen:
-        weight.requires_grad_(True)
-    if parameters:
-        torch.autograd.backward(parameters, [torch.zeros_like(weight) for weight in parameters])
-    for weight in frozen:
-        weight.requires_grad_(False)
+    def _add_zero_gradients(self, parameters: list[Tensor]) -> None:
+        frozen = [weight for weight in parameters if not weight.requires_grad]  # for another phase
+        for weight in frozen:
+            weight.requires_grad_(True)
+        zeros = [torch.zeros_like(weight) for weight in parameters]
+        zeros = [
+            z.to_sparse(1) if w in self.sparse else z
+            for w, z in zip(parameters, zeros, strict=True)
+        ]
+        if parameters:
+            torch.autograd.backward(parameters, zeros)
+        for weight in frozen:
+            weight.requires_grad_(False)

@@ -27,7 +27,7 @@ class Timing(Callback):
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         if trainer.global_step == WARM_UP:
             self.start = time.perf_counter()
-        if trainer.global_step == trainer.max_steps - 2:
+        if trainer.global_step == trainer.max_steps - 2 and trainer.is_global_zero:
             steps = trainer.global_step - WARM_UP
             print("ms/step", 1000 * (time.perf_counter() - self.start) / steps)
 

@@ -5,7 +5,7 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -40,9 +40,21 @@ class Group:
 
     def any(self, flags: list[bool]) -> list[bool]:
         """For each flag, whether any rank has set it."""
-        if self.handle and flags:
-            return self.sum(torch.tensor(flags, dtype=torch.int32)).bool().tolist()
-        return flags
+        return self.start_any(flags)()
+
+    def start_any(self, flags: list[bool]) -> Callable[[], list[bool]]:
+        """Starts `any`, and returns the function that waits for it. No rank has to call that."""
+        if not (self.handle and flags):
+            return lambda: flags
+        # An all-gather takes half as many hops as gloo's all-reduce, and this runs in every step.
+        table = torch.empty(self.size, len(flags), dtype=torch.bool)
+        work = dist.all_gather(list(table), torch.tensor(flags), self.handle, async_op=True)
+
+        def wait() -> list[bool]:
+            work.wait()
+            return table.any(0).tolist()
+
+        return wait
 
     def broadcast(self, value: Any) -> Any:
         """Rank 0's value."""

@@ -38,10 +38,13 @@ class ParameterUsage:
 
     def drop_unused_gradients(self, parameters: list[Tensor], group: Group) -> None:
         self.end_pass()
-        used = group.any([parameter in self.used for parameter in parameters])
-        for parameter, is_used in zip(parameters, used, strict=True):
-            if not is_used:
-                parameter.grad = None
+        used_here = [parameter in self.used for parameter in parameters]
+        used_anywhere = group.start_any(used_here)
+        pairs = list(zip(parameters, used_here, strict=True))
+        if any(parameter.grad is not None and not used for parameter, used in pairs):
+            for parameter, used in zip(parameters, used_anywhere(), strict=True):
+                if not used:
+                    parameter.grad = None
         self.used = set()
 
     def _on_gradient(self, parameter: Tensor, gradient: Tensor | None) -> None:

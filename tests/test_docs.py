@@ -118,7 +118,7 @@ def test_the_python_example(workdir, capsys):
 
 def test_every_key_is_documented(tmp_path):
     page = REPO / "docs/configuration.md"
-    rows = re.findall(r"^\| (`.*?) \|", page.read_text(), re.M)
+    rows = re.findall(r"^\| (`.*?) \|", page.read_text().partition("## Callbacks")[0], re.M)
     assert set(re.findall(r"`(.*?)`", " ".join(rows))) == set(dict(flatten(asdict(Config()))))
     (example := render(tmp_path) / "configs/example.yaml").write_text(*blocks(page, "yaml"))
     assert load_config(example).optimizer == {"_target_": "torch.optim.Adam", "lr": 0.001}

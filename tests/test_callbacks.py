@@ -42,7 +42,7 @@ REFUSED = {
 }
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
 def test_callbacks_leave_training_alone_through_a_stop(workdir, ranks):
     stop = "trainer.callbacks.stop={_target_: mine.Terminate, step: 8}"
     runs = [[VALIDATE, "run_dir=without"]]
@@ -91,7 +91,7 @@ def test_a_timer_interrupts_and_does_not_finish(cli):
     assert_same_weights("run", "whole")
 
 
-@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
 def test_a_callback_on_one_rank_finishes_an_accumulating_run(cli, devices):
     finish = "trainer.callbacks.finish={_target_: troubles.FinishesOnOneRank}"
     way = [ON_CPU, f"trainer.devices={devices}", "trainer.accumulate_grad_batches=2"]
@@ -111,6 +111,7 @@ def test_monitoring_a_name_that_nothing_logs(cli, extra):
     assert "EarlyStopping monitors val_loss, which nothing logs. Did you mean val/loss?" in error
 
 
+@pytest.mark.exhaustive
 def test_model_summary_prints(workdir):
     printed = train_many(1, [[builtin("ModelSummary")]]).stderr
     assert "model | Linear" in printed

@@ -19,8 +19,8 @@ def own_tests(folder, monkeypatch, *arguments, status=0):
     ("task", "selection"),
     [
         ("denoise", ""),
-        ("frames", "test_frames or every_config or two_ranks"),
-        ("segment", "test_segment or every_config or two_ranks"),
+        ("frames", "test_frames or every_config"),
+        ("segment", "test_segment or every_config"),
         pytest.param("frames", "", marks=exhaustive),
         pytest.param("segment", "", marks=exhaustive),
     ],

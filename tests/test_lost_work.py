@@ -196,6 +196,7 @@ def small_disk(workdir):
     subprocess.run(["umount", disk], check=True)
 
 
+@exhaustive
 def test_a_full_disk_that_tensorboard_meets_first(small_disk):
     command = ["train", "run_dir=disk/run", "trainer.log_every_n_steps=1", "trainer.max_steps=99"]
     fill = ["trainer.callbacks={_target_: troubles.FillsTheDisk}", "checkpoint.every_n_steps=99"]

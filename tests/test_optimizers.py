@@ -100,6 +100,7 @@ def test_more_epochs_extend_a_run(cli):
     assert_same_weights("run", "steps")
 
 
+@pytest.mark.exhaustive
 def test_lbfgs_agrees_on_one_rank_and_two(cli):
     lbfgs = "optimizer={_target_: torch.optim.LBFGS, max_iter: 3, line_search_fn: strong_wolfe}"
     command = ["train", lbfgs, ON_CPU, "trainer.max_steps=3", "trainer.precision=64-true"]

@@ -63,7 +63,7 @@ def test_one_process_equals_a_plain_loop(cli, name, way):
 @pytest.mark.parametrize(
     ("ranks", "way"),
     [
-        pytest.param(2, [], id="ddp"),
+        pytest.param(2, [], id="ddp", marks=exhaustive),
         pytest.param(2, [ACCUMULATE], id="ddp accumulating"),
         pytest.param(2, [FSDP, ACCUMULATE], id="fsdp accumulating"),
         pytest.param(2, [FSDP], id="fsdp", marks=exhaustive),
@@ -78,7 +78,14 @@ def test_several_ranks_equal_a_plain_loop(workdir, ranks, way):
         assert_equals_a_plain_loop(name, folder=name)
 
 
-@pytest.mark.parametrize(("ranks", "way"), [(2, []), (2, [FSDP]), (4, [])], ids=str)
+@pytest.mark.parametrize(
+    ("ranks", "way"),
+    [
+        pytest.param(2, [], id="ddp"),
+        pytest.param(2, [FSDP], id="fsdp", marks=exhaustive),
+        pytest.param(4, [], id="ddp on four", marks=exhaustive),
+    ],
+)
 def test_a_fixed_split_agrees_on_any_rank_count(cli, ranks, way):
     names = under(way, FIXED_SPLIT)
     train_many(ranks, [[*settings(name), *way, f"run_dir={name}"] for name in names])
@@ -95,6 +102,7 @@ def test_a_fixed_split_agrees_under_dp(cli, name):
     assert_same_weights("run", "one", within=1e-5)
 
 
+@exhaustive
 def test_sync_batchnorm_equals_one_device(cli):
     model = "model={_target_: recipes.NormalisedNet, dropout: 0}"
     command = ["train", *recipes.COMMON, model, ACCUMULATE, "trainer.sync_batchnorm=true"]
@@ -119,10 +127,11 @@ def test_a_crashed_run_resumes_bit_for_bit(cli, name, precision):
     "way",
     [
         pytest.param([], id="ddp"),
-        pytest.param([BF16], id="ddp in bf16", marks=exhaustive),
-        pytest.param([FSDP, BF16], id="fsdp in bf16", marks=exhaustive),
+        pytest.param([BF16], id="ddp in bf16"),
+        pytest.param([FSDP, BF16], id="fsdp in bf16"),
     ],
 )
+@exhaustive
 def test_two_stopped_ranks_resume_bit_for_bit(workdir, way):
     names, runs = under(way, PLAIN | FIXED_SPLIT), []
     stop = "trainer.callbacks.stop={_target_: mine.Terminate, step: 8}"
@@ -148,6 +157,7 @@ def test_a_killed_run_resumes_bit_for_bit(workdir, name, ranks):
     assert_same_weights("run", "whole")
 
 
+@exhaustive
 def test_the_gan_rehearses_under_ddp_on_virtual_gpus(cli):
     cli("train", *settings("gan"), "--virtual-gpus=2", "trainer.strategy=ddp")
     assert_equals_a_plain_loop("gan")
@@ -165,6 +175,7 @@ def test_float16_with_a_gradient_scaler(cli, name):
     assert summary()["val"]["loss"] == pytest.approx(train_plainly(name)[1], rel=0.2)
 
 
+@exhaustive
 def test_unusual_parts_agree_on_one_rank_and_two(cli):
     cases = {
         "sparse": ["model={_target_: troubles.SparseTable}"],
@@ -186,6 +197,7 @@ def test_a_modules_own_train_method_is_called_after_validation(cli):
     assert_same_weights("run", "unvalidated", within=1e-5)
 
 
+@exhaustive
 def test_the_options_of_a_ddp_block(workdir):
     ways = {
         "unused": [DDP_BLOCK, "trainer.strategy.gradient_as_bucket_view=true", ACCUMULATE],
@@ -197,6 +209,7 @@ def test_the_options_of_a_ddp_block(workdir):
         assert_equals_a_plain_loop(name, folder=name)
 
 
+@exhaustive
 def test_reentrant_checkpointing_works_on_two_ranks(cli):
     cli("train", "model={_target_: recipes.Checkpointed}", ON_CPU, "trainer.devices=2")
     cli("train", recipes.NET, ON_CPU, "run_dir=one")

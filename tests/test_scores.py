@@ -43,7 +43,8 @@ def test_a_newline_in_a_terms_name_survives_a_resume(cli):
     assert [row["train/two\nlines"] for row in logged()] == ["4.0"] * 3
 
 
-@pytest.mark.parametrize("count", [2, pytest.param(10, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("count", [2, 10])
+@pytest.mark.exhaustive
 def test_metrics_that_keep_lists_when_ranks_have_unequal_samples_or_none(cli, count):
     cli("train", "trainer.max_steps=3")
     metrics = [

@@ -89,6 +89,7 @@ def test_a_frozen_teacher_gets_no_warning(cli):
     assert not cli("train", target("objective", "troubles.FrozenTeacher"), *SHORT).err
 
 
+@exhaustive
 def test_two_ranks_warn_once(cli):
     settings, _, _ = CASES["BatchNorm"]
     assert len(warnings_in(cli("train", *settings, *SHORT, "trainer.devices=2").err)) == 1

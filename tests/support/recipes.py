@@ -80,7 +80,9 @@ class UncountedTokenLoss(nn.Module):
     """Divides by zero where there is no token, in the gradient too."""
 
     def forward(self, logits, target):
-        return F.cross_entropy(logits, target, reduction="sum") / (target >= 0).sum()
+        counted = target >= 0
+        losses = F.cross_entropy(logits, target * counted, reduction="none")
+        return (losses * counted).sum() / counted.sum()
 
 
 class TokenLoss(UncountedTokenLoss):

@@ -19,7 +19,7 @@ from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from ..config import Config
 from ..errors import InputError
 from ..objective import Objective
-from .batches import TrainingPlans, validation_plans
+from .batches import BatchPlan, TrainingPlans, validation_plans
 from .callbacks import build_callbacks, build_loggers, monitors, take_time_limit
 from .checkpoints import load_weights, write_checkpoint
 from .devices.group import process_group
@@ -100,9 +100,8 @@ def fit(
             load_weights(parts.objective.model, config.init_from, prefix="model.")
 
         stack.enter_context(reporting_a_full_disk(folder.path))
-        position = group.broadcast(
-            stack.enter_context(folder.claim()) if layout.rank == 0 else None
-        )
+        claimed = stack.enter_context(folder.claim()) if layout.rank == 0 else None
+        position = group.broadcast(claimed)
         if position.finished:
             return Result.of_finished_run(folder, position.step) if layout.rank == 0 else None
         stack.enter_context(handling_stop_signals(stops.on_signal))
@@ -145,7 +144,7 @@ def validate(config: Config, layout: Layout, parts: Parts, checkpoint: str) -> d
     return validation.scores
 
 
-def _val_plans(config: Config, layout: Layout, parts: Parts) -> list:
+def _val_plans(config: Config, layout: Layout, parts: Parts) -> list[BatchPlan]:
     return validation_plans(config, layout, len(parts.val), wants_whole_batch(parts.objective))
 
 

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from ..config import Config
-from .batches import BatchPlan, MicroBatch
+from .batches import BatchPlan, MicroBatch, TrainingPlans
 from .devices.layout import Layout
 from .samples import Samples
 from .seeding import SeedKey
@@ -72,7 +72,7 @@ class Loader:
     def __init__(
         self,
         samples: Samples,
-        plans: Any,
+        plans: TrainingPlans | list[BatchPlan],
         config: Config,
         layout: Layout,
         on_worker_death: Callable[[], object] = lambda: None,

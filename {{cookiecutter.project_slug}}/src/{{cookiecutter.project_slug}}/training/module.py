@@ -140,8 +140,7 @@ class Experiment(LightningModule):
         restart_loop_at(self.trainer, checkpoint)
         checkpoint["callbacks"].pop("SpikeDetection", None)  # it crashes on its own saved state
         callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
-        if not any(isinstance(callback, WeightAveraging) for callback in callbacks):
-            # If the run had weight averaging, `state_dict` is the average and not what trained.
-            checkpoint["state_dict"] = checkpoint.get(
-                "current_model_state", checkpoint["state_dict"]
-            )
+        averages = any(isinstance(callback, WeightAveraging) for callback in callbacks)
+        if "current_model_state" in checkpoint and not averages:
+            # The run had weight averaging, so `state_dict` is the average and not what trained.
+            checkpoint["state_dict"] = checkpoint["current_model_state"]

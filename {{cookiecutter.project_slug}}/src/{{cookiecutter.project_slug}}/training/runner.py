@@ -1,6 +1,7 @@
 """Runs the objective on the micro-batches of one pass, under the strategy and the precision."""
 
 import contextlib
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -102,11 +103,12 @@ class Runner:
         if self.usage:
             self.usage.drop_unused_gradients(list(self.objective.parameters()), self.group)
         if self.group.size > 1 and (self.fixed_split or not self.ddp):
-            broadcast_buffers(self.objective)  # DDP's own broadcast would go to scratch buffers
+            # FSDP broadcasts none, and DDP's own broadcast would go to scratch buffers.
+            broadcast_buffers(self.objective)
         if self.group.size > 1 or self.fixed_split:  # an optimizer may draw noise, as SGLD does
             seed_all(*batch.seed, "optimizer", phase, cuda=self.on_cuda)
 
-    def _through_wrapper(self, forward: Any) -> Any:
+    def _through_wrapper(self, forward: Callable[[], Any]) -> Any:
         """DDP must see each forward pass, to prepare its all-reduce and to broadcast buffers."""
         assert self.strategy.model is not None
         return self.strategy.model(forward)

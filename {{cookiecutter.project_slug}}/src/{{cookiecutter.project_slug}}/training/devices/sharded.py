@@ -36,7 +36,7 @@ class ShardedStrategy(DDPStrategy):
             slots = _unsharded_slots(unit)
             sharded = fully_shard(unit, mesh=mesh)
             # Ranks that use different parameters must still reduce the same ones.
-            if hasattr(sharded, "set_reduce_scatter_unused_params"):  # torch 2.11 lacks it
+            if hasattr(sharded, "set_reduce_scatter_unused_params"):  # older torch lacks it
                 sharded.set_reduce_scatter_unused_params(True)
             shards = [(layer, name, getattr(layer, name)) for layer, name in slots]
             unit.register_forward_pre_hook(torch.compiler.disable(partial(self._watch, shards)))

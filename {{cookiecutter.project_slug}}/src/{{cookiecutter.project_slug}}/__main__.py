@@ -67,7 +67,7 @@ def exit_on_signal(number: int, frame: FrameType | None) -> None:
 def main() -> int:
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):
         number = getattr(signal, name, None)
-        if number and signal.getsignal(number) != signal.SIG_IGN:
+        if number and (name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN):  # nohup
             signal.signal(number, exit_on_signal)
     with forgiving_output():
         try:

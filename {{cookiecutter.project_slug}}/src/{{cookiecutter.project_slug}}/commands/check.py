@@ -3,7 +3,6 @@ import inspect
 import math
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -25,7 +24,7 @@ from .preflight import Caution, preflight
 @restoring_global_state()
 def check(config: Config, as_json: bool = False) -> Outcome:
     """Runs each phase of the objective on virtual GPUs, under the strategy and the precision."""
-    report = devicesafe.Report([], _settings_to_skip(config))
+    skipped = _settings_to_skip(config)
     # Bad input must surface here: inside the checker it would look like a fault of the model.
     train_set = build_samples(config, "train")
     build_samples(config, "val").load([0], (config.seed, "val", 0))
@@ -35,12 +34,17 @@ def check(config: Config, as_json: bool = False) -> Outcome:
     train_set.collate(copy.deepcopy(samples[: config.micro_batch_size or config.batch_size]))
     phases = _phase_names(with_run_length(config, Schedule(config, len(train_set)).last_step))
 
-    options: dict[str, Any] = {"skip": list(report.skipped), "timeout": config.check.timeout}
-    options["find_unused_parameters"] = True  # the engine copes with them
-    for phase in phases if len(report.skipped) < len(SETTINGS) else []:
+    report = devicesafe.Report([], skipped)
+    for phase in phases if len(skipped) < len(SETTINGS) else []:
         make_module = partial(CheckedPhase, config, phase, train_set.collate, samples)
         try:
-            found = devicesafe.check(make_module, sample_numbers, **options)
+            found = devicesafe.check(
+                make_module,
+                sample_numbers,
+                skip=list(skipped),
+                timeout=config.check.timeout,
+                find_unused_parameters=True,  # the engine copes with them
+            )
         except (devicesafe.CannotSimulate, devicesafe.BadInput) as error:
             raise InputError(str(error)) from None
         places = {(finding.file, finding.line) for finding in report.findings}

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NoReturn
 
+import torch
+
 from .places import Place
 
 
@@ -29,6 +31,10 @@ class DeviceValueError(DeviceError, ValueError):
 
 class MissingKernel(DeviceError, NotImplementedError):
     """The same, where torch raises a NotImplementedError."""
+
+
+class OutOfMemory(DeviceError, torch.OutOfMemoryError):
+    """The same, where a GPU is full."""
 
 
 class BadInput(ValueError):

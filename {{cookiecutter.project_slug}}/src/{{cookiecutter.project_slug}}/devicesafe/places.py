@@ -54,12 +54,43 @@ def unwound(error: BaseException) -> list[tuple[FrameType, int]]:
     return list(traceback.walk_tb(error.__traceback__))[::-1]
 
 
+UNKNOWN = Place("<unknown>", 0)
+
+
+@functools.cache
+def _blame(file: str) -> int:
+    """How much a line of this file tells the user: 2 for their own, 1 for a library's."""
+    whose = owner(file)
+    return 2 if whose == "user" and not file.startswith("<") else whose in ("user", "library")
+
+
+def user_line() -> Place:
+    """The innermost running line of the user's, or failing that of a library's."""
+    frame: FrameType | None = sys._getframe(1)
+    fallback = None
+    while frame:  # without `stack`, which is too slow for every op
+        if blame := _blame(frame.f_code.co_filename):
+            if blame == 2:
+                return Place(frame.f_code.co_filename, frame.f_lineno)
+            fallback = fallback or frame
+        frame = frame.f_back
+    return Place(fallback.f_code.co_filename, fallback.f_lineno) if fallback else UNKNOWN
+
+
+def user_lines(frames: Iterable[tuple[FrameType, int]]) -> list[Place]:
+    """The user's lines among these frames, or failing that the libraries'."""
+    places = [
+        Place(f.f_code.co_filename, line) for f, line in frames if _blame(f.f_code.co_filename)
+    ]
+    return [place for place in places if _blame(place.file) == 2] or places or [UNKNOWN]
+
+
 def caller() -> Place:
     """The nearest line outside torch and devicesafe."""
     for frame, line in stack():
         if owner(frame.f_code.co_filename) in ("user", "library"):
             return Place(frame.f_code.co_filename, line)
-    return Place("<unknown>", 0)
+    return UNKNOWN
 
 
 def model_lines(frames: Iterable[tuple[FrameType, int]]) -> Iterator[Place]:

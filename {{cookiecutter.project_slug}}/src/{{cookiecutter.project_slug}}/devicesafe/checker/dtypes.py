@@ -4,6 +4,7 @@ import contextlib
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,8 +12,9 @@ from torch import Tensor
 
 from ..errors import BadInput, CannotSimulate, DeviceError
 from ..places import Place, model_lines, stack, unwound
+from ..simulator.events import OpRan, stream
 from ..simulator.placement import tensors_in
-from ..simulator.simulation import setting, simulations
+from ..simulator.simulation import setting
 from .explain import FIXES, explain, summary
 from .modes import Mode
 from .report import Fault
@@ -145,16 +147,18 @@ def _not_finite(trial: Trial, step: int, dtype: torch.dtype) -> Fault:
     """Repeats a forward pass, and follows NaN and infinity from where they start to the output."""
     started: dict[Origin, Place] = {}
 
-    def observe(op: str, inputs: list[Tensor], outputs: list[Tensor], written: list) -> None:
-        inherited = [started[origin] for origin in map(origin_of, inputs) if origin in started]
-        for tensor in (*outputs, *written):
+    def on_op(event: OpRan) -> None:
+        inherited = [
+            started[origin] for origin in map(origin_of, event.inputs) if origin in started
+        ]
+        for tensor in (*event.outputs, *event.written):
             if tensor.is_floating_point() and not tensor.to_dense().isfinite().all():
                 started[origin_of(tensor)] = (*inherited, *model_lines(stack()), trial.place)[0]
-            elif written:
+            elif event.written:
                 started.pop(origin_of(tensor), None)
 
     place = return_line(trial.module)
-    with contextlib.suppress(Exception), setting(simulations[-1], "observer", observe):
+    with contextlib.suppress(Exception), stream.listening(SimpleNamespace(on_op=on_op)):
         with trial.begin(step):
             origins = map(origin_of, tensors_of(trial.forward(trial.batch(step))))
         place = next((started[origin] for origin in origins if origin in started), place)

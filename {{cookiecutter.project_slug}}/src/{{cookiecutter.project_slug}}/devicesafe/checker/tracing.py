@@ -14,8 +14,9 @@ from torch import Tensor, nn
 
 from ..errors import DeviceError
 from ..places import Place, model_lines, owner, stack
+from ..simulator.events import OpRan, stream
 from ..simulator.placement import holder, where
-from ..simulator.simulation import setting, simulations
+from ..simulator.simulation import setting
 from .state import ASSIGNMENTS, Slot
 
 BUILDING = 0  # the number of the call in progress, before the first
@@ -103,7 +104,7 @@ class Tracer:
             undo.enter_context(setting(torch.jit._state._enabled, "enabled", False))
             undo.enter_context(mock.patch.object(DeviceError, "__init__", note_node))
             undo.enter_context(mock.patch.object(nn.Module, "named_parameters", named_parameters))
-            undo.enter_context(setting(simulations[-1], "observer", self._observe))
+            undo.enter_context(stream.listening(self))
             node_type = torch.autograd.function.BackwardCFunction
             undo.enter_context(mock.patch.object(node_type, "__init__", note_place))
             for name in ("__setattr__", "register_buffer", "register_parameter", "add_module"):
@@ -111,9 +112,8 @@ class Tracer:
                 undo.enter_context(mock.patch.object(nn.Module, name, noting))
             yield
 
-    def _observe(
-        self, op: str, inputs: list[Tensor], outputs: list[Tensor], written: list[Tensor]
-    ) -> None:
+    def on_op(self, event: OpRan) -> None:
+        op, inputs, outputs, written, _ = event
         lines = tuple(itertools.islice(model_lines(stack()), 4))
         if op == "lift_fresh":  # torch.tensor and from_numpy: the input is the new tensor itself
             inputs = []

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ..places import owner, stack
 from . import cufft, determinism, dtypes, generators, nccl, rules
 from .calls import intercepting
+from .events import OpRan, stream
 from .operation import Operation
 from .placement import TAG, Guess, holder, is_wrapper, tag, tag_memory, tensors_in
 from .simulation import CPU, device_index, simulations, synchronise, thread
@@ -66,6 +68,7 @@ def _run(call: Operation) -> Any:
         result = call.op(*call.args, **call.kwargs)
         for tensor, home in zip(result or (), homes, strict=False):
             tag(tensor, home)
+        stream.emit(OpRan(call.exact_name, call.inputs, result or [], call.written, False))
         return result
 
     if call.op.namespace == "c10d":
@@ -73,7 +76,9 @@ def _run(call: Operation) -> Any:
     else:
         home = _home(call)
         if rules.makes_the_host_wait(call, home):
-            synchronise(call.op._schema.name.split("::")[1])
+            synchronise(call.exact_name)
+        if home != CPU and not call.inputs:
+            _require_room(call, home)
         result = generators.drawing(call, home, _on_cpu if home == CPU else _on_gpu)
     if home != CPU:
         thread.last = home
@@ -84,8 +89,7 @@ def _run(call: Operation) -> Any:
     if call.name != "set":
         for memory in map(holder, (*outputs, *call.written)):
             _settle(memory, home)
-    if observer := simulations[-1].observer:
-        observer(call.op._schema.name.split("::")[1], call.inputs, outputs, call.written)
+    stream.emit(OpRan(call.exact_name, call.inputs, outputs, call.written, call.is_random))
     return result
 
 
@@ -103,6 +107,13 @@ def _home(call: Operation) -> int:
         return thread.ambient
     # from_numpy comes straight here, as do backward formulas and DDP.
     return CPU if _called_by_user() else Guess(thread.last)
+
+
+def _require_room(call: Operation, home: int) -> None:
+    """Refuses a new tensor before the host tries to make it, which may have less memory still."""
+    if (size := call.argument("size")) and call.kwargs.get("layout") in (None, torch.strided):
+        dtype = call.kwargs.get("dtype") or torch.get_default_dtype()
+        simulations[-1].account(home).require(math.prod(size) * dtype.itemsize)
 
 
 def _on_cpu(call: Operation) -> Any:

@@ -1,15 +1,19 @@
 """Process groups. Gloo stands in for NCCL, and each group remembers what was asked for."""
 
+import inspect
+import os
 import weakref
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
+from urllib.parse import parse_qsl
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from ..errors import DeviceValueError
+from .events import WorldConnects, stream
 from .simulation import device_index
 from .stand_ins import refuses
 
@@ -36,6 +40,7 @@ def init_process_group(
         raise DeviceValueError("Please use a device_id with index.")
     bound = device_index(device) if device is not None and device.type == "cuda" else None
     backend = dist.Backend(backend or ("undefined" if bound is None else "nccl"))
+    _announce(backend, *args, **kwargs)
     if not _uses_nccl(backend):
         return _init_process_group(backend, *args, **kwargs)
     kwargs.pop("pg_options", None)
@@ -67,6 +72,18 @@ def object_device(group: Any = None) -> str:
     """Where collectives on Python objects put their bytes."""
     nccl = nccl_groups.get(group or dist.group.WORLD)
     return "cuda" if nccl and not nccl.takes_cpu else "cpu"
+
+
+def _announce(*args: Any, **kwargs: Any) -> None:
+    given = inspect.signature(_init_process_group).bind(*args, **kwargs).arguments
+    address, _, query = (given.get("init_method") or "env://").partition("?")
+    known = {key.lower(): os.environ.get(key, -1) for key in ("RANK", "WORLD_SIZE")}
+    known |= dict(parse_qsl(query)) | {key: given[key] for key in known if given.get(key, -1) != -1}
+    rank, size = int(known["rank"]), int(known["world_size"])
+    if address == "env://":
+        address = os.environ.get("MASTER_PORT", "")
+    if 0 <= rank < size and given["backend"] != "fake" and not dist.is_initialized():
+        stream.emit(WorldConnects(rank, size, address if given.get("store") is None else "store"))
 
 
 def _uses_nccl(backend: str) -> bool:

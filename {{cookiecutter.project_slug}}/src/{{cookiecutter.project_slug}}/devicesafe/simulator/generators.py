@@ -121,7 +121,7 @@ def set_cpu_state(new_state: Tensor) -> None:
 
 def drawing(call: Operation, home: int, run: Callable[[Operation], Any]) -> Any:
     """Runs an op, and takes any random numbers that it needs from the generator of its device."""
-    if torch.Tag.nondeterministic_seeded not in call.op.tags or call.argument("dropout_p") == 0:
+    if not call.is_random or call.argument("dropout_p") == 0:
         return run(call)
     if call.name.startswith(("_scaled_dot_product", "mkldnn_rnn")):  # the CPU's have no dropout
         return run(call)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..errors import DeviceError
+from .events import BackwardStarts, stream
 from .placement import move, tensors_in, where
 from .simulation import CPU, device_name, simulations, thread
 
@@ -22,6 +23,7 @@ def run_backward(
     if len(homes) == len(gradients):
         pairs = zip(gradients, homes, strict=True)
         gradients = tuple(_validate("backward was given", *pair) for pair in pairs)
+    stream.emit(BackwardStarts(outputs))
     return _run_backward(outputs, gradients, *args, **kwargs)
 
 

@@ -7,16 +7,15 @@ from ..errors import DeviceError
 from .accounts import Account, Statistic
 from .simulation import gpu_index, simulations
 
-CAPACITY = 16 * 2**30
 IN_BYTES = ("allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes")
 IN_BLOCKS = ("allocation", "segment", "active")
-EVENTS = ("num_alloc_retries", "num_ooms", "num_sync_all_streams", "num_oom_rejections")
+EVENTS = ("num_alloc_retries", "num_sync_all_streams", "num_oom_rejections")
 
 
 def account(index: int) -> Account:
     if not 0 <= index < len(simulations[-1].visible(fix=False)):
         raise DeviceError(f"Invalid device argument {index}")
-    return simulations[-1].accounts[index]
+    return simulations[-1].account(index)
 
 
 def statistics(index: int) -> dict[str, Any]:
@@ -26,6 +25,7 @@ def statistics(index: int) -> dict[str, Any]:
     used, zeros = account(index), asdict(Statistic())
     return {
         **dict.fromkeys(EVENTS, 0),
+        "num_ooms": used.refusals,
         "max_split_size": -1,
         "num_device_alloc": used.blocks.allocated,
         "num_device_free": used.blocks.freed,
@@ -47,7 +47,8 @@ def reset_totals(index: int) -> None:
 
 
 def free_and_total(index: int) -> tuple[int, int]:
-    return max(CAPACITY - account(gpu_index(index)).bytes.current, 0), CAPACITY
+    used = account(gpu_index(index))
+    return max(used.capacity - used.bytes.current, 0), used.capacity
 
 
 def set_fraction(fraction: float, index: int) -> None:

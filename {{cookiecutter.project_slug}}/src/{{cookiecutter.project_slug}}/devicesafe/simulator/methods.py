@@ -9,8 +9,9 @@ from torch import Tensor
 
 from ..errors import DeviceError, DeviceTypeError, unsupported
 from . import gradients
+from .events import DeviceChosen, stream
 from .placement import PINNED, holder, is_pretending, move, pin, tag, where
-from .simulation import CPU, device_index, device_name, setting, start_cuda, thread
+from .simulation import CPU, device_index, device_name, setting, simulations, start_cuda, thread
 from .stand_ins import returns
 
 
@@ -34,7 +35,10 @@ def _to(tensor: Tensor, *args: Any, copy: bool = False, **kwargs: Any) -> Tensor
         kwargs["copy"] = copy
         return tensor.to(*args, **kwargs)
     layout = layout or torch.preserve_format
-    return move(tensor, index, copy, non_blocking, dtype=dtype, memory_format=layout)
+    moved = move(tensor, index, copy, non_blocking, dtype=dtype, memory_format=layout)
+    if device is not None:
+        stream.emit(DeviceChosen(moved))
+    return moved
 
 
 def _cuda(tensor: Tensor, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> Tensor:
@@ -69,6 +73,7 @@ def _pin_memory(tensor: Tensor, device: Any = None) -> Tensor:
     if where(tensor) != CPU:
         raise DeviceError("cannot pin a CUDA tensor: only dense CPU tensors can be pinned")
     start_cuda()
+    simulations[-1].use(thread.current)
     return tensor if _is_pinned(tensor) else pin(tensor.clone())
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..errors import DeviceError, DeviceTypeError, DeviceValueError
 from . import gloo
 from .distributed import Nccl, nccl_groups
+from .events import CollectiveIssued, CollectiveStarts, stream
 from .operation import Operation
 from .rules import common_device
 from .simulation import CPU, simulations
@@ -34,14 +35,19 @@ def run(call: Operation) -> tuple[int, Any]:
     buffered = {id(t) for row in call.argument(BUFFERED.get(call.name, "")) or () for t in row}
     direct = [tensor for tensor in call.inputs if id(tensor) not in buffered]
     home = common_device(call.name, direct if nccl else call.inputs)
+    through_nccl = False
     if nccl and "barrier" not in call.name:
         if home == CPU and type(home) is int and not nccl.takes_cpu:
             raise DeviceError("No backend type associated with device type cpu", "mix", direct)
-        if home != CPU:
+        if through_nccl := home != CPU:
             _check_tensors(call, direct)
-            _check_device(call, group, nccl, home)
-            return home, gloo.as_nccl_would(call, group)
-    return home, call.op(*call.args, **call.kwargs)
+    if group is not None:
+        stream.emit(CollectiveStarts(call, group, home))
+    if nccl and through_nccl:
+        _check_device(call, group, nccl, home)
+    result = gloo.as_nccl_would(call, group) if through_nccl else call.op(*call.args, **call.kwargs)
+    stream.emit(CollectiveIssued(result))
+    return home, result
 
 
 def _check_tensors(call: Operation, direct: list[Tensor]) -> None:
@@ -94,7 +100,7 @@ def _check_device(call: Operation, group: Any, nccl: Nccl, home: int) -> None:
     if gpu in nccl.peers:
         ranks = f"rank {group.rank()} and rank {nccl.peers[gpu]}"
         message = f"ncclInvalidUsage: Duplicate GPU detected: {ranks} both on {gpu}"
-        raise DuplicateGpu(message, "collective", call.inputs[:1])
+        raise DuplicateGpu(message, "collective", call.inputs[-1:])
 
 
 class DuplicateGpu(DeviceError, dist.DistBackendError):

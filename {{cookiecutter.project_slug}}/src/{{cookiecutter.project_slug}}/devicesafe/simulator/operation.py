@@ -3,13 +3,15 @@
 import functools
 from typing import Any
 
+import torch
+
 from .placement import tensors_in
 
 
 class Operation:
     def __init__(self, op: Any, args: tuple, kwargs: dict) -> None:
         self.op, self.args, self.kwargs = op, args, kwargs
-        self.name, self._positions, writes = _describe(op)
+        self.name, self.exact_name, self.is_random, self._positions, writes = _describe(op)
         self.inputs = list(tensors_in((*args, *kwargs.values())))
         self.written = list(tensors_in(map(self.argument, writes)))
 
@@ -20,12 +22,14 @@ class Operation:
 
 
 @functools.cache
-def _describe(op: Any) -> tuple[str, dict[str, int], list[str]]:
-    """The name of its plain form, its arguments' positions, and those that it writes to."""
+def _describe(op: Any) -> tuple[str, str, bool, dict[str, int], list[str]]:
+    """Its plain form's name and its own, whether it draws, and its arguments and written ones."""
     arguments = op._schema.arguments
     name = op._schema.name.split("::")[1]
     return (
         name if name.endswith("__") else name.removesuffix("_"),
+        name,
+        torch.Tag.nondeterministic_seeded in op.tags,
         {argument.name: position for position, argument in enumerate(arguments)},
         [a.name for a in arguments if a.alias_info and a.alias_info.is_write],
     )

@@ -70,7 +70,7 @@ def tag_memory(memory: Any, index: int) -> None:
     attributes[TAG] = index
     attributes.pop("_allocation", None)
     if index != CPU and simulations and isinstance(memory, torch.UntypedStorage):
-        attributes["_allocation"] = Allocation(simulations[-1].accounts[index], memory.nbytes())
+        attributes["_allocation"] = Allocation(simulations[-1].use(index), memory.nbytes())
 
 
 def pin(tensor: Tensor) -> Tensor:

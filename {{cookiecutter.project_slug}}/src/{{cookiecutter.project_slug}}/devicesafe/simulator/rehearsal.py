@@ -12,15 +12,24 @@ from .simulation import VISIBLE, Simulation
 
 
 @contextlib.contextmanager
-def rehearsal(count: int) -> Iterator[Simulation]:
+def rehearsal(count: int, memory: int | str | None = None) -> Iterator[Simulation]:
     """`virtual_gpus` for this process and its children: torchrun, mp.spawn, Lightning's ranks."""
+    variables = environment(count, memory)
+    with (
+        session.virtual_gpus(count, memory=memory) as simulation,
+        mock.patch.dict(os.environ, variables),
+    ):
+        yield simulation
+
+
+def environment(count: int, memory: int | str | None) -> dict[str, str]:
+    """The variables under which a new Python process has virtual GPUs."""
     startup = str(Path(__file__).with_name("startup"))  # Python runs its sitecustomize.py
     others = [p for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p and p != startup]
     root = Path(session.__file__).parents[session.__name__.count(".")]
+    package = session.__name__.removesuffix(".simulator.session")
     visible = os.environ.get(VISIBLE)  # the real GPUs, unlike a value that a launcher sets later
-    variables = {
+    return {
         "PYTHONPATH": os.pathsep.join([startup, *others]),
-        "DEVICESAFE_REHEARSAL": json.dumps([str(root), session.__name__, count, visible]),
+        "DEVICESAFE_REHEARSAL": json.dumps([str(root), package, count, memory, visible]),
     }
-    with session.virtual_gpus(count) as simulation, mock.patch.dict(os.environ, variables):
-        yield simulation

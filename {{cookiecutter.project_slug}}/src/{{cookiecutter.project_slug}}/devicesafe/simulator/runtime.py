@@ -19,7 +19,7 @@ from .stand_ins import Partial, refuses, refusing_class, returns
 DRIVER_PREFIXES = ("_cuda_", "_nccl_", "_broadcast_out", "_scatter_out", "_gather_out")
 CARD = {  # an A100's, but for the memory
     **{"name": "Virtual GPU", "gcnArchName": "Virtual GPU", "major": 8, "minor": 0},
-    **{"total_memory": memory.CAPACITY, "L2_cache_size": 40 * 2**20, "memory_bus_width": 5120},
+    **{"L2_cache_size": 40 * 2**20, "memory_bus_width": 5120},
     **{"clock_rate": 1_410_000, "memory_clock_rate": 1_215_000, "multi_processor_count": 108},
     **{"warp_size": 32, "max_threads_per_block": 1024, "max_threads_per_multi_processor": 2048},
     **{"regs_per_multiprocessor": 65536, "shared_memory_per_multiprocessor": 167936},
@@ -30,7 +30,8 @@ CARD = {  # an A100's, but for the memory
 
 def _properties(index: int) -> SimpleNamespace:
     slot = simulations[-1].visible()[index]
-    return SimpleNamespace(**CARD, pci_bus_id=slot, uuid=uuid.UUID(int=slot))
+    total = memory.account(index).capacity
+    return SimpleNamespace(**CARD, total_memory=total, pci_bus_id=slot, uuid=uuid.UUID(int=slot))
 
 
 def _device_count() -> int:
@@ -67,7 +68,7 @@ def _lazy_call(function: Callable[[], None], **options: bool) -> None:
 
 
 def _synchronize(index: int | None = None) -> None:
-    gpu_index(thread.current if index is None else index)
+    simulations[-1].use(gpu_index(thread.current if index is None else index))
     synchronise("synchronize")
 
 

@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 
 from ..errors import BadInput
+from ..sizes import parse_size
 from . import autocast
 from .calls import Calls
 from .dispatch import Dispatch
@@ -19,24 +20,28 @@ _start_thread = threading.Thread.start
 
 
 @contextlib.contextmanager
-def virtual_gpus(count: int, record: bool = False) -> Iterator[Simulation]:
+def virtual_gpus(
+    count: int, record: bool = False, memory: int | str | None = None
+) -> Iterator[Simulation]:
     """Runs CUDA code on the CPU, with real values and CUDA's rules for devices and dtypes.
 
     With `record`, the yielded object lists in `synchronisations` each point where the host would
-    have waited for a GPU.
+    have waited for a GPU. With `memory`, such as "24GB", a full GPU raises CUDA's error.
     """
     if type(count) is not int or count < 1:
         raise BadInput(f"the number of virtual GPUs must be 1 or more, not {count!r}")
+    limit = None if memory is None else parse_size(memory)
     with contextlib.ExitStack() as undo:
         # The mark is on torch, since the outer block may belong to another copy of this package.
         if not hasattr(torch, "_virtual_block"):
             _install(undo)
-        yield undo.enter_context(vars(torch)["_virtual_block"](count, record))
+        yield undo.enter_context(vars(torch)["_virtual_block"](count, record, limit))
 
 
 @contextlib.contextmanager
-def _block(count: int, record: bool) -> Iterator[Simulation]:
-    simulation = Simulation(count, record)
+def _block(count: int, record: bool, memory: int | None) -> Iterator[Simulation]:
+    outer = simulations[-1] if simulations else Simulation()
+    simulation = Simulation(count, record, memory=memory or outer.memory)
     for index in range(count):  # an earlier torch.manual_seed would have reached them
         simulation.generators.append(Generator(index).manual_seed(torch.initial_seed()))
     simulations.append(simulation)

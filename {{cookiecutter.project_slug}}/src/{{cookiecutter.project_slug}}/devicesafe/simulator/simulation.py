@@ -4,17 +4,16 @@ import contextlib
 import os
 import threading
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from ..errors import DeviceError
 from ..places import caller
 from .accounts import Account
+from .events import GpuUsed, stream
 
 CPU = -1
 VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -35,14 +34,13 @@ class Simulation:
     count: int = 0
     record: bool = False
     synchronisations: list[Synchronisation] = field(default_factory=list)
-    # The checker's ways in. `observer` gets each op's name, inputs, outputs and written tensors.
-    observer: Callable[[str, list[Tensor], list[Tensor], list[Tensor]], None] | None = None
+    memory: int | None = None  # each GPU's, in bytes. None is no limit
     on_mix: Callable[[DeviceError], None] | None = None  # called in place of raising
     replicas_in_turn: bool = True
     pid: int | None = None  # the process that first used a GPU
     sync_debug_mode: int = 0
     generators: list[torch.Generator] = field(default_factory=list)
-    accounts: dict[int, Account] = field(default_factory=lambda: defaultdict(Account))
+    accounts: dict[int, Account] = field(default_factory=dict)
     # The variable's value from outside the simulation, which speaks of real GPUs.
     outer_visible: str | None = field(default_factory=lambda: os.environ.get(VISIBLE))
     fixed_visible: list[int] | None = None
@@ -59,6 +57,19 @@ class Simulation:
         if fix:
             self.fixed_visible = gpus
         return gpus
+
+    def account(self, index: int) -> Account:
+        if index not in self.accounts:
+            self.accounts[index] = Account(int(index), self.memory)
+        return self.accounts[index]
+
+    def use(self, index: int) -> Account:
+        """The account of a GPU on which CUDA would now make a context, if it has none."""
+        account = self.account(index)
+        if not account.in_use and type(index) is int:  # and no mere guess
+            account.in_use, gpus = True, self.visible(fix=False)
+            stream.emit(GpuUsed(gpus[index] if index < len(gpus) else index, account))
+        return account
 
 
 class _Thread(threading.local):

@@ -34,11 +34,15 @@ class AfterTorch:
         return spec
 
 
-def simulate(root: str, module: str, count: int, visible: str | None) -> None:
+def simulate(
+    root: str, package: str, count: int, memory: int | str | None, visible: str | None
+) -> None:
     sys.path.append(root)
     block = contextlib.ExitStack()
-    simulation = block.enter_context(importlib.import_module(module).virtual_gpus(count))
-    simulation.outer_visible = visible
+    session = importlib.import_module(f"{package}.simulator.session")
+    block.enter_context(session.virtual_gpus(count, memory=memory)).outer_visible = visible
+    if "DEVICESAFE_MONITOR" in os.environ:
+        block.enter_context(importlib.import_module(f"{package}.watching.probes").probing())
     atexit.register(block.close)
 
 

@@ -1,0 +1,84 @@
+"""The stream of events in which a simulation tells its listeners what the code does."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .accounts import Account
+
+
+class Stream:
+    """Calls each listener's `on_...` methods with the events of the type that they are for.
+
+    A method names that type in the annotation of its argument `event`.
+    """
+
+    def __init__(self) -> None:
+        self.methods: dict[type, list[Callable]] = {}
+
+    def emit(self, event: object, *context: Any) -> None:
+        for method in self.methods.get(type(event), ()):
+            method(event, *context)
+
+    @contextlib.contextmanager
+    def listening(self, *listeners: object) -> Iterator[None]:
+        before = self.methods
+        self.methods = {kind: list(methods) for kind, methods in before.items()}
+        for listener in listeners:
+            for name in filter(lambda name: name.startswith("on_"), dir(listener)):
+                method = getattr(listener, name)
+                self.methods.setdefault(method.__annotations__["event"], []).append(method)
+        try:
+            yield
+        finally:
+            self.methods = before
+
+
+stream = Stream()
+
+
+class OpRan(NamedTuple):
+    name: str
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    written: list[Tensor]  # in place
+    is_random: bool
+
+
+class DeviceChosen(NamedTuple):
+    """`.to(device)` or the like has returned this tensor, whether or not it had to move."""
+
+    tensor: Tensor
+
+
+class GpuUsed(NamedTuple):
+    """The process uses a GPU for the first time, which on CUDA takes memory there."""
+
+    gpu: int  # its index in the machine, whatever CUDA_VISIBLE_DEVICES says
+    account: Account
+
+
+class BackwardStarts(NamedTuple):
+    roots: Sequence[Any]
+
+
+class CollectiveStarts(NamedTuple):
+    """Also for sending and receiving."""
+
+    call: Any  # an Operation
+    group: Any
+    device: int
+
+
+class CollectiveIssued(NamedTuple):
+    result: Any  # it holds the Work, if the op has one
+
+
+class WorldConnects(NamedTuple):
+    """init_process_group is about to wait for the other ranks."""
+
+    rank: int
+    size: int
+    rendezvous: str

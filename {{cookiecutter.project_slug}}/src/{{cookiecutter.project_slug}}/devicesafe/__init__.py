@@ -9,6 +9,8 @@ from .checker.schedule import assert_device_safe, check
 from .errors import BadInput, CannotSimulate, DeviceError
 from .simulator.rehearsal import rehearsal
 from .simulator.session import virtual_gpus
+from .watching.report import RunReport
+from .watching.session import watch
 
 __all__ = [
     "BadInput",
@@ -16,8 +18,10 @@ __all__ = [
     "DeviceError",
     "Finding",
     "Report",
+    "RunReport",
     "assert_device_safe",
     "check",
     "rehearsal",
     "virtual_gpus",
+    "watch",
 ]

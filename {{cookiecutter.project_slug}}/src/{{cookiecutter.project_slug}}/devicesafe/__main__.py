@@ -1,11 +1,10 @@
 """The command line: `check` examines a module, and `run` runs a script on virtual GPUs."""
 
 import argparse
-import importlib.util
-import os
+import math
 import re
-import runpy
 import sys
+from pathlib import Path
 from typing import NoReturn
 
 from .checker.modes import PRECISIONS
@@ -13,7 +12,9 @@ from .checker.report import SETTINGS
 from .checker.schedule import check
 from .checker.target import Target, is_target
 from .errors import BadInput, CannotSimulate
-from .simulator.rehearsal import rehearsal
+from .sizes import parse_size
+from .watching.command import command_line, run_watched
+from .watching.monitor import Monitor
 
 
 class Parser(argparse.ArgumentParser):
@@ -54,11 +55,19 @@ def make_parser() -> Parser:
     )
     examine.add_argument("--json", action="store_true", help="print the findings as JSON")
 
-    run = commands.add_parser("run", help="run a script or module on virtual GPUs")
+    run = commands.add_parser("run", help="run a script on virtual GPUs, and find its bugs")
     run.set_defaults(command=run_command)
     run.add_argument("--gpus", type=int, default=4, metavar="N", help="default: 4")
+    run.add_argument("--memory", metavar="SIZE", help="of each GPU, such as 24GB; default: any")
+    run.add_argument("--timeout", type=float, metavar="SECONDS", help="for the whole run")
+    run.add_argument("--report", type=Path, metavar="FILE", help="write the findings as JSON")
+    run.add_argument(
+        "--ignore", action="append", default=[], metavar="KIND", help="leave out these findings"
+    )
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="MODULE [ARG ...]")
-    run.add_argument("script", nargs=argparse.REMAINDER, help="SCRIPT.py [ARG ...]")
+    run.add_argument(
+        "script", nargs=argparse.REMAINDER, help="(SCRIPT.py | torchrun | python) [ARG ...]"
+    )
     return parser
 
 
@@ -83,33 +92,36 @@ def check_command(options: argparse.Namespace) -> int:
 
 
 def run_command(options: argparse.Namespace) -> int:
-    sys.argv = (options.module or []) + options.script
-    if not sys.argv:
-        raise BadInput("name a script, or a module after -m")
-    target = sys.argv[0]
-    if not options.module and not os.path.isfile(target):
-        raise BadInput(f"no such file: {target}")
-    sys.path.insert(0, os.getcwd() if options.module else os.path.dirname(os.path.abspath(target)))
-    with rehearsal(options.gpus):
-        if not options.module:
-            runpy.run_path(target, run_name="__main__")
-        elif module_exists(target):
-            runpy.run_module(target, run_name="__main__", alter_sys=True)
-        else:
-            raise BadInput(f"no module to run is named {target}")
-    return 0
+    words = options.script if options.module is None else ["-m", *options.module, *options.script]
+    command = command_line(words[1:] if words[:1] == ["--"] else words)
+    if options.gpus < 1:
+        raise BadInput(f"the number of virtual GPUs must be 1 or more, not {options.gpus}")
+    if options.timeout is not None and not 0 < options.timeout < math.inf:
+        raise BadInput(f"the timeout must be a positive number, not {options.timeout:g}")
+    memory = None if options.memory is None else parse_size(options.memory)
+    monitor = Monitor([kind for kinds in options.ignore for kind in kinds.split(",")])
+    write_report(options.report, "")  # before a long run, and so that no earlier report remains
+
+    status = run_watched(command, monitor, options.gpus, memory, options.timeout)
+    report = monitor.report
+    write_report(options.report, report.to_json())
+    if report.not_simulated:
+        raise CannotSimulate(report.not_simulated)
+    if report.findings or any(report.memory.values()):
+        print(report, file=sys.stderr)
+    return 1 if report.errors else status
 
 
-def module_exists(name: str) -> bool:
-    parent = name.rpartition(".")[0]
+def write_report(file: Path | None, text: str) -> None:
+    if file is None:
+        return
+    if file.suffix == ".py":
+        raise BadInput(f"--report needs a file name of its own, and would overwrite {file}")
     try:
-        spec = importlib.util.find_spec(name) if name and name[0] != "." else None
-    except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}.") or not parent:
-            raise  # the package is there, and one of its own imports failed
-        return False
-    is_package = spec is not None and spec.submodule_search_locations is not None
-    return module_exists(f"{name}.__main__") if is_package else spec is not None
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+    except OSError as error:
+        raise BadInput(f"cannot write the report to {file}: {error.strerror}") from None
 
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:

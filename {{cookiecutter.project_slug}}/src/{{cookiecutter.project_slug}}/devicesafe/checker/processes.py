@@ -25,6 +25,7 @@ from ..errors import BadInput, CannotSimulate, unsupported
 from ..places import Place, owner
 from ..simulator.patches import load_internals
 from ..simulator.session import virtual_gpus
+from ..watching.link import link
 from .explain import explain
 from .interpreters import Interpreter, fork
 from .report import Fault, Kind
@@ -105,6 +106,7 @@ def _has_started(file: Path) -> bool:
 def _child(trial: Trial, run: Run, simulate: bool, file: Path) -> None:
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     warnings.simplefilter("ignore")
+    link.close()  # what goes wrong here is the checker's finding, and not a watching monitor's
     load_internals()
     with file.with_suffix(".log").open("w") as log:
         sys.stdout = sys.stderr = log

@@ -86,12 +86,15 @@ class Finding:
 
     def __str__(self) -> str:
         place = Place(self.file, self.line)
-        prose = (
+        first, *listed = self.message.splitlines()
+        message, fix = (
             textwrap.fill(text, 96, initial_indent="  ", subsequent_indent="  ", **_WHOLE_WORDS)
-            for text in (self.message, f"Fix: {self.fix}")
+            for text in (first, f"Fix: {self.fix}")
         )
-        heading = f"{place}: {self.severity} [{self.setting}]"
-        return "\n".join([heading, f"      {place.source}", *prose])
+        label = self.kind if self.setting == "run" else self.setting  # a run has only one setting
+        heading = f"{place}: {self.severity} [{label}]"
+        listed = [f"    {line}" for line in listed]
+        return "\n".join([heading, f"      {place.source}", message, *listed, fix])
 
 
 @dataclass
@@ -114,7 +117,7 @@ class Report:
         errors, warnings = len(self.errors), len(self.findings) - len(self.errors)
         checked = ", ".join(setting for setting in SETTINGS if setting not in self.skipped)
         summary = [
-            f"{_count(errors, 'error')}, {_count(warnings, 'warning')}. Checked: {checked}.",
+            f"{count(errors, 'error')}, {count(warnings, 'warning')}. Checked: {checked}.",
             *(f"Skipped {setting}: {reason}." for setting, reason in self.skipped.items()),
         ]
         return "\n\n".join([*map(str, self.findings), "\n".join(summary)])
@@ -123,5 +126,5 @@ class Report:
 _WHOLE_WORDS: dict = {"break_long_words": False, "break_on_hyphens": False}
 
 
-def _count(number: int, noun: str) -> str:
+def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"

@@ -86,10 +86,7 @@ def _check_device(call: Operation, group: Any, nccl: Nccl, home: int) -> None:
         raise DeviceError(message, "collective", call.inputs[:1])
     if call.name in POINT_TO_POINT:  # the other ranks need not come
         return
-    # The nodes of a rehearsal share one machine, but not their GPUs.
-    names = ("GROUP_RANK", "NODE_RANK", "SLURM_NODEID")
-    node = next((os.environ[name] for name in names if name in os.environ), "0")
-    gpu = f"GPU {simulations[-1].visible()[home]} of node {node}"
+    gpu = f"GPU {simulations[-1].visible()[home]} of node {node()}"
     if nccl.peers is None:
         store = dist.PrefixStore("first gpu", group.get_group_store())
         store.set(str(group.rank()), gpu)
@@ -101,6 +98,12 @@ def _check_device(call: Operation, group: Any, nccl: Nccl, home: int) -> None:
         ranks = f"rank {group.rank()} and rank {nccl.peers[gpu]}"
         message = f"ncclInvalidUsage: Duplicate GPU detected: {ranks} both on {gpu}"
         raise DuplicateGpu(message, "collective", call.inputs[-1:])
+
+
+def node() -> str:
+    """The nodes of a rehearsal share one machine, but not their GPUs."""
+    names = ("GROUP_RANK", "NODE_RANK", "SLURM_NODEID")
+    return next((os.environ[name] for name in names if name in os.environ), "0")
 
 
 class DuplicateGpu(DeviceError, dist.DistBackendError):

@@ -55,6 +55,11 @@ def holder(tensor: Any) -> Any:
         return tensor.untyped_storage()
 
 
+def notes(tensor: Tensor) -> dict[str, Any]:
+    """What is known of a tensor's memory. Its views share it."""
+    return vars(holder(tensor))
+
+
 def where(tensor: Tensor) -> int:
     return getattr(holder(tensor), TAG, CPU)
 

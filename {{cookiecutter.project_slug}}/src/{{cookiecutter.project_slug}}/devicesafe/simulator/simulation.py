@@ -105,7 +105,8 @@ def start_cuda() -> None:
     if simulation.pid:
         raise DeviceError(
             "Cannot re-initialize CUDA in forked subprocess. To use CUDA with multiprocessing, "
-            "you must use the 'spawn' start method"
+            "you must use the 'spawn' start method",
+            "fork",
         )
     if not simulation.visible():
         raise DeviceError("No CUDA GPUs are available")

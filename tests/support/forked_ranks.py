@@ -1,0 +1,69 @@
+"""Runs two-rank scripts under the detectors, in a second each, by forking where torchrun imports.
+
+`python -m forked_ranks JOBS.json RESULTS.json`. A job is a script's path and its first argument.
+"""
+
+import json
+import multiprocessing
+import os
+import runpy
+import socket
+import sys
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import wait
+from pathlib import Path
+
+from demo.devicesafe import virtual_gpus
+from demo.devicesafe.detectors.crashes import announce
+from demo.devicesafe.simulator.patches import load_internals
+from demo.devicesafe.watching.monitor import Monitor
+from demo.devicesafe.watching.probes import probing
+
+TIMEOUT = 60
+
+
+def run_rank(arguments, variables, log):
+    os.environ.update(variables)
+    os.chdir(arguments[-1])
+    for descriptor in (1, 2):
+        os.dup2(log.fileno(), descriptor)
+    sys.argv = arguments
+    with virtual_gpus(int(variables["WORLD_SIZE"])), probing():
+        try:
+            runpy.run_path(arguments[0], run_name="__main__")
+        except Exception as error:
+            announce(error)
+            traceback.print_exc()
+            sys.exit(1)
+
+
+def run_job(script, version, size=2):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    monitor, start = Monitor(), time.monotonic()
+    with tempfile.TemporaryDirectory() as out, tempfile.TemporaryFile("w+") as log:
+        with monitor.serving() as variables:
+            ranks = []
+            for rank in map(str, range(size)):
+                own = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": str(size)}
+                call = [script, version, out], variables | world | own, log
+                ranks.append(multiprocessing.get_context("fork").Process(None, run_rank, None, call))
+                ranks[-1].start()
+            while (live := [rank for rank in ranks if rank.is_alive()]) and not monitor.failed:
+                if not wait([rank.sentinel for rank in live], TIMEOUT):
+                    monitor.time_out(TIMEOUT)
+                monitor.failed = any(rank.exitcode for rank in ranks)
+            monitor.failed = any(rank.exitcode for rank in ranks)
+        for rank in ranks:
+            rank.join()
+        log.seek(0)
+        outcome = {"failed": monitor.failed, "seconds": time.monotonic() - start, "log": log.read()}
+    return json.loads(monitor.report.to_json()) | outcome | {"refusal": monitor.report.not_simulated}
+
+
+if __name__ == "__main__":
+    load_internals()
+    jobs, results = map(Path, sys.argv[1:])
+    results.write_text(json.dumps([run_job(*job) for job in json.loads(jobs.read_text())]))

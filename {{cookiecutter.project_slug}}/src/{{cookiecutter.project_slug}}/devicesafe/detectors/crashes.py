@@ -1,0 +1,158 @@
+"""Turns the exception that ends a process into one finding."""
+
+import dataclasses
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ..checker.explain import summary
+from ..checker.report import Finding
+from ..errors import CannotSimulate, DeviceError
+from ..places import Place, owner, unwound, user_lines
+from ..simulator.events import stream
+from ..watching.hooks import around
+from ..watching.link import link
+from ..watching.ranks import Exiting, Finishing, Left
+from ..watching.report import error
+from ..watching.run import Judge, Process, Run, RunEnded
+from .audit import Audited, start_auditing
+from .strays import explain_device_error
+
+DETECTORS = os.path.dirname(__file__)
+FIXES = {  # by a phrase of torch's message
+    "finished reduction in the prior iteration": (
+        "Let every parameter take part in every step, or pass find_unused_parameters=True to DDP."
+    ),
+    "ready only once": "Run one backward per forward pass. For a checkpoint, use_reentrant=False.",
+    "'DistributedDataParallel' object has no attribute": "Reach it through `.module`.",
+    '"module.': "Save and load `model.module.state_dict()`, whose keys have no prefix.",
+}
+
+
+class Crash(NamedTuple):
+    finding: Finding | None
+    is_certain: bool = False  # CUDA would raise it, so no traceback and no restart can help
+    not_simulated: str | None = None
+
+
+class Crashing(NamedTuple):
+    place: Place
+
+
+def announce(exception: BaseException) -> None:
+    """Tells the monitor. If the exception is the simulator's, the monitor ends the run here."""
+    crash = _describe(exception)
+    stream.emit(Finishing())
+    if crash.finding and not crash.is_certain:
+        stream.emit(Crashing(Place(crash.finding.file, crash.finding.line)))
+    for output in (sys.stdout, sys.stderr):
+        if output and not output.closed:
+            output.flush()
+    link.send(link.status())
+    link.send(crash, wait=True)
+
+
+def _describe(exception: BaseException) -> Crash:
+    cause: BaseException | None = exception
+    while cause is not None:
+        if hasattr(cause, "crash"):
+            return cause.crash
+        if isinstance(cause, CannotSimulate):
+            return Crash(None, True, f"{cause}, at {user_lines(unwound(cause))[0]}")
+        if isinstance(cause, DeviceError):
+            return Crash(explain_device_error(cause), True)
+        cause = cause.__cause__
+    frames = unwound(exception)
+    place = user_lines(frames)[0]
+    in_detector = frames and frames[0][0].f_code.co_filename.startswith(DETECTORS)
+    if in_detector and "original" not in frames[0][0].f_code.co_varnames:
+        return Crash(None, True, f"a detector failed with {summary(exception)}, at {place}")
+    is_launcher = link.rank is None and (owner(place.file) != "user" or not place.line)
+    if is_launcher or not isinstance(exception, Exception):
+        return Crash(None)
+    fixes = (fix for phrase, fix in FIXES.items() if phrase in str(exception))
+    fix = next(fixes, "See the traceback above.")
+    return Crash(error("exception", place, summary(exception), fix))
+
+
+class CrashProbe:
+    """An exception ends a process in three ways: uncaught, in a child, or through sys.exit."""
+
+    def __init__(self) -> None:
+        self.exit: tuple[object, Crash | None] = (0, None)
+        start_auditing()
+
+    def on_audit(self, event: Audited) -> None:
+        if event.name == "sys.excepthook":  # whichever hook the script has set
+            announce(event.arguments[2])
+
+    @around("multiprocessing.process:BaseProcess.run")
+    def run_child(self, original: Callable, process: Any) -> None:
+        try:
+            original(process)
+        except Exception as exception:
+            announce(exception)
+            raise
+        finally:  # a forked child skips atexit
+            stream.emit(Exiting())
+
+    @around("sys:exit")
+    def exit_script(self, original: Callable, status: object = None) -> None:
+        handled = sys.exc_info()[1]  # as in mp.spawn and Hydra, which print it themselves
+        self.exit = status, _describe(handled) if handled and status == 1 else None
+        original(status)
+
+    def on_exit(self, event: Exiting) -> None:
+        (status, crash), self.exit = self.exit, (0, None)
+        if link.connections or crash:  # a data worker has had nothing to say
+            stream.emit(Finishing())
+            link.send(link.status())
+            if crash:
+                link.send(crash, wait=True)
+            link.send(Left([], bool(status)), wait=True)
+
+    @around("torch._utils:ExceptionWrapper.__init__")
+    def wrap(self, original: Callable, wrapper: Any, exc_info: Any = None, **kwargs: Any) -> None:
+        """Only text leaves a data worker or a replica's thread, so the finding is made there."""
+        original(wrapper, exc_info, **kwargs)
+        if exception := (exc_info or sys.exc_info())[1]:
+            wrapper.crash = _describe(exception)
+
+    @around("torch._utils:ExceptionWrapper.reraise")
+    def reraise(self, original: Callable, wrapper: Any) -> None:
+        try:
+            original(wrapper)
+        except Exception as exception:
+            if hasattr(wrapper, "crash"):
+                vars(exception)["crash"] = wrapper.crash
+            raise
+
+
+class CrashJudge(Judge):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.first: Finding | None = None  # the later ones follow from it
+        self.first_is_a_rank = False
+
+    def on_crash(self, event: Crash, sender: Process) -> None:
+        follows = any(member.failed for member in sender.world.members.values())
+        sender.failed = True
+        if event.not_simulated:
+            self.run.report.not_simulated, self.run.stopped = event.not_simulated, True
+        elif event.finding and event.is_certain:
+            self.run.stop(event.finding)
+        elif event.finding and not follows and not self.first_is_a_rank:
+            self.first, self.first_is_a_rank = event.finding, sender.rank >= 0
+
+    def on_end(self, event: RunEnded, sender: None) -> None:
+        """A crash counts only if the run failed, since a launcher may have restarted the rank."""
+        if not (event.failed and self.first):
+            return
+        findings = self.run.report.findings
+        for number, finding in enumerate(findings):
+            is_there = (finding.file, finding.line) == (self.first.file, self.first.line)
+            if is_there and finding.kind in ("unordered_read", "two_writers"):
+                findings[number] = dataclasses.replace(finding, severity="error")
+                return
+        self.run.add(self.first)

@@ -1,0 +1,158 @@
+"""Tells the monitor which files a rank touches, and how it waits other than in collectives."""
+
+import contextlib
+import importlib.util
+import os
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple
+
+from ..places import Place, owner, stack, user_line
+from ..watching.hooks import around
+from ..watching.link import link
+from .audit import Audited, start_auditing
+from .crashes import Crashing
+
+Mode = Literal["read", "write", "append", "update", "replace", "remove", "create"]
+
+# Installed packages, the system and libraries' caches look after themselves.
+NOT_THE_SCRIPTS = tuple(
+    os.path.join(os.path.realpath(folder), "")
+    for folder in (sys.prefix, sys.base_prefix, "/dev", "/proc", "/sys", "/etc")
+    if not os.path.join(os.getcwd(), "").startswith(os.path.join(folder, ""))
+)
+CACHES = tuple(os.sep + name for name in ("__pycache__", ".cache", "site-packages", "pymp-"))
+LOCKS = ("fcntl:flock", "fcntl:lockf") if importlib.util.find_spec("fcntl") else ()
+STORE = "torch.distributed:Store"
+
+
+class Access(NamedTuple):
+    path: str
+    mode: Mode
+    place: Place
+    by_library: bool
+
+
+class Sees(NamedTuple):
+    """The rank finds a file or lists a folder, and so may know that a writer has got that far."""
+
+    path: str
+
+
+class Meets(NamedTuple):
+    """The rank uses a lock, a store's key or the like, after whoever used it before."""
+
+    name: str
+
+
+class FileProbe:
+    def __init__(self) -> None:
+        self.thread = threading.local()
+        self.opened: deque[str] = deque(maxlen=8)
+        self.latest: Place | None = None
+        start_auditing()
+
+    def on_audit(self, event: Audited) -> None:
+        name, arguments = event
+        if name == "open":
+            flags = arguments[2]
+            if flags & os.O_EXCL:  # it is a lock, or a temporary file with a name of its own
+                self._tell(arguments[0], "create")
+            else:
+                self._tell(arguments[0], _mode(flags))
+        elif name == "os.rename" and arguments[2:] == (-1, -1):
+            self._tell(arguments[0], "remove")
+            self._tell(arguments[1], "replace")
+        elif name in ("os.remove", "shutil.rmtree") and arguments[1] in (-1, None):
+            self._tell(arguments[0], "remove")
+        elif name == "os.mkdir":
+            self._tell(arguments[0], "create")
+        elif name in ("os.listdir", "os.scandir"):
+            self._tell(arguments[0] or ".", None)
+
+    @around("torch.serialization:_open_zipfile_writer_file.__init__")
+    def save(self, original: Callable, writer: Any, name: str) -> None:
+        self._tell(name, "write")  # torch.save opens its file in C++
+        original(writer, name)
+
+    @around("os:stat")
+    def stat(self, original: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        found = original(*args, **kwargs)
+        if args and kwargs.get("dir_fd") is None:
+            self._tell(args[0], None)
+        return found
+
+    @around(*LOCKS)
+    def lock(self, original: Callable, file: Any, *args: Any) -> None:
+        original(file, *args)
+        locked = os.fstat(file if isinstance(file, int) else file.fileno())
+        for path in set(self.opened):
+            with contextlib.suppress(OSError):
+                if os.path.samestat(locked, os.lstat(path)):
+                    link.send(Meets(path), wait=True)
+
+    @around(*(f"{STORE}.{name}" for name in ("set", "get", "add", "wait", "check", "compare_set")))
+    def use_store(self, original: Callable, store: Any, *args: Any, **kwargs: Any) -> Any:
+        keys = (*args, *kwargs.values())[0]
+        with self._meeting([keys] if isinstance(keys, str | bytes) else keys):
+            return original(store, *args, **kwargs)
+
+    @around(
+        *(
+            f"multiprocessing.synchronize:{name}"
+            for name in ("Barrier.wait", "Event.wait", "Event.set")
+        )
+    )
+    def use_primitive(self, original: Callable, primitive: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._meeting([type(primitive).__name__]):
+            return original(primitive, *args, **kwargs)
+
+    def on_crash(self, event: Crashing) -> None:
+        if event.place == self.latest:
+            time.sleep(3)  # if it has lost a race, the writer must get there before the run ends
+
+    @contextlib.contextmanager
+    def _meeting(self, names: list) -> Iterator[None]:
+        by_torch = owner(sys._getframe(4).f_code.co_filename) in ("torch", "devicesafe")
+        names = [] if by_torch or link.rank is None else names
+        for name in names:
+            link.send(Meets(f"key {name}"), wait=True)
+        yield
+        for name in names:
+            link.send(Meets(f"key {name}"), wait=True)
+
+    def _tell(self, file: Any, mode: Mode | None) -> None:
+        """Without a mode, the rank only sees that it is there."""
+        if len(link.ranks) < 2 or isinstance(file, int) or getattr(self.thread, "busy", False):
+            return
+        self.thread.busy = True
+        try:
+            path = os.path.abspath(os.fsdecode(file))
+            if path.endswith((".py", ".pyc")) or any(name in path for name in CACHES):
+                return
+            path = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+            if path.startswith(NOT_THE_SCRIPTS):
+                return
+            if mode is None:
+                link.send(Sees(path), wait=True)
+                return
+            owners = (owner(frame.f_code.co_filename) for frame, _ in stack())
+            by_library = next((o for o in owners if o in ("user", "library")), "") != "user"
+            self.latest = user_line()
+            self.opened.append(path)
+            link.send(Access(path, mode, self.latest, by_library), wait=True)
+        finally:
+            self.thread.busy = False
+
+
+def _mode(flags: int) -> Mode:
+    if flags & os.O_TRUNC:
+        return "write"
+    if flags & os.O_APPEND:
+        return "append"
+    if flags & os.O_CREAT:
+        return "create"  # touch
+    return "update" if flags & (os.O_WRONLY | os.O_RDWR) else "read"

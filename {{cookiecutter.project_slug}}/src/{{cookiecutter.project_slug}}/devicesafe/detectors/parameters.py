@@ -1,0 +1,217 @@
+"""Sends a fingerprint of each trained parameter before every backward pass.
+
+With it goes what has happened to the parameter since the last, which explains any difference.
+"""
+
+import itertools
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..checker.state import unsimulated
+from ..places import Place, user_line
+from ..simulator.events import CollectiveStarts, OpRan
+from ..simulator.placement import notes
+from ..watching.hooks import around
+from ..watching.link import link
+from ..watching.ranks import Finishing
+from .collectives import group_ranks, public_name
+from .fingerprints import is_plain
+from .training import Exchanges, Learns, ModelCalled, OptimizerSteps, Optimizes, Training, Wrapped
+
+
+@dataclass(eq=False)
+class Wrapper:
+    """What a DDP wrapper has been through."""
+
+    place: Place
+    ranks: tuple[int, ...]
+    is_customised: bool = False  # with a hook or Join, under which replicas may differ for a while
+    has_averaged: bool = False
+    called_in: int = -1  # the number of the latest pass that went through it
+    skipped: tuple[str, Place] | None = None  # why the latest call averaged nothing, and where
+    skipped_in_step: tuple[str, Place] | None = None  # the same, for the previous backward pass
+
+
+@dataclass(eq=False)
+class Updater:
+    """What an optimizer has been through."""
+
+    place: Place
+    steps: int = 0
+    stepped_at: Place | None = None
+    loaded_at: Place | None = None
+    scheduled_at: Place | None = None
+    settings: list[dict[str, float]] = field(default_factory=list)
+
+
+@dataclass
+class History:
+    key: tuple  # the same on every rank
+    name: str
+    wrapper: Wrapper | None = None
+    is_averaged: bool = False  # by its wrapper, which leaves out what was frozen
+    updater: Updater | None = None
+    made: Place | None = None
+
+
+class Reading(NamedTuple):
+    history: History
+    total: float
+    norm: float
+    edited_at: Place | None  # in place, by no optimizer
+
+
+class Snapshot(NamedTuple):
+    ranks: tuple[int, ...]
+    moment: tuple | None  # the same on ranks that are at the same step. None is the end
+    readings: list[Reading]
+    exchanged: bool  # activations, since the last snapshot
+    is_data_parallel: bool
+
+
+class ParameterProbe:
+    def __init__(self, training: Training) -> None:
+        self.training = training
+        self.histories: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self.wrappers: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self.updaters: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self.numbers: dict[object, itertools.count] = defaultdict(itertools.count)
+        # Collectives are a clock that the ranks share, even where they take unequally many steps.
+        self.collectives: Counter[tuple[int, ...]] = Counter()
+        self.since: Counter[tuple[int, ...]] = Counter()
+        self.exchanged = False
+
+    def on_wrapped(self, event: Wrapped) -> None:
+        ddp = event.wrapper
+        self.wrappers[ddp] = wrapper = Wrapper(user_line(), group_ranks(ddp.process_group))
+        number = next(self.numbers[wrapper.ranks])
+        for name, parameter in ddp.module.named_parameters():
+            known = self.histories.pop(parameter, None)
+            if name not in ddp.parameters_to_ignore:
+                updater = known.updater if known else None
+                self._track(
+                    parameter,
+                    History((number, name), f"`{name}`", wrapper, parameter.requires_grad, updater),
+                )
+
+    def on_optimizer(self, event: Optimizes) -> None:
+        place = user_line()
+        updater = self.updaters.setdefault(event.optimizer, Updater(place))
+        ignored = {
+            id(parameter)
+            for ddp in self.wrappers
+            for name, parameter in ddp.module.named_parameters()
+            if name in ddp.parameters_to_ignore
+        }
+        for parameter in event.parameters:
+            if parameter in self.histories:
+                self.histories[parameter].updater = updater
+            elif isinstance(parameter, nn.Parameter) and id(parameter) not in ignored:
+                shape = tuple(parameter.shape)
+                key = (place, shape, next(self.numbers[place, shape]))
+                made = notes(parameter).get("_chosen_at", place)
+                self._track(
+                    parameter,
+                    History(
+                        key, f"a parameter of shape {shape} from {made}", updater=updater, made=made
+                    ),
+                )
+
+    def on_call(self, event: ModelCalled) -> None:
+        if wrapper := self.wrappers.get(event.module):
+            averages = event.module.require_backward_grad_sync
+            wrapper.skipped = None if averages else ("no_sync", event.place)
+            wrapper.has_averaged |= bool(averages)
+            wrapper.called_in = self.training.passes
+        elif (first := next(nn.Module.parameters(event.module), None)) is not None:
+            wrapper = getattr(self.histories.get(first), "wrapper", None)
+            if wrapper and wrapper.called_in != self.training.passes:
+                wrapper.skipped = "bypass", event.place
+
+    def on_step(self, event: OptimizerSteps) -> None:
+        if updater := self.updaters.get(event.optimizer):
+            updater.steps, updater.stepped_at = updater.steps + 1, user_line()
+            updater.settings = [
+                {key: value for key, value in group.items() if isinstance(value, float)}
+                for group in event.optimizer.param_groups
+            ]
+
+    @around("torch.optim:Optimizer.load_state_dict")
+    def load_state(
+        self, original: Callable, optimizer: Optimizer, *args: Any, **kwargs: Any
+    ) -> Any:
+        if updater := self.updaters.get(optimizer):
+            updater.loaded_at = user_line()
+        return original(optimizer, *args, **kwargs)
+
+    @around(
+        "torch.optim.lr_scheduler:LRScheduler.step",
+        "torch.optim.lr_scheduler:ReduceLROnPlateau.step",
+    )
+    def schedule(self, original: Callable, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+        if updater := self.updaters.get(scheduler.optimizer):
+            updater.scheduled_at = user_line()
+        return original(scheduler, *args, **kwargs)
+
+    def on_op(self, event: OpRan) -> None:
+        if event.written and self.histories and torch._C._current_graph_task_id() == -1:
+            for memory in map(notes, event.written):
+                memory["_edited_at"] = user_line()
+
+    def on_collective(self, event: CollectiveStarts) -> None:
+        is_message = public_name(event.call) in ("send", "recv")
+        if threading.current_thread() is threading.main_thread() and not is_message:
+            ranks = group_ranks(event.group)
+            self.collectives[ranks] += 1
+            self.since[ranks] = 0
+
+    def on_exchange(self, event: Exchanges) -> None:
+        self.exchanged = True
+
+    def on_backward(self, event: Learns) -> None:
+        self._send(is_last=False)
+        for wrapper in self.wrappers.values():
+            wrapper.skipped_in_step = wrapper.skipped
+
+    def on_finish(self, event: Finishing) -> None:
+        self._send(is_last=True)
+        self.histories.clear()
+
+    def _track(self, parameter: Tensor, history: History) -> None:
+        if len(link.ranks) > 1 and is_plain(parameter):
+            self.histories[parameter] = history
+            notes(parameter).pop("_edited_at", None)
+
+    def _send(self, is_last: bool) -> None:
+        for ddp, wrapper in self.wrappers.items():
+            wrapper.is_customised = bool(ddp._comm_hooks) or ddp._join_config.enable
+        peers = self.training.wrapped_on or self.training.averaged_on or link.ranks
+        by_ranks = defaultdict(list)
+        with unsimulated():
+            for parameter, history in list(self.histories.items()):
+                if parameter.requires_grad and is_plain(parameter):
+                    ranks = history.wrapper.ranks if history.wrapper else peers
+                    by_ranks[ranks].append(_read(parameter, history))
+        for ranks, readings in by_ranks.items():
+            self.since[ranks] += 1
+            moment = None if is_last else (self.collectives[ranks], self.since[ranks])
+            is_data_parallel = bool(self.training.peers) or self.training.shares_data
+            link.send(Snapshot(ranks, moment, readings, self.exchanged, is_data_parallel))
+        self.exchanged = False
+
+
+def _read(parameter: Tensor, history: History) -> Reading:
+    values = torch.view_as_real(parameter) if parameter.is_complex() else parameter
+    values = values.float() if values.itemsize < 4 else values
+    edited = notes(parameter).pop("_edited_at", None)
+    if history.updater and edited == history.updater.stepped_at:
+        edited = None
+    return Reading(history, values.sum().item(), torch.linalg.vector_norm(values).item(), edited)

@@ -1,0 +1,145 @@
+"""A file has one writer, and its readers wait for it.
+
+Vector clocks say whether anything orders two accesses, so it does not matter which came first.
+"""
+
+import os
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ..checker.report import Finding
+from ..watching.report import error, warning
+from ..watching.run import Judge, Process, Run, RunEnded, World
+from .collectives import ANY_RANK, Call
+from .files import Access, Meets, Mode, Sees
+from .matching import Joined
+
+VERBS = {"write": "writes", "append": "appends to", "update": "changes"}
+VERBS |= {"replace": "replaces", "remove": "removes"}
+# Each is safe beside its like: parts of one file, or whole files that are moved into place.
+SHARED = ("read", "update", "replace")
+FORGET_ABOVE = 4096  # files
+
+
+class Past(NamedTuple):
+    access: Access
+    rank: int
+    time: int  # on that rank's clock
+
+
+@dataclass
+class Files:
+    """What the ranks of one world have done, and how much of each other's past they know."""
+
+    clocks: dict[int, Counter[int]] = field(default_factory=lambda: defaultdict(Counter))
+    accesses: dict[str, dict[tuple[int, Mode], Past]] = field(default_factory=dict)
+    signs: dict[str, Counter[int]] = field(default_factory=dict)  # what seeing a path proves
+    users: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))  # of each lock
+    limit: int = FORGET_ABOVE
+
+    def follow(self, rank: int, others: set[int]) -> None:
+        """Puts a rank after all that the others have done so far."""
+        for other in others - {rank}:
+            self.clocks[rank] |= self.clocks[other]
+
+    def forget(self, ranks: list[int]) -> None:
+        """Drops what every rank is past, and the oldest reads, so that the memory is bounded."""
+        for path, table in list(self.accesses.items()):
+            is_past = all(self.clocks[r][p.rank] >= p.time for p in table.values() for r in ranks)
+            is_data = (
+                all(mode == "read" for _, mode in table) and len(self.accesses) > FORGET_ABOVE / 2
+            )
+            if is_past or is_data:
+                del self.accesses[path]
+                self.signs.pop(path, None)
+                self.users.pop(path, None)
+        self.limit = max(FORGET_ABOVE, 2 * len(self.accesses))
+
+
+class RaceJudge(Judge):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.files: dict[World, Files] = defaultdict(Files)
+        self.found: dict[tuple, tuple[str, Finding]] = {}  # with the path, which may yet be a lock
+        self.locks: set[str] = set()
+        self.listeners: set[Process] = set()  # they take messages from any rank
+
+    def on_joined(self, event: Joined, sender: Process) -> None:
+        files, arrived = self.files[sender.world], set(event.round.calls)
+        for rank in arrived:
+            files.follow(rank, arrived)
+
+    def on_call(self, event: Call, sender: Process) -> None:
+        """A message from any rank cannot be paired, so its receiver meets every sender."""
+        if event.name == "recv" and event.ranks[0] == ANY_RANK:
+            self.listeners.add(sender)
+        if event.name in ("send", "recv"):
+            receiver = sender.world.members.get(event.ranks[1])
+            if receiver in self.listeners:
+                self.files[sender.world].follow(event.ranks[1], set(sender.world.members))
+
+    def on_meeting(self, event: Meets, sender: Process) -> None:
+        files = self.files[sender.world]
+        files.follow(sender.rank, files.users[event.name])
+        files.users[event.name].add(sender.rank)
+        if any(path == event.name for path, _ in self.found.values()):
+            self.locks.add(event.name)
+
+    def on_sight(self, event: Sees, sender: Process) -> None:
+        files = self.files[sender.world]
+        files.clocks[sender.rank] |= files.signs.get(event.path, Counter())
+
+    def on_access(self, event: Access, sender: Process) -> None:
+        files, rank, path = self.files[sender.world], sender.rank, event.path
+        clock = files.clocks[rank]
+        if event.mode == "create" and path.endswith(".lock"):
+            self.on_meeting(Meets(path), sender)
+        if path.endswith(".lock") or path in files.users:
+            return
+        before = clock.copy()
+        clock[rank] += 1
+        if event.mode != "read":  # only a file that is moved into place is whole once it is there
+            sign = clock.copy() if event.mode == "replace" else before
+            for seen in (path, os.path.dirname(path)):
+                files.signs[seen] = files.signs.get(seen, Counter()) | sign
+        table, now = files.accesses.setdefault(path, {}), Past(event, rank, clock[rank])
+        for past in table.values():
+            is_unordered = past.rank != rank and past.time > clock[past.rank]
+            if is_unordered and (finding := _conflict(past, now, table)):
+                self.found.setdefault((finding.kind, finding.file, finding.line), (path, finding))
+        table[rank, event.mode] = now
+        if len(files.accesses) > files.limit:
+            files.forget(list(sender.world.members))
+
+    def on_end(self, event: RunEnded, sender: None) -> None:
+        for path, finding in self.found.values():
+            if path not in self.locks:
+                self.run.add(finding)
+
+
+def _conflict(one: Past, other: Past, table: dict[tuple[int, Mode], Past]) -> Finding | None:
+    modes = {one.access.mode, other.access.mode}
+    if "create" in modes or (len(modes) == 1 and one.access.mode in SHARED):
+        return None
+    name = os.path.basename(one.access.path)
+    if "read" not in modes:
+        first, second = sorted((one, other), key=lambda past: past.rank)
+        there = "" if first.access.place == second.access.place else f" at {first.access.place}"
+        message = (
+            f"Rank {second.rank} {VERBS[second.access.mode]} {name} here, while rank {first.rank} "
+            f"{VERBS[first.access.mode]} it{there}. Nothing orders them, so it can end up corrupt."
+        )
+        fix = "Let only rank 0 do it, or put the rank in the file's name."
+        return warning("two_writers", second.access.place, message, fix)
+    reader, writer = (one, other) if one.access.mode == "read" else (other, one)
+    if writer.access.mode == "replace" and (reader.rank, "replace") in table:
+        return None
+    message = (
+        f"Rank {reader.rank} reads {name} here, and rank {writer.rank} {VERBS[writer.access.mode]} "
+        f"it at {writer.access.place}. Nothing orders them, so it may be missing or half written."
+    )
+    fix = "Let one rank write it, and call dist.barrier() on every rank between the two lines."
+    in_library = reader.access.by_library and reader.access.place == writer.access.place
+    report = error if writer.access.mode in ("write", "remove") and not in_library else warning
+    return report("unordered_read", reader.access.place, message, fix)

@@ -1,0 +1,157 @@
+"""The server that every process of a run reports to."""
+
+import contextlib
+import json
+import os
+import re
+import secrets
+import threading
+from collections.abc import Collection, Iterator
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Client, Connection, Listener
+
+from ..checker.report import Finding
+from ..detectors import JUDGES
+from ..errors import BadInput
+from ..places import UNKNOWN, Place
+from .link import MONITOR, Hello, Status
+from .processes import end_trees
+from .ranks import RankJudge
+from .report import KINDS, RunReport, error
+from .run import Process, ProcessEnded, Run, RunEnded
+
+IGNORE_COMMENT = re.compile(r"#\s*devicesafe:\s*ignore\[([^\]]*)\]")
+
+
+class Monitor:
+    def __init__(self, ignore: Collection[str] = ()) -> None:
+        if unknown := set(ignore) - KINDS:
+            raise BadInput(
+                f"no kind of finding is named {min(unknown)}: {', '.join(sorted(KINDS))}"
+            )
+        self.ignore = ignore
+        self.run = Run()
+        self.root: int | None = None  # a process that belongs to the run even if it never reports
+        self.failed = False  # whoever started the run says so
+        self.lock = threading.RLock()  # the judges hear one message at a time
+        self.readers: list[threading.Thread] = []
+
+    @property
+    def report(self) -> RunReport:
+        return self.run.report
+
+    @contextlib.contextmanager
+    def serving(self) -> Iterator[dict[str, str]]:
+        """Yields the variables with which a process finds it. Afterwards the report is complete."""
+        key = secrets.token_hex()
+        judges = [make(self.run) for make in (RankJudge, *JUDGES)]
+        with (
+            Listener(authkey=key.encode(), backlog=128) as listener,
+            self.run.stream.listening(self, *judges),
+        ):
+            accepting = threading.Thread(target=self._accept, args=(listener,), daemon=True)
+            accepting.start()
+            try:
+                yield {MONITOR: json.dumps([listener.address, key, os.getpid()])}
+            finally:
+                with Client(listener.address, authkey=key.encode()) as last:
+                    last.send(None)
+                accepting.join()
+                self._conclude()
+
+    def time_out(self, seconds: float) -> None:
+        with self.lock:
+            live = [process for process in self.run.processes if not process.ended]
+            ranks = sorted((p for p in live if p.rank >= 0), key=lambda process: process.rank)
+            places = {process: process.ask().stack[0] for process in ranks or live}
+            lines = [
+                f"{f'rank {p.rank}' if ranks else f'process {p.pid}'} is at {place}: {place.source}"
+                for p, place in places.items()
+            ]
+            # The others are usually waiting for the one that is somewhere else.
+            busy = [place for process, place in places.items() if not process.is_waiting]
+            place = (*busy, *places.values(), UNKNOWN)[0]
+            message = "\n".join([f"The run was still going after {seconds:g} s.", *lines])
+            fix = "Remove the wait, or raise the timeout if the run is merely slow."
+            self.run.stop(error("timeout", place, message, fix))
+            self.end_processes()
+
+    def end_processes(self) -> None:
+        with self.lock:
+            live = [p for p in self.run.processes if not p.ended and p.pid != os.getpid()]
+            for process in live:
+                self.on_status(process.ask(), process)
+            root, self.root = self.root, None
+            end_trees([*filter(None, [root]), *(process.pid for process in live)])
+            for process in live:
+                process.ended = True
+
+    def on_finding(self, event: Finding, sender: Process) -> None:
+        self.run.add(event)
+
+    def on_status(self, event: Status, sender: Process) -> None:
+        """Processes that share a GPU add up there."""
+        sender.status = event
+        together = [p for p in self.run.processes if p is sender or not p.ended]
+        for gpu in event.peaks:
+            total = sum(process.status.peaks.get(gpu, 0) for process in together)
+            self.report.memory[gpu] = max(self.report.memory.get(gpu, 0), total)
+
+    def _accept(self, listener: Listener) -> None:
+        while True:
+            with contextlib.suppress(OSError, EOFError, AuthenticationError):  # it died meanwhile
+                connection = listener.accept()
+                if (hello := connection.recv()) is None:
+                    return
+                self._welcome(hello, connection)
+                connection.send_bytes(b"")
+
+    def _welcome(self, hello: Hello, connection: Connection) -> None:
+        with self.lock:
+            if hello.answers:
+                process = next(p for p in reversed(self.run.processes) if p.pid == hello.pid)
+                process.questions = connection
+                return
+            self.run.processes.append(process := Process(hello.pid))
+        reader = threading.Thread(target=self._read, args=(connection, process), daemon=True)
+        self.readers.append(reader)
+        reader.start()
+
+    def _read(self, connection: Connection, process: Process) -> None:
+        with connection, contextlib.suppress(OSError, EOFError):
+            while True:
+                message, waits = connection.recv()
+                self._judge(message, process)
+                if waits:
+                    connection.send_bytes(b"")
+        with self.lock:
+            process.ended = True
+            self._judge(ProcessEnded(), process)
+
+    def _judge(self, message: object, sender: Process) -> None:
+        with self.lock:
+            try:
+                if not self.run.stopped:
+                    self.run.stream.emit(message, sender)
+                elif isinstance(message, Status):
+                    self.on_status(message, sender)
+            except Exception as failure:  # the sender would wait for ever
+                self.report.not_simulated = f"a detector failed with {failure!r}"
+                self.run.stopped = True
+            if self.run.stopped and not isinstance(message, ProcessEnded):
+                self.end_processes()
+
+    def _conclude(self) -> None:
+        for reader in self.readers:
+            reader.join(1)  # for the last messages
+        with self.lock:
+            self.end_processes()
+            stopped_over = self.report.findings[-1:] if self.run.stopped else []
+            self.run.stopped = False
+            self.run.stream.emit(RunEnded(self.failed and not stopped_over), None)
+            found = [f for f in self.report.findings if f not in stopped_over]
+            self.report.findings = [f for f in found if not self._is_ignored(f)] + stopped_over
+
+    def _is_ignored(self, finding: Finding) -> bool:
+        comment = IGNORE_COMMENT.search(Place(finding.file, finding.line).source)
+        return finding.kind in (*self.ignore, *re.findall(r"\w+", comment[1] if comment else ""))

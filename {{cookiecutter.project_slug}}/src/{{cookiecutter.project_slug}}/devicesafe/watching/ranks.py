@@ -1,0 +1,89 @@
+"""Tells the monitor which rank each process is, and when it leaves."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from ..places import Place, stack, user_lines
+from ..simulator.events import WorldConnects, stream
+from .hooks import around
+from .link import link
+from .run import Judge, Process, World
+
+CLAIMED = "DEVICESAFE_CLAIMED_RANK"  # a rank's own children inherit its RANK, but are no ranks
+
+
+class Finishing(NamedTuple):
+    """The probes' last chance to speak, as the process leaves its world or ends."""
+
+
+class Exiting(NamedTuple):
+    """The process's own code has ended."""
+
+
+class Launched(NamedTuple):
+    rank: int
+    size: int
+    rendezvous: str
+
+
+class Left(NamedTuple):
+    """The rank will take part in no more collectives."""
+
+    stack: list[Place]  # empty if its script has ended
+    failing: bool
+
+
+class RankProbe:
+    def __init__(self) -> None:
+        names = ("RANK", "WORLD_SIZE", "MASTER_PORT")
+        rank, size, port = values = [os.environ.get(name, "") for name in names]
+        if rank.isdigit() and size.isdigit() and os.environ.get(CLAIMED) != str(values):
+            os.environ[CLAIMED] = str(values)
+            self._become(Launched(int(rank), int(size), port))
+
+    def on_world(self, event: WorldConnects) -> None:
+        self._become(event)
+
+    @around(
+        "torch.distributed:destroy_process_group",
+        "torch.distributed.distributed_c10d:destroy_process_group",
+    )
+    def destroy(self, original: Callable, group: Any = None) -> None:
+        if dist.is_initialized() and group in (None, dist.group.WORLD):
+            error = sys.exc_info()[1]  # in a `finally`
+            failing = bool(error.code if isinstance(error, SystemExit) else error)
+            stream.emit(Finishing())
+            link.send(Left(user_lines(stack()), failing), wait=True)
+        original(group)
+
+    def _become(self, event: Launched | WorldConnects) -> None:
+        link.send(event, wait=True)
+        link.rank, link.ranks = event.rank, tuple(range(event.size))
+
+
+class RankJudge(Judge):
+    def on_launched(self, event: Launched, sender: Process) -> None:
+        self._join(sender, event)
+        sender.launched_with = sender.world
+
+    def on_world(self, event: WorldConnects, sender: Process) -> None:
+        world = sender.world
+        has_lost_one = any(member.ended for member in world.members.values())
+        if (sender.rank, world.size) != (event.rank, event.size) or has_lost_one:
+            self._join(sender, event)
+        sender.generation, sender.failed = sender.generation + 1, False
+
+    def _join(self, process: Process, event: Launched | WorldConnects) -> None:
+        """Takes a free seat in the latest world of this size and rendezvous, or starts another."""
+        world = World(event.size, event.rendezvous)
+        for other in self.run.processes:
+            is_alike = (other.world.size, other.world.rendezvous) == (world.size, world.rendezvous)
+            can_meet = isinstance(event, Launched) or not other.ended
+            if is_alike and can_meet and event.rank not in other.world.members:
+                world = other.world
+        process.rank, process.world, process.generation = event.rank, world, 0
+        world.members[event.rank] = process

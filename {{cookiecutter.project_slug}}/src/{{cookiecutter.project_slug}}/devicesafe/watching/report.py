@@ -1,0 +1,69 @@
+"""What the detectors found in a run, and how it is shown."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+from ..checker import report as checker
+from ..checker.report import Finding, count
+from ..places import Place
+from ..sizes import format_size
+
+# Users' scripts test for these words, so none may be renamed. The checker's kinds occur too.
+Kind = Literal[
+    "collective_mismatch",
+    "cut_gradient",
+    "deadlock",
+    "diverged",
+    "foreign_gpu",
+    "forked_cuda",
+    "memory_growth",
+    "out_of_memory",
+    "outside_ddp",
+    "overlap",
+    "padding",
+    "same_noise",
+    "same_order",
+    "shared_gpu",
+    "skipped_data",
+    "timeout",
+    "two_writers",
+    "unaveraged",
+    "unordered_read",
+]
+KINDS = {*get_args(Kind), *get_args(checker.Kind)}
+FIELDS = ("severity", "kind", "file", "line", "message", "fix")
+
+
+def error(kind: Kind | checker.Kind, place: Place, message: str, fix: str) -> Finding:
+    """For what is surely wrong."""
+    return Finding("error", "run", *place, message, fix, kind)
+
+
+def warning(kind: Kind, place: Place, message: str, fix: str) -> Finding:
+    """For what can be meant."""
+    return Finding("warning", "run", *place, message, fix, kind)
+
+
+@dataclass
+class RunReport:
+    findings: list[Finding] = field(default_factory=list)
+    memory: dict[int, int] = field(default_factory=dict)  # each GPU's peak, in bytes
+    not_simulated: str | None = None  # why there is no verdict
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "error"]
+
+    def to_json(self) -> str:
+        findings = [{name: getattr(found, name) for name in FIELDS} for found in self.findings]
+        memory = [{"gpu": gpu, "peak_bytes": peak} for gpu, peak in sorted(self.memory.items())]
+        return json.dumps({"findings": findings, "memory": memory}, indent=2)
+
+    def __str__(self) -> str:
+        errors, warnings = len(self.errors), len(self.findings) - len(self.errors)
+        summary = f"{count(errors, 'error')}, {count(warnings, 'warning')}."
+        used = sorted((gpu, peak) for gpu, peak in self.memory.items() if peak)
+        if peaks := [f"{format_size(peak)} on GPU {gpu}" for gpu, peak in used]:
+            summary += f" Peak memory: {', '.join(peaks)}."
+        return "\n\n".join([*map(str, self.findings), summary])

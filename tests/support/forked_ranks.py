@@ -49,7 +49,9 @@ def run_job(script, version, size=2):
             for rank in map(str, range(size)):
                 own = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": str(size)}
                 call = [script, version, out], variables | world | own, log
-                ranks.append(multiprocessing.get_context("fork").Process(None, run_rank, None, call))
+                ranks.append(
+                    multiprocessing.get_context("fork").Process(None, run_rank, None, call)
+                )
                 ranks[-1].start()
             while (live := [rank for rank in ranks if rank.is_alive()]) and not monitor.failed:
                 if not wait([rank.sentinel for rank in live], TIMEOUT):
@@ -60,7 +62,9 @@ def run_job(script, version, size=2):
             rank.join()
         log.seek(0)
         outcome = {"failed": monitor.failed, "seconds": time.monotonic() - start, "log": log.read()}
-    return json.loads(monitor.report.to_json()) | outcome | {"refusal": monitor.report.not_simulated}
+    return (
+        json.loads(monitor.report.to_json()) | outcome | {"refusal": monitor.report.not_simulated}
+    )
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ def evaluate(
             warn(f"{key} has no effect here. Did you mean {twin}?")
     with rehearse(virtual_gpus, config):
         layout = plan(config.trainer)
-    scores = launch(_evaluate_rank, layout, config, checkpoint, split, virtual_gpus)
+        scores = launch(_evaluate_rank, layout, config, checkpoint, split, virtual_gpus)
     if scores is None:
         return Outcome(None)
     return Outcome(json.dumps(strict_json(scores)) if as_json else describe(scores))

@@ -1,10 +1,11 @@
-"""`--virtual-gpus`."""
+"""`--virtual-gpus`: runs a command on virtual GPUs, under the detectors of `devicesafe run`."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 
 from ..config import Config
-from ..errors import InputError
+from ..errors import Failure, InputError
 
 
 @contextlib.contextmanager
@@ -20,8 +21,23 @@ def rehearse(gpus: int | None, config: Config) -> Iterator[None]:
         )
     from .. import devicesafe  # here, so that real runs never import the simulator
 
+    class DeviceFailure(Failure, devicesafe.DeviceError):
+        """Its finding has been shown, so the command needs no traceback."""
+
+    report = devicesafe.RunReport()
     try:
-        with devicesafe.virtual_gpus(gpus):
+        with devicesafe.watch(gpus) as report:
             yield
     except devicesafe.CannotSimulate as error:
         raise InputError(str(error)) from None
+    except (Failure, devicesafe.DeviceError) as error:
+        if not report.errors:
+            raise
+        raise DeviceFailure(
+            "the run would fail on GPUs.", getattr(error, "rule", "other")
+        ) from error
+    finally:
+        if report.findings:
+            print(report, file=sys.stderr)
+    if report.errors:
+        raise Failure("the run has finished, but would go wrong on GPUs.")

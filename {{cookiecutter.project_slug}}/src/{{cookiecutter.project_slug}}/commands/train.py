@@ -20,9 +20,9 @@ def train(config: Config, virtual_gpus: int | None = None) -> TrainOutcome:
     """Trains, or continues the run in `config.run_dir`. Python code can call it repeatedly."""
     with rehearse(virtual_gpus, config):
         layout = plan(config.trainer)
-    check_batch_size(config, layout)
-    with forgiving_output():
-        text, summary = launch(_train_rank, layout, config, virtual_gpus) or (None, None)
+        check_batch_size(config, layout)
+        with forgiving_output():
+            text, summary = launch(_train_rank, layout, config, virtual_gpus) or (None, None)
     outcome = TrainOutcome(text)
     outcome.summary = summary
     return outcome

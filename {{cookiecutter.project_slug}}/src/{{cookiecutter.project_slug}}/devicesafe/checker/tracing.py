@@ -113,7 +113,7 @@ class Tracer:
             yield
 
     def on_op(self, event: OpRan) -> None:
-        op, inputs, outputs, written, _ = event
+        op, inputs, outputs, written, *_ = event
         lines = tuple(itertools.islice(model_lines(stack()), 4))
         if op == "lift_fresh":  # torch.tensor and from_numpy: the input is the new tensor itself
             inputs = []

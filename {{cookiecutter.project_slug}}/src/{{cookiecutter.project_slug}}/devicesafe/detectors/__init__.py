@@ -1,5 +1,6 @@
 """The rules that a distributed script must keep, and the detectors that watch for each."""
 
+from .augmentation import AugmentationJudge, AugmentationProbe
 from .collectives import CollectiveProbe
 from .crashes import CrashJudge, CrashProbe
 from .deadlocks import DeadlockJudge
@@ -24,6 +25,7 @@ JUDGES = (
     ReplicaJudge,
     OverlapJudge,
     NoiseJudge,
+    AugmentationJudge,
     RaceJudge,
     CrashJudge,  # last, since another finding may explain a crash
 )
@@ -31,6 +33,7 @@ JUDGES = (
 
 def make_probes() -> list[object]:
     training = Training()
+    epochs = EpochProbe(training)
     return [
         training,
         CollectiveProbe(),
@@ -38,9 +41,10 @@ def make_probes() -> list[object]:
         GpuProbe(),
         GrowthProbe(),
         ParameterProbe(training),
-        EpochProbe(training),
+        epochs,
+        AugmentationProbe(epochs),
         NoiseProbe(training),
-        GradientProbe(),
+        GradientProbe(training),
         FileProbe(),
         CrashProbe(),  # last, so that the others have spoken when it says that the process ends
     ]

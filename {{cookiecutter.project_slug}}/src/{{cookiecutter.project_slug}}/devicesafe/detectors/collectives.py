@@ -77,7 +77,6 @@ class _Latest(threading.local):
 
     ticket: int | None = None
     work: Any = None
-    has_returned = True
 
 
 class CollectiveProbe:
@@ -125,14 +124,12 @@ class CollectiveProbe:
         boxed = event.result[-1] if isinstance(event.result, tuple) else event.result
         if boxed is not None and self.latest.ticket is not None:
             # While this object lives, torch hands the same one to the caller.
-            self.latest.work, self.latest.has_returned = dist.Work.unbox(boxed), False
+            self.latest.work = dist.Work.unbox(boxed)
             self.works[self.latest.work] = self.latest.ticket
 
     def on_op(self, event: OpRan) -> None:
-        """The collective's own event comes first. By the next op, the caller has its Work."""
-        if self.latest.has_returned:
-            self.latest.work = None  # it keeps the collective's tensors alive
-        self.latest.has_returned = True
+        if not event.is_collective:  # the caller has its Work by now
+            self.latest.work = None  # it would keep the collective's tensors alive
 
     @around("torch.distributed:Work.wait")
     def wait(self, original: Callable, work: Any, *timeout: Any, **named: Any) -> Any:

@@ -1,5 +1,6 @@
 """Records which samples each pass over a DataLoader gives a rank."""
 
+import contextlib
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -9,13 +10,15 @@ from typing import Any
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..checker.state import unsimulated
 from ..places import Place, user_line
-from ..simulator.events import OpRan
+from ..simulator.events import CollectiveStarts, OpRan
 from ..watching.hooks import around
 from ..watching.link import link
 from ..watching.ranks import Finishing
 from ..watching.report import warning
-from .fingerprints import digest, object_digest, row_digests
+from .collectives import public_name
+from .fingerprints import digest, is_plain, object_digest, row_digests
 from .training import Learns, Training
 
 RECORDED = 2**14  # samples of each pass, which bounds the memory
@@ -42,6 +45,7 @@ class Epoch:
     trained_on: int = 0  # the rows that reached a model before a backward pass
     is_complete: bool = False
     is_trimmed: bool = False  # of its padding
+    sums: list[float] = field(default_factory=list)  # what it all-reduces, a count among them
     ranks: tuple[int, ...] = ()  # that should share it
     number: int = 0  # among the passes of its kind
 
@@ -51,6 +55,7 @@ class EpochProbe:
         self.training = training
         self.made: WeakIdKeyDictionary = WeakIdKeyDictionary()
         self.iterators: WeakIdKeyDictionary = WeakIdKeyDictionary()  # with their epochs
+        self.newest: Epoch | None = None  # workers are forked just after it has begun
         self.unsent: list[Epoch] = []
         self.latest: Epoch | None = None  # it has given a batch since the last backward pass
         self.numbers: Counter[tuple] = Counter()
@@ -71,7 +76,7 @@ class EpochProbe:
     ) -> None:
         original(iterator, loader, *args, **kwargs)
         if len(link.ranks) > 1:
-            self.iterators[iterator] = self._new_epoch(loader)
+            self.iterators[iterator] = self.newest = self._new_epoch(loader)
 
     @around(f"{ITERATOR}._next_index")
     def next_index(self, original: Callable, iterator: Any) -> Any:
@@ -105,6 +110,9 @@ class EpochProbe:
             epoch.batch_size = max(epoch.batch_size, len(rows))
             epoch.loaded += len(rows) or epoch.batch_size or 1
             self.latest = epoch
+            with contextlib.suppress(TypeError):  # Lightning stops by the length, if there is one
+                is_last = epoch.length is not None and iterator._num_yielded == len(iterator)
+                epoch.is_complete = is_last and len(epoch.order) < RECORDED
         return batch
 
     def on_backward(self, event: Learns) -> None:
@@ -121,6 +129,14 @@ class EpochProbe:
             is_cut = event.name in ("slice", "index") and shape[:1] != event.inputs[0].shape[:1]
             is_last = len(epoch.contents) * len(link.ranks) >= epoch.length
             epoch.is_trimmed |= is_last and (shape[:1] == (epoch.length,) or is_cut)
+
+    def on_collective(self, event: CollectiveStarts) -> None:
+        epoch = self.latest
+        if epoch and not epoch.trained_on and public_name(event.call) == "all_reduce":
+            with unsimulated():
+                small = [t for t in event.call.inputs if is_plain(t) and t.numel() <= 16]
+                epoch.sums += [value for t in small for value in t.flatten().tolist()]
+            del epoch.sums[:-64]
 
     def on_finish(self, event: Finishing) -> None:
         self.iterators.clear()

@@ -1,4 +1,4 @@
-"""Gradients flow: finds a gather whose result feeds the loss, but which cuts the way back."""
+"""Gradients flow: finds a collective whose result feeds the loss, but which cuts the way back."""
 
 from collections.abc import Callable
 
@@ -12,22 +12,27 @@ from ..simulator.events import CollectiveStarts, OpRan
 from ..simulator.placement import notes, tensors_in
 from ..watching.link import link
 from ..watching.report import error, warning
-from .collectives import public_name, sent_tensors
-from .training import Exchanges, Learns, OptimizerSteps
+from .collectives import group_ranks, public_name, sent_tensors
+from .training import Exchanges, Learns, OptimizerSteps, Training
 
-CUT = "_cut_at"  # on the memory of each value that has come through such a gather
+CUT = "_cut_at"  # on the memory of each value that has come through such a collective
 
 
 class GradientProbe:
-    def __init__(self) -> None:
+    def __init__(self, training: Training) -> None:
+        self.training = training
         self.has_cut = False
         self.suspect: Place | None = None
 
     def on_collective(self, event: CollectiveStarts) -> None:
         name = public_name(event.call)
-        if name not in ("all_gather", "gather", "all_to_all") or event.group.size() < 2:
+        sent = [tensor for tensor in sent_tensors(event.call) if tensor.grad_fn is not None]
+        if not sent or event.group.size() < 2 or _has_backward():
             return
-        if all(tensor.grad_fn is None for tensor in sent_tensors(event.call)) or _has_backward():
+        if name == "all_reduce":  # of the loss itself, or in a split model, it needs no backward
+            if sent[0].numel() == 1 or group_ranks(event.group) != self.training.peers:
+                return
+        elif name not in ("all_gather", "gather", "all_to_all"):
             return
         # A script that puts its own part back in place of the copy has kept its gradient.
         parts = list(tensors_in(event.call.args[:1]))
@@ -35,7 +40,7 @@ class GradientProbe:
             notes(part)[CUT], self.has_cut = user_line(), True
 
     def on_op(self, event: OpRan) -> None:
-        if not self.has_cut or torch._C._current_graph_task_id() != -1:
+        if not self.has_cut or event.is_collective or torch._C._current_graph_task_id() != -1:
             return
         if event.name == "copy_" and event.inputs[1].requires_grad:  # the same, in one tensor
             notes(event.inputs[0]).pop(CUT, None)
@@ -60,9 +65,11 @@ class GradientProbe:
 
     def _report(self, severity: Callable[..., Finding]) -> None:
         if self.suspect:
-            message = "The loss uses what is gathered here, but no gradient flows back through it."
+            message = (
+                "The loss uses this collective's result, but no gradient flows back through it."
+            )
             fix = (
-                "Use torch.distributed.nn.functional.all_gather. If no gradient should flow, say "
+                "Use its twin in torch.distributed.nn.functional. If no gradient should flow, say "
                 "so with .detach()."
             )
             link.send(severity("cut_gradient", self.suspect, message, fix))
@@ -74,7 +81,7 @@ def _cut_at(tensor: Tensor) -> Place | None:
 
 
 def _has_backward() -> bool:
-    """Whether the gather is part of an autograd Function, or of a functional collective."""
+    """Whether the collective is part of an autograd Function, or of a functional collective."""
     return any(
         frame.f_code is gradients.apply_function.__code__
         or frame.f_code.co_filename.endswith("_functional_collectives.py")

@@ -107,9 +107,9 @@ def _skipped(epochs: list[Epoch]) -> Finding | None:
 
 def _padding(epochs: list[Epoch]) -> Finding | None:
     first = epochs[0]
-    is_whole = all(epoch.is_complete for epoch in epochs)
-    is_trimmed = any(epoch.is_trimmed for epoch in epochs)
-    if is_whole and _is_one_dataset(epochs) and _is_padded(epochs) and not is_trimmed:
+    totals = [sum(column) for column in zip(*(epoch.sums for epoch in epochs), strict=False)]
+    is_trimmed = any(epoch.is_trimmed for epoch in epochs) or first.length in totals
+    if _is_one_dataset(epochs) and _is_padded(epochs) and not is_trimmed:
         drawn = sum(len(epoch.order) for epoch in epochs)
         message = (
             f"To even out the ranks, this evaluation has {drawn} samples in place of "

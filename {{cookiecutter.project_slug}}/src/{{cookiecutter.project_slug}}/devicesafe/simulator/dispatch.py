@@ -68,10 +68,10 @@ def _run(call: Operation) -> Any:
         result = call.op(*call.args, **call.kwargs)
         for tensor, home in zip(result or (), homes, strict=False):
             tag(tensor, home)
-        stream.emit(OpRan(call.exact_name, call.inputs, result or [], call.written, False))
+        stream.emit(OpRan(call.exact_name, call.inputs, result or [], call.written))
         return result
 
-    if call.op.namespace == "c10d":
+    if is_collective := call.op.namespace == "c10d":
         home, result = nccl.run(call)
     else:
         home = _home(call)
@@ -89,7 +89,9 @@ def _run(call: Operation) -> Any:
     if call.name != "set":
         for memory in map(holder, (*outputs, *call.written)):
             _settle(memory, home)
-    stream.emit(OpRan(call.exact_name, call.inputs, outputs, call.written, call.is_random))
+    stream.emit(
+        OpRan(call.exact_name, call.inputs, outputs, call.written, call.is_random, is_collective)
+    )
     return result
 
 

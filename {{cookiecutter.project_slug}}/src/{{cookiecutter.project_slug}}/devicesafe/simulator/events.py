@@ -44,7 +44,8 @@ class OpRan(NamedTuple):
     inputs: list[Tensor]
     outputs: list[Tensor]
     written: list[Tensor]  # in place
-    is_random: bool
+    is_random: bool = False
+    is_collective: bool = False
 
 
 class DeviceChosen(NamedTuple):

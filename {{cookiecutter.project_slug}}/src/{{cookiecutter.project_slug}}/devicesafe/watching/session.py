@@ -5,10 +5,10 @@ import os
 from collections.abc import Collection, Iterator
 from unittest import mock
 
-from ..detectors.crashes import announce
+from ..detectors.crashes import Crash, announce
 from ..errors import CannotSimulate, DeviceError
 from ..simulator.rehearsal import rehearsal
-from .link import MONITOR
+from .link import MONITOR, link
 from .monitor import Monitor
 from .probes import probing
 from .report import RunReport
@@ -24,7 +24,11 @@ def watch(
     """
     if MONITOR in os.environ:  # an outer watch has this process already, and will report
         with rehearsal(count, memory):
-            yield RunReport()
+            try:
+                yield RunReport()
+            except Exception:
+                link.send(Crash(None), wait=True)  # so the ranks that wait for it are in no hang
+                raise
         return
     monitor = Monitor(ignore)
     try:

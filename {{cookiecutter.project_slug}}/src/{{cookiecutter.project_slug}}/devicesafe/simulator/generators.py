@@ -123,7 +123,9 @@ def drawing(call: Operation, home: int, run: Callable[[Operation], Any]) -> Any:
     """Runs an op, and takes any random numbers that it needs from the generator of its device."""
     if not call.is_random or call.argument("dropout_p") == 0:
         return run(call)
-    if call.name.startswith(("_scaled_dot_product", "mkldnn_rnn")):  # the CPU's have no dropout
+    is_attention = call.name.startswith("_scaled_dot_product")
+    has_dropout = call.argument("dropout_p") and not call.name.endswith("backward")
+    if call.name.startswith("mkldnn_rnn") or (is_attention and not has_dropout):
         return run(call)
     given = call.argument("generator")
     own = given and _by_address.get(given._cdata)

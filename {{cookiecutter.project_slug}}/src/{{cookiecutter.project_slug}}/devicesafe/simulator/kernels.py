@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import fused_attention
+
 
 def _across(x: Tensor) -> list[int]:
     return [0, *range(2, x.dim())]
@@ -78,6 +80,7 @@ def _nansum(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 
 KERNELS: dict[str, Callable] = {
+    **fused_attention.KERNELS,
     "nansum": _nansum,
     "batch_norm_stats": _stats,
     "batch_norm_gather_stats_with_counts": _merge_stats,

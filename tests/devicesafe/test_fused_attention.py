@@ -1,0 +1,59 @@
+"""The CPU forms of CUDA's attention kernels compute what torch's plain attention does."""
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention as attend
+
+from demo.devicesafe import virtual_gpus
+
+pytestmark = pytest.mark.usefixtures("seeded_gpu")
+
+
+@pytest.fixture
+def seeded_gpu():
+    with virtual_gpus(1):
+        torch.manual_seed(0)
+        yield
+
+
+@pytest.mark.parametrize(
+    ("dtype", "key_heads", "mask", "options", "kernel"),
+    [
+        (torch.float32, 4, None, {"is_causal": True, "scale": 0.7}, "Efficient"),
+        (torch.float32, 4, "learned", {}, "Efficient"),
+        (torch.float16, 4, "boolean", {}, "Efficient"),
+        (torch.float16, 2, None, {"is_causal": True, "enable_gqa": True}, "Flash"),
+    ],
+)
+def test_values_and_gradients_are_the_cpus(dtype, key_heads, mask, options, kernel):
+    operands = [torch.randn(2, heads, 5, 8) for heads in (4, key_heads, key_heads)]
+    operands += {"learned": [torch.randn(4, 5, 5)], "boolean": [torch.ones(5, 5).triu(1) > 0]}.get(
+        mask, []
+    )
+    upstream, results = torch.randn(2, 4, 5, 8), []
+    for device, kind in ("cpu", torch.float32), ("cuda", dtype):
+        moved = [
+            t.to(device, kind, copy=True).requires_grad_()
+            if t.is_floating_point()
+            else t.to(device)
+            for t in operands
+        ]
+        output = attend(*moved, **options)
+        output.backward(upstream.to(output))
+        results.append([output, *(t.grad for t in moved if t.requires_grad)])
+    assert kernel in output.grad_fn.name()
+    within = 1e-5 if dtype == torch.float32 else 1e-2
+    loosely = {"check_device": False, "check_dtype": False}
+    torch.testing.assert_close(*results, atol=within, rtol=0, **loosely)
+
+
+def test_backward_drops_the_weights_that_forward_dropped():
+    query = torch.zeros(2, 1, 8, 8, device="cuda")
+    value = torch.eye(8, device="cuda").repeat(2, 1, 1, 1).requires_grad_()
+    weights = attend(query, query, value, dropout_p=0.5)
+    assert weights.unique().tolist() == [0, 2 / 8]
+    assert not weights.equal(attend(query, query, value, dropout_p=0.5))
+    state = torch.cuda.get_rng_state()
+    weights.backward(value.detach())
+    assert value.grad.equal(weights.mT)
+    assert torch.cuda.get_rng_state().equal(state)

@@ -163,8 +163,8 @@ def test_check_names_the_line_in_the_users_model(cli):
 
 
 def test_what_virtual_gpus_cannot_run_is_said(cli):
-    error = cli("train", "--virtual-gpus=2", "trainer.strategy=fsdp", status=2).err
-    assert "cannot simulate fsdp" in error
+    error = cli("train", "--virtual-gpus=2", "trainer.compile=true", status=2).err
+    assert "cannot simulate torch.compile" in error
 
 
 def test_predict_takes_the_longest_file_names(trained, cli):

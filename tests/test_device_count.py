@@ -50,6 +50,12 @@ WAYS = [
         id="fsdp",
     ),
     pytest.param(
+        "fsdp",
+        2,
+        ["--virtual-gpus=2", "trainer.strategy=fsdp", "trainer.shard=[Linear]"],
+        id="virtual fsdp",
+    ),
+    pytest.param(
         "ddp_spawn",
         2,
         [ON_CPU, "trainer.strategy=ddp_spawn", "trainer.devices=2", "workers=1"],

@@ -178,7 +178,6 @@ def test_records_nothing_unless_asked():
         lambda: torch.ops.aten._thnn_fused_gru_cell(*[on("cuda", 1, 3)] * 3),
         lambda: torch.cuda.CUDAGraph(),
         lambda: torch.cuda.current_blas_handle(),
-        lambda: torch.distributed.device_mesh.DeviceMesh("cuda", [0]),
     ],
 )
 def test_says_what_it_cannot_simulate(gpus, action):

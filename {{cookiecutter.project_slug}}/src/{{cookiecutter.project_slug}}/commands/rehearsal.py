@@ -14,10 +14,8 @@ def rehearse(gpus: int | None, config: Config) -> Iterator[None]:
         return
     if gpus < 1:
         raise InputError(f"--virtual-gpus must be at least 1, not {gpus}.")
-    if config.trainer.strategy == "fsdp" or config.trainer.compile:
-        raise InputError(
-            "virtual GPUs cannot simulate fsdp or torch.compile. Both run on the plain CPU."
-        )
+    if config.trainer.compile:
+        raise InputError("virtual GPUs cannot simulate torch.compile. It runs on the plain CPU.")
     from .. import devicesafe  # here, so that real runs never import the simulator
 
     try:

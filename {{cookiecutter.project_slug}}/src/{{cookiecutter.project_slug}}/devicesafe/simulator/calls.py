@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from ..errors import DeviceError, DeviceTypeError
 from . import attention, autocast, cudnn, cufft, gradients
 from .methods import METHODS
-from .placement import move, pin, send_gradient_home, tag, tensors_in, where
+from .placement import is_faking, move, pin, send_gradient_home, tag, tensors_in, where
 from .rules import common_device
 from .simulation import (
     CPU,
@@ -49,8 +49,8 @@ class Calls(TorchFunctionMode):
         kwargs = dict(kwargs or {})
         if not simulations:  # a thread may outlive the block
             return func(*args, **kwargs)
-        if func is ATTENTION and any(kind.__name__ == "CausalBias" for kind in types):
-            return NotImplemented  # it goes first, so that we see the mask that it makes
+        if types and torch._C._is_torch_function_enabled() and any(map(_has_own_handler, types)):
+            return NotImplemented  # the subclass goes first, so that we see the calls that it makes
         if func in METHODS:
             with setting(thread, "ambient", CPU):
                 return METHODS[func](*args, **kwargs)
@@ -82,6 +82,11 @@ def intercepting() -> Iterator[None]:
 
 def push_saved_tensor_hooks(pack: Callable, unpack: Callable) -> None:
     _push_hooks(intercepting()(pack), intercepting()(unpack))
+
+
+def _has_own_handler(kind: Any) -> bool:
+    handler = getattr(kind.__torch_function__, "__func__", None)
+    return handler not in (None, vars(Tensor)["__torch_function__"].__func__)
 
 
 @functools.cache
@@ -133,7 +138,7 @@ def _call(func: Any, args: tuple, kwargs: dict) -> Any:
     quiet = name == "one_hot" and (*args, kwargs.get("num_classes", -1))[1] != -1
     with setting(thread, "ambient", home), setting(thread, "quiet", quiet):
         result = func(*args, **kwargs) if home == CPU else _on_gpu(name, func, args, kwargs)
-    if target is not None and isinstance(result, Tensor):
+    if target is not None and isinstance(result, Tensor) and not is_faking():
         tag(result, target)
     if name == "_pad_packed_sequence":
         tag(result[1], CPU)  # the lengths

@@ -14,8 +14,9 @@ from . import cufft, determinism, dtypes, generators, nccl, rules
 from .calls import intercepting
 from .events import OpRan, stream
 from .operation import Operation
-from .placement import TAG, Guess, holder, is_wrapper, tag, tag_memory, tensors_in
-from .simulation import CPU, device_index, simulations, synchronise, thread
+from .placement import TAG, Guess, holder, is_faking, is_wrapper, tag, tag_memory, tensors_in, where
+from .simulation import CPU, device_index, setting, simulations, synchronise, thread
+from .stand_ins import refuses
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _EXPLICIT = torch._C.DispatchKey.CompositeExplicitAutograd
@@ -23,10 +24,13 @@ _MADE_OF_OTHERS = {  # whose parts, unlike most, take indices from the CPU
     torch.ops.aten._unsafe_masked_index,
     torch.ops.aten._unsafe_masked_index_put_accumulate,
 }
+_FUNCTIONAL = ("_c10d_functional", "_c10d_functional_autograd", "_dtensor")
 _REAL_DEVICE = torch.device("cpu")
 
 
 class Dispatch(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # nothing is compiled here, and the guard would slow every op
@@ -35,12 +39,14 @@ class Dispatch(TorchDispatchMode):
         self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if types and simulations:
-            for tensor in filter(is_wrapper, tensors_in((*args, *kwargs.values()))):
-                with self.applied(), intercepting():  # the rules apply to its parts
-                    return type(tensor).__torch_dispatch__(op, types, args, kwargs)
+        if isinstance(op, torch._ops.HigherOrderOperator):  # DTensor draws random numbers in one
+            kernel = op.py_kernels.get(torch._C.DispatchKey.CUDA) or refuses(f"the operator {op}")
+            with self.applied(), intercepting():
+                return kernel(*args, **kwargs)
+        if types and simulations and any(map(is_wrapper, tensors_in((*args, *kwargs.values())))):
+            return self._hand_to_subclass(op, args, kwargs)
         with torch._C.DisableTorchFunction():
-            if not simulations:  # a thread may outlive the block
+            if not simulations or is_faking():  # a thread may outlive the block
                 return op(*args, **kwargs)
             if _is_composite(op):  # in inference mode, or inside a tensor subclass
                 with self.applied():  # autograd normally takes these ops apart for us
@@ -48,9 +54,31 @@ class Dispatch(TorchDispatchMode):
             if op.overloadpacket in _MADE_OF_OTHERS:
                 with self.applied():
                     return op._op_dk(_EXPLICIT, *args, **kwargs)
+            if _is_functional_collective(op):  # it makes its result, and calls one of c10d's ops
+                home = where(next(tensors_in(args)))
+                with self.applied(), setting(thread, "ambient", home):
+                    return op._op_dk(_EXPLICIT, *args, **kwargs)
             if op is torch.ops.aten._efficientzerotensor.default:  # it crashes a dispatch mode
                 op = torch.ops.aten.zeros.default
             return _run(Operation(op, args, kwargs))
+
+    def _hand_to_subclass(self, op: Any, args: tuple, kwargs: dict) -> Any:
+        """Lets a wrapper subclass run the op with both modes on, so the rules apply to its parts.
+
+        Only C++ can call DTensor's handler, and does so once a mode declines. So the op is sent
+        round again and declined, while this first call waits to turn the function mode back off.
+        """
+        if (handover := thread.handover) is not None:
+            thread.handover = None
+            handover.enter_context(intercepting())
+            return NotImplemented
+        with (
+            self.applied(),
+            torch._C.DisableTorchFunction(),
+            contextlib.ExitStack() as handover,
+            setting(thread, "handover", handover),
+        ):
+            return op(*args, **kwargs)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -99,6 +127,8 @@ def _home(call: Operation) -> int:
     if device is not None and device.type == "cuda":  # from C++, or from a tensor subclass
         call.kwargs["device"] = _REAL_DEVICE
         return device_index(device) or 0
+    if device is not None and device.type == "meta":
+        return CPU  # it has no memory, and so gets no tag
     if call.name == "_to_copy" and thread.destination is not None:
         return thread.destination
     if call.inputs and call.name != "lift_fresh":
@@ -145,6 +175,11 @@ def _is_composite(op: Any) -> bool:
         and op.has_kernel_for_dispatch_key(_COMPOSITE)
         and not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU)
     )
+
+
+@functools.cache
+def _is_functional_collective(op: Any) -> bool:
+    return op.namespace in _FUNCTIONAL and any(a.name == "group_name" for a in op._schema.arguments)
 
 
 def _called_by_user() -> bool:

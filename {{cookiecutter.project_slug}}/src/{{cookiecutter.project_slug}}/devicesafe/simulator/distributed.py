@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from ..errors import DeviceValueError
+from ..errors import DeviceError, DeviceValueError
 from .events import WorldConnects, stream
-from .simulation import device_index
-from .stand_ins import refuses
+from .simulation import device_index, setting, thread
+from .stand_ins import refuses, returns
 
 _init_process_group, _new_group = dist.init_process_group, dist.new_group
 
@@ -27,9 +27,11 @@ class Nccl:
     takes_cpu: bool  # it has a second back end for CPU tensors
     bound: int | None  # the only GPU that it takes, if it was given a device_id
     peers: dict[str, int] | None = None  # the other ranks, by the GPU that each first used
+    batch: list[Any] | None = None  # the work begun since _start_coalescing
 
 
 nccl_groups: weakref.WeakKeyDictionary[Any, Nccl] = weakref.WeakKeyDictionary()
+_splits: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # how many of each group
 
 
 def init_process_group(
@@ -58,9 +60,10 @@ def new_group(
     **kwargs: Any,
 ) -> Any:
     backend = dist.Backend(backend or dist.get_backend())
-    if not _uses_nccl(backend):
-        return _new_group(ranks, timeout, backend, pg_options, *args, **kwargs)
-    group = _new_group(ranks, timeout, "gloo", None, *args, **kwargs)
+    with setting(thread, "honest", True):  # or torch would split the bound GPU's communicator
+        if not _uses_nccl(backend):
+            return _new_group(ranks, timeout, backend, pg_options, *args, **kwargs)
+        group = _new_group(ranks, timeout, "gloo", None, *args, **kwargs)
     if isinstance(group, dist.ProcessGroup):
         world = nccl_groups.get(dist.group.WORLD)
         inherited = world.bound if world else None
@@ -68,10 +71,36 @@ def new_group(
     return group
 
 
-def object_device(group: Any = None) -> str:
-    """Where collectives on Python objects put their bytes."""
-    nccl = nccl_groups.get(group or dist.group.WORLD)
-    return "cuda" if nccl and not nccl.takes_cpu else "cpu"
+def split_group(
+    parent_pg: Any = None,
+    split_ranks: list[list[int]] | None = None,
+    timeout: Any = None,
+    pg_options: Any = None,
+    group_desc: str | None = None,
+    backend: str | None = None,
+) -> Any:
+    """Makes this rank's part with new_group, for which ranks outside the parent need not come."""
+    if not split_ranks or not all(split_ranks):
+        raise ValueError("split_ranks cannot be None or empty")
+    if c10d._get_default_group().bound_device_id is None:
+        message = "No device associated with the default pg, not safe to split any process groups"
+        raise DeviceError(message, "collective")
+    parent = parent_pg or c10d._get_default_group()
+    members = dist.get_process_group_ranks(parent)
+    _splits[parent] = _splits.get(parent, 0) + 1
+    part = next((part for part in split_ranks if parent.rank() in part), None)
+    if part is None:
+        return None
+    # torch's own name would count this rank's groups, of which the others may have fewer.
+    name = f"{parent.group_name}:split{_splits[parent]}:{min(part)}"
+    with setting(c10d, "_process_group_name", returns(name)):
+        return new_group(
+            [members[rank] for rank in part],
+            timeout,
+            backend or dist.get_backend(parent),
+            use_local_synchronization=True,
+            group_desc=group_desc,
+        )
 
 
 def _announce(*args: Any, **kwargs: Any) -> None:
@@ -105,11 +134,13 @@ class _ProcessGroupNCCL:
     class Options(SimpleNamespace):
         def __init__(self, is_high_priority_stream: bool = False) -> None:
             self.config, self.is_high_priority_stream = SimpleNamespace(), is_high_priority_stream
+            self._timeout = None  # a device mesh passes it on
 
 
 NCCL_CLASS = {"ProcessGroupNCCL": getattr(dist, "ProcessGroupNCCL", _ProcessGroupNCCL)}
-GROUPS = {
+MAKERS = {
     "init_process_group": init_process_group,
     "new_group": new_group,
-    "is_nccl_available": lambda: True,
+    "split_group": split_group,
 }
+GROUPS = {**MAKERS, "is_nccl_available": lambda: True}

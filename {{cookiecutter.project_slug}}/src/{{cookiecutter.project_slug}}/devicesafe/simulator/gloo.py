@@ -33,6 +33,8 @@ def as_nccl_would(call: Operation, group: Any) -> Any:
             message = "one tensor's size must be equal to world_size times the other's"
             raise DeviceValueError(message, "collective")
         arguments |= {"output_tensor": _flat(output), "input_tensor": _flat(source)}
+    if call.name.endswith("_tensor_coalesced"):
+        arguments |= {name: list(map(_flat, arguments[name])) for name in ("outputs", "inputs")}
     if call.name == "allgather" and any(t.shape != call.args[1][0].shape for t in call.args[0][0]):
         return call.args[0], _exchange(call.args[0][0], call.args[1] * group.size(), group)
     if call.name == "alltoall":

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..errors import DeviceError, DeviceTypeError, DeviceValueError
-from . import gloo
+from . import gloo, groups
 from .distributed import Nccl, nccl_groups
 from .events import CollectiveIssued, CollectiveStarts, stream
 from .operation import Operation
@@ -46,6 +46,7 @@ def run(call: Operation) -> tuple[int, Any]:
     if nccl and through_nccl:
         _check_device(call, group, nccl, home)
     result = gloo.as_nccl_would(call, group) if through_nccl else call.op(*call.args, **call.kwargs)
+    groups.add_to_batch(nccl, result)
     stream.emit(CollectiveIssued(result))
     return home, result
 

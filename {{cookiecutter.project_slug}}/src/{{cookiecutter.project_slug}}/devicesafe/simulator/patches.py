@@ -14,6 +14,7 @@ from . import (
     distributed,
     generators,
     gradients,
+    groups,
     legacy_types,
     methods,
     runtime,
@@ -21,7 +22,7 @@ from . import (
     streams,
     transfers,
 )
-from .stand_ins import refuses, refusing_class, returns
+from .stand_ins import refusing_class, returns
 
 # Private parts of torch that are used but not patched.
 INTERNALS = (
@@ -33,10 +34,12 @@ INTERNALS = (
     "torch._C:_push_on_torch_dispatch_stack",
     "torch._C:_pop_torch_dispatch_stack",
     "torch._C:_len_torch_dispatch_stack",
+    "torch._C:_get_dispatch_mode",
     "torch._C:_is_torch_function_mode_enabled",
     "torch._C:_functorch.is_functorch_wrapped_tensor",
     "torch._C:_IncludeDispatchKeyGuard",
     "torch.cuda:_parse_visible_devices",
+    "torch.distributed.distributed_c10d:_process_group_name",
     "torch.overrides:_get_current_function_mode_stack",
     "torch.serialization:_package_registry",
     "torch.utils._device:_device_constructors",
@@ -137,12 +140,9 @@ def _in_every_build() -> dict[str, dict[str, Any]]:
             "_package_registry": [locations, *torch.serialization._package_registry]
         },
         "torch.distributed": distributed.GROUPS,
-        "torch.distributed.distributed_c10d": {
-            **distributed.GROUPS,
-            "_get_object_coll_device": distributed.object_device,
-        },
-        "torch.distributed.device_mesh:DeviceMesh": {"__init__": refuses("FSDP or a device mesh")},
-        "torch.distributed.fsdp:FullyShardedDataParallel": {"__init__": refuses("FSDP")},
+        "torch.distributed.distributed_c10d": distributed.GROUPS,
+        "torch.distributed.device_mesh": distributed.MAKERS,
+        "torch.distributed:ProcessGroup": groups.ATTRIBUTES,
         "torch.jit": {"load": compilers.load},
         "torch._C:ScriptFunction": {"__call__": compilers.calling(torch.ScriptFunction.__call__)},
         "torch._C:ScriptMethod": {"__call__": compilers.calling(torch.ScriptMethod.__call__)},

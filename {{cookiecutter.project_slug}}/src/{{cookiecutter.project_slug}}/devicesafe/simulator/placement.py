@@ -35,6 +35,11 @@ def is_pretending() -> bool:
     return bool(modes) and not thread.honest
 
 
+def is_faking() -> bool:
+    """Whether ops only work out shapes, as DTensor has them do. Their results are on no GPU."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def is_wrapper(tensor: Tensor) -> bool:
     """Whether it is a subclass that keeps its values in other tensors, as a jagged tensor does."""
     return type(tensor) is not Tensor and hasattr(tensor, "__tensor_flatten__")
@@ -99,7 +104,7 @@ def move(
         synchronise(f"copy to {device_name(index)}")
     if is_wrapper(tensor):  # it passes the device on to its parts
         device = torch.device(device_name(index))
-        with torch._C.DisableTorchFunction():
+        with torch._C.DisableTorchFunction(), setting(thread, "destination", int(index)):
             moved = torch.ops.aten._to_copy.default(tensor, device=device, **changes)
     else:
         with setting(thread, "destination", int(index)):

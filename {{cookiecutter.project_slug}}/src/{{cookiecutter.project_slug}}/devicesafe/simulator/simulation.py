@@ -80,6 +80,7 @@ class _Thread(threading.local):
     quiet = False  # in CPU code that reads values where the CUDA code would not
     deferred = False  # in a call that CUDA would put off until it starts, such as seeding
     honest = False  # in torch's own code, which must be told a storage's real device
+    handover: contextlib.ExitStack | None = None  # of an op on its way to a tensor subclass
     narrow_fft = False  # in a 16-bit Fourier transform
 
 

@@ -1,6 +1,7 @@
-"""Runs two-rank scripts under the detectors, in a second each, by forking where torchrun imports.
+"""Runs scripts under the detectors in a second each, by forking ranks that torchrun would start.
 
-`python -m forked_ranks JOBS.json RESULTS.json`. A job is a script's path and its first argument.
+It reads a job from each line of its input, and prints the outcome as a line of JSON. A job is a
+list: the script, its first argument, and the number of ranks. The second argument is a folder.
 """
 
 import json
@@ -13,7 +14,6 @@ import tempfile
 import time
 import traceback
 from multiprocessing.connection import wait
-from pathlib import Path
 
 from demo.devicesafe import virtual_gpus
 from demo.devicesafe.detectors.crashes import announce
@@ -21,7 +21,7 @@ from demo.devicesafe.simulator.patches import load_internals
 from demo.devicesafe.watching.monitor import Monitor
 from demo.devicesafe.watching.probes import probing
 
-TIMEOUT = 60
+TIMEOUT = 20
 
 
 def run_rank(arguments, variables, log):
@@ -69,5 +69,5 @@ def run_job(script, version, size=2):
 
 if __name__ == "__main__":
     load_internals()
-    jobs, results = map(Path, sys.argv[1:])
-    results.write_text(json.dumps([run_job(*job) for job in json.loads(jobs.read_text())]))
+    for line in sys.stdin:
+        print(json.dumps(run_job(*json.loads(line))), flush=True)

@@ -3,7 +3,7 @@
 from .augmentation import AugmentationJudge, AugmentationProbe
 from .collectives import CollectiveProbe
 from .crashes import CrashJudge, CrashProbe
-from .deadlocks import DeadlockJudge
+from .deadlocks import DeadlockJudge, ThreadProbe
 from .epochs import EpochProbe
 from .files import FileProbe
 from .gpus import GpuJudge, GpuProbe
@@ -37,6 +37,7 @@ def make_probes() -> list[object]:
     return [
         training,
         CollectiveProbe(),
+        ThreadProbe(),
         OriginProbe(),
         GpuProbe(),
         GrowthProbe(),

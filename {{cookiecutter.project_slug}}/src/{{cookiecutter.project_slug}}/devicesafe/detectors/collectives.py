@@ -13,7 +13,13 @@ from torch import Tensor
 
 from ..places import Place, owner, stack, user_lines
 from ..simulator import gloo
-from ..simulator.events import CollectiveIssued, CollectiveStarts, OpRan, WorldConnects
+from ..simulator.events import (
+    CollectiveIssued,
+    CollectiveStarts,
+    OpRan,
+    TensorAwaited,
+    WorldConnects,
+)
 from ..simulator.operation import Operation
 from ..simulator.placement import notes, tensors_in
 from ..watching.hooks import around
@@ -113,9 +119,7 @@ class CollectiveProbe:
             call = call._replace(remark="(inside DDP)")
         link.send(call, wait=True)
         self.latest.ticket = call.ticket
-        if file.endswith(DDP_FILES) or (
-            call.name == "monitored_barrier" and _is_patient(operation)
-        ):
+        if event.blocks or file.endswith(DDP_FILES) or _is_patient_barrier(operation):
             self._wait(call.ticket)
         for tensor in tensors_in(operation.args[:1]):  # a functional collective waits on these
             notes(tensor)["_ticket"] = call.ticket
@@ -131,7 +135,18 @@ class CollectiveProbe:
         if not event.is_collective:  # the caller has its Work by now
             self.latest.work = None  # it would keep the collective's tensors alive
 
-    @around("torch.distributed:Work.wait")
+    def on_awaited(self, event: TensorAwaited) -> None:
+        if (ticket := notes(event.tensor).pop("_ticket", None)) is not None:
+            self._wait(ticket)
+
+    @around("torch.distributed:Work.get_future")
+    def get_future(self, original: Callable, work: Any) -> Any:
+        future = original(work)
+        if work in self.works:
+            self.works[future] = self.works[work]
+        return future
+
+    @around("torch.distributed:Work.wait", "torch._C:Future.wait")
     def wait(self, original: Callable, work: Any, *timeout: Any, **named: Any) -> Any:
         ticket, self.latest.work = self.works.pop(work, None), None
         if ticket is not None and not (timeout or named):  # with a timeout it may go on
@@ -194,6 +209,6 @@ def _splits(call: Operation, side: str, ranks: int) -> list[int]:
     return [count * row_size for count in rows] or [whole.numel() // ranks] * ranks
 
 
-def _is_patient(call: Operation) -> bool:
+def _is_patient_barrier(call: Operation) -> bool:
     """A monitored barrier with a short timeout is there to fail."""
-    return call.argument("timeout") >= 60_000
+    return call.name == "monitored_barrier" and call.argument("timeout") >= 60_000

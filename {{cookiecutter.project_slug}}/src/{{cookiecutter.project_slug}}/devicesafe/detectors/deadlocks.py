@@ -1,16 +1,23 @@
 """Finds ranks that wait for each other, or for one that has left. No clock is involved."""
 
-from collections import defaultdict
+import os
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from typing import NamedTuple
 
-from ..places import Place
+from ..places import Place, owner, stack
 from ..simulator.events import WorldConnects
+from ..watching.hooks import around
+from ..watching.link import link
 from ..watching.ranks import Left
 from ..watching.report import error
 from ..watching.run import Judge, Process, Run
 from .collectives import Call, Waits
 from .matching import SAME_COLLECTIVES, Joined, Round
 from .parting import parting_line
+
+CHECKPOINTING = os.path.join("distributed", "checkpoint")
 
 
 class Wait(NamedTuple):
@@ -19,12 +26,40 @@ class Wait(NamedTuple):
     stack: list[Place]
 
 
+class Threads(NamedTuple):
+    """A thread starts or ends that may issue collectives while the main thread waits."""
+
+    change: int
+
+
+class ThreadProbe:
+    """Counts the script's own threads, and those that save a distributed checkpoint."""
+
+    @around("threading:Thread.start")
+    def start(self, original: Callable, thread: threading.Thread) -> None:
+        files = (frame.f_code.co_filename for frame, _ in stack())
+        file = next((file for file in files if owner(file) not in ("python", "devicesafe")), "")
+        if link.rank is not None and file and (owner(file) == "user" or CHECKPOINTING in file):
+            run = thread.run
+
+            def run_and_tell() -> None:
+                try:
+                    run()
+                finally:
+                    link.send(Threads(-1))
+
+            vars(thread)["run"] = run_and_tell
+            link.send(Threads(+1))
+        original(thread)
+
+
 class DeadlockJudge(Judge):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.open: dict[Process, dict[int, Round]] = defaultdict(dict)  # by ticket
         self.waits: dict[Process, Wait] = {}
         self.left: dict[Process, list[Place]] = {}  # with where it did so
+        self.threads: Counter[Process] = Counter()
 
     def on_world(self, event: WorldConnects, sender: Process) -> None:
         self.left.pop(sender, None)
@@ -47,6 +82,10 @@ class DeadlockJudge(Judge):
             self.waits[sender] = Wait(paired, paired.calls[sender.rank], event.stack)
             sender.is_waiting = True
             self._look()
+
+    def on_threads(self, event: Threads, sender: Process) -> None:
+        self.threads[sender] += event.change
+        self._look()
 
     def on_left(self, event: Left, sender: Process) -> None:
         self._goes_on(sender)
@@ -74,7 +113,7 @@ class DeadlockJudge(Judge):
             if other.failed:  # its own error is the finding, and its launcher ends the run
                 return True
             is_gone = other.has_exited or (other in self.left and not wait.call.connects)
-            return other not in stuck and not is_gone
+            return not is_gone and (other not in stuck or self.threads[other] > 0)
 
         for rank in wait.round.missing:
             launch = process.launched_with
@@ -97,14 +136,14 @@ class DeadlockJudge(Judge):
         }
         lines, stacks = [], []
         for process in sorted(involved, key=lambda process: process.rank):
-            stack = self.waits[process].stack if process in stuck else self.left[process]
-            where = f" at {stack[0]}: {stack[0].source}" if stack else ""
+            places = self.waits[process].stack if process in stuck else self.left[process]
+            where = f" at {places[0]}: {places[0].source}" if places else ""
             if process in stuck:
                 doing = f"waits in {self.waits[process].call}"
             else:
-                doing = "has destroyed the process group" if stack else "has ended"
+                doing = "has destroyed the process group" if places else "has ended"
             lines.append(f"rank {process.rank} {doing}{where}")
-            stacks.append(stack)
+            stacks.append(places)
         name = self.waits[first].call.name
         message = "\n".join(["These ranks can never go on. On GPUs the run hangs here.", *lines])
         fix = FIXES.get(name, SAME_COLLECTIVES)

@@ -4,7 +4,6 @@ import contextlib
 import importlib.util
 import os
 import sys
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -16,7 +15,8 @@ from ..watching.link import link
 from .audit import Audited, start_auditing
 from .crashes import Crashing
 
-Mode = Literal["read", "write", "append", "update", "replace", "remove", "create"]
+# To make a folder fails if it is there. To create is any harmless way to bring a path into being.
+Mode = Literal["read", "write", "append", "update", "replace", "remove", "make", "create"]
 
 # Installed packages, the system and libraries' caches look after themselves.
 NOT_THE_SCRIPTS = tuple(
@@ -26,6 +26,7 @@ NOT_THE_SCRIPTS = tuple(
 )
 CACHES = tuple(os.sep + name for name in ("__pycache__", ".cache", "site-packages", "pymp-"))
 LOCKS = ("fcntl:flock", "fcntl:lockf") if importlib.util.find_spec("fcntl") else ()
+PLUMBING = ("python", "devicesafe")
 STORE = "torch.distributed:Store"
 
 
@@ -34,12 +35,15 @@ class Access(NamedTuple):
     mode: Mode
     place: Place
     by_library: bool
+    tested_at: Place | None  # where the rank has just asked whether the path exists
 
 
-class Sees(NamedTuple):
-    """The rank finds a file or lists a folder, and so may know that a writer has got that far."""
+class Looks(NamedTuple):
+    """The rank tests for a path or lists a folder, and may learn that a writer has got that far."""
 
     path: str
+    is_there: bool
+    place: Place
 
 
 class Meets(NamedTuple):
@@ -50,7 +54,7 @@ class Meets(NamedTuple):
 
 class FileProbe:
     def __init__(self) -> None:
-        self.thread = threading.local()
+        self.tested: Looks | None = None
         self.opened: deque[str] = deque(maxlen=8)
         self.latest: Place | None = None
         start_auditing()
@@ -69,9 +73,13 @@ class FileProbe:
         elif name in ("os.remove", "shutil.rmtree") and arguments[1] in (-1, None):
             self._tell(arguments[0], "remove")
         elif name == "os.mkdir":
-            self._tell(arguments[0], "create")
+            callers = (
+                frame for frame, _ in stack() if frame.f_code.co_name in ("makedirs", "mkdir")
+            )
+            is_lenient = any(frame.f_locals.get("exist_ok") for frame in callers)
+            self._tell(arguments[0], "create" if is_lenient else "make")
         elif name in ("os.listdir", "os.scandir"):
-            self._tell(arguments[0] or ".", None)
+            self._look(arguments[0] or ".", True)
 
     @around("torch.serialization:_open_zipfile_writer_file.__init__")
     def save(self, original: Callable, writer: Any, name: str) -> None:
@@ -80,10 +88,13 @@ class FileProbe:
 
     @around("os:stat")
     def stat(self, original: Callable, /, *args: Any, **kwargs: Any) -> Any:
-        found = original(*args, **kwargs)
-        if args and kwargs.get("dir_fd") is None:
-            self._tell(args[0], None)
-        return found
+        is_there = False
+        try:
+            found, is_there = original(*args, **kwargs), True
+            return found
+        finally:
+            if args and kwargs.get("dir_fd") is None:
+                self._look(args[0], is_there)
 
     @around(*LOCKS)
     def lock(self, original: Callable, file: Any, *args: Any) -> None:
@@ -116,7 +127,8 @@ class FileProbe:
 
     @contextlib.contextmanager
     def _meeting(self, names: list) -> Iterator[None]:
-        by_torch = owner(sys._getframe(4).f_code.co_filename) in ("torch", "devicesafe")
+        owners = (owner(frame.f_code.co_filename) for frame, _ in stack())
+        by_torch = next((whose for whose in owners if whose not in PLUMBING), "") == "torch"
         names = [] if by_torch or link.rank is None else names
         for name in names:
             link.send(Meets(f"key {name}"), wait=True)
@@ -124,28 +136,30 @@ class FileProbe:
         for name in names:
             link.send(Meets(f"key {name}"), wait=True)
 
-    def _tell(self, file: Any, mode: Mode | None) -> None:
-        """Without a mode, the rank only sees that it is there."""
-        if len(link.ranks) < 2 or isinstance(file, int) or getattr(self.thread, "busy", False):
-            return
-        self.thread.busy = True
-        try:
-            path = os.path.abspath(os.fsdecode(file))
-            if path.endswith((".py", ".pyc")) or any(name in path for name in CACHES):
-                return
-            path = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
-            if path.startswith(NOT_THE_SCRIPTS):
-                return
-            if mode is None:
-                link.send(Sees(path), wait=True)
-                return
+    def _look(self, file: Any, is_there: bool) -> None:
+        if path := _watched_path(file):
+            self.tested = Looks(path, is_there, user_line())
+            link.send(self.tested, wait=True)
+
+    def _tell(self, file: Any, mode: Mode) -> None:
+        if path := _watched_path(file):
             owners = (owner(frame.f_code.co_filename) for frame, _ in stack())
             by_library = next((o for o in owners if o in ("user", "library")), "") != "user"
+            tested_at = self.tested.place if self.tested and self.tested.path == path else None
+            mode = "create" if mode == "make" and not tested_at else mode  # it may catch the error
             self.latest = user_line()
             self.opened.append(path)
-            link.send(Access(path, mode, self.latest, by_library), wait=True)
-        finally:
-            self.thread.busy = False
+            link.send(Access(path, mode, self.latest, by_library, tested_at), wait=True)
+
+
+def _watched_path(file: Any) -> str | None:
+    if len(link.ranks) < 2 or not isinstance(file, str | bytes | os.PathLike):
+        return None
+    path = os.path.abspath(os.fsdecode(file))
+    if path.endswith((".py", ".pyc")) or "\0" in path or any(name in path for name in CACHES):
+        return None
+    path = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+    return None if path.startswith(NOT_THE_SCRIPTS) else path
 
 
 def _mode(flags: int) -> Mode:

@@ -4,17 +4,17 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..places import Place, user_line
-from ..simulator.accounts import Account
+from ..simulator.accounts import BLOCK, Account
 from ..simulator.events import OpRan
 from ..simulator.placement import notes
 from ..sizes import format_size
 from ..watching.link import link
 from ..watching.ranks import Finishing
 from ..watching.report import warning
-from .training import Learns, OptimizerSteps
+from .training import Learns, ModelCalled, OptimizerSteps
 
 STEPS = 4  # in a row, and up to the last
 SCALAR = 16  # bytes. A list of detached losses is meant, and harmless
@@ -51,9 +51,10 @@ class GrowthProbe:
         self.made_at: Place | None = None
         self.kept_at: Place | None = None
         self.has_learned = False
+        self.evaluation: tuple[Place, Trend] | None = None  # calls in eval mode that build a graph
 
     def on_backward(self, event: Learns) -> None:
-        self.has_learned = True
+        self.has_learned, self.evaluation = True, None
         for root in event.roots[:1]:
             if isinstance(root, Tensor) and root.grad_fn is not None:
                 node: Any = root.grad_fn
@@ -69,6 +70,17 @@ class GrowthProbe:
         ):
             self.kept_at = user_line()  # `total += loss`
 
+    def on_call(self, event: ModelCalled) -> None:
+        if not any(weight.requires_grad for weight in nn.Module.parameters(event.module)):
+            return
+        held = sum(account.bytes.current for _, account in link.accounts)
+        if event.module.training:
+            self._judge_evaluation()
+        elif self.evaluation is None:
+            self.evaluation = event.place, Trend(held)
+        elif self.evaluation[0] == event.place:
+            self.evaluation[1].update(held, BLOCK)
+
     def on_step(self, event: OptimizerSteps) -> None:
         if not self.has_learned:  # a second optimizer in the same step
             return
@@ -79,6 +91,7 @@ class GrowthProbe:
                 self.trends.setdefault((account, place), Trend(held)).update(held, SCALAR)
 
     def on_finish(self, event: Finishing) -> None:
+        self._judge_evaluation()
         growing = {place: t for (_, place), t in self.trends.items() if t.is_growing}
         fix = "Keep `.item()` or `.detach().cpu()` in place of the tensor, or keep only the latest."
         if growing:
@@ -96,3 +109,13 @@ class GrowthProbe:
             )
             link.send(warning("memory_growth", kept, message, fix))
         self.trends, self.graph_trend = {}, Trend(0)
+
+    def _judge_evaluation(self) -> None:
+        if self.evaluation and self.evaluation[1].is_growing:
+            place, trend = self.evaluation
+            message = (
+                f"GPU memory grows by {format_size(trend.last_growth)} with each call in eval "
+                "mode, since its autograd graph is kept and no backward pass frees it."
+            )
+            link.send(warning("memory_growth", place, message, "Evaluate under torch.no_grad()."))
+        self.evaluation = None

@@ -29,21 +29,25 @@ class Joined(NamedTuple):
     round: Round
 
 
+class Unpaired(NamedTuple):
+    """A message is sent to, or awaited by, a rank that takes them from any other."""
+
+    receiver: int
+
+
 class MatchJudge(Judge):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.issued: Counter[tuple] = Counter()
         self.rounds: dict[tuple, Round] = {}
-        self.unpaired: set[tuple] = set()  # receivers that have taken a message from any rank
+        self.unpaired: set[Process] = set()  # receivers that have taken a message from any rank
 
     def on_call(self, event: Call, sender: Process) -> None:
         world, is_message = sender.world, event.name in ("send", "recv")
         if is_message and event.ranks[0] == ANY_RANK:
-            self.unpaired.add((world, sender.rank))
-        if is_message and (world, event.ranks[1]) in self.unpaired:
-            for key, each in list(self.rounds.items()):  # nobody can tell which one it took
-                if each.world is world and (world, key[3][-1]) in self.unpaired and key[2][1:]:
-                    self.rounds.pop(key).needs.clear()
+            self._stop_pairing(sender)
+        if is_message and world.members.get(event.ranks[1]) in self.unpaired:
+            self.run.stream.emit(Unpaired(event.ranks[1]), sender)
             return
         channel = (world, sender.generation, event.channel, event.ranks)
         self.issued[sender, channel] += 1
@@ -60,6 +64,15 @@ class MatchJudge(Judge):
             self.run.stream.emit(Joined(paired), sender)
         elif not any(member.failed for member in world.members.values()):
             self._report(dict(sorted(paired.calls.items())))
+
+    def _stop_pairing(self, receiver: Process) -> None:
+        """Nobody can tell which message it takes, so no wait for one of them is certain."""
+        self.unpaired.add(receiver)
+        for key, paired in list(self.rounds.items()):
+            call = next(iter(paired.calls.values()))
+            is_for_it = paired.world is receiver.world and call.ranks[-1] == receiver.rank
+            if is_for_it and call.name in ("send", "recv"):
+                self.rounds.pop(key).needs.clear()
 
     def _report(self, calls: dict[int, Call]) -> None:
         lines = [

@@ -72,9 +72,7 @@ def _other_datasets(epochs: list[Epoch]) -> Finding | None:
 
 def _overlap(epochs: list[Epoch]) -> Finding | None:
     first = epochs[0]
-    takes_a_part = any(
-        epoch.trained_on < 0.6 * (epoch.loaded - epoch.batch_size) for epoch in epochs
-    )
+    takes_a_part = any(epoch.trained_on < 0.6 * epoch.loaded for epoch in epochs)
     if takes_a_part or _is_padded(epochs):  # each rank may slice the same global batch
         return None
     if _is_one_dataset(epochs):

@@ -49,6 +49,7 @@ class Updater:
     stepped_at: Place | None = None
     loaded_at: Place | None = None
     scheduled_at: Place | None = None
+    gradient_edited_at: Place | None = None  # in place, after the backward pass
     settings: list[dict[str, float]] = field(default_factory=list)
 
 
@@ -139,6 +140,9 @@ class ParameterProbe:
     def on_step(self, event: OptimizerSteps) -> None:
         if updater := self.updaters.get(event.optimizer):
             updater.steps, updater.stepped_at = updater.steps + 1, user_line()
+            first = [p.grad for group in event.optimizer.param_groups for p in group["params"][:1]]
+            edits = (notes(gradient).get("_edited_at") for gradient in filter(is_plain, first))
+            updater.gradient_edited_at = next(edits, None)
             updater.settings = [
                 {key: value for key, value in group.items() if isinstance(value, float)}
                 for group in event.optimizer.param_groups

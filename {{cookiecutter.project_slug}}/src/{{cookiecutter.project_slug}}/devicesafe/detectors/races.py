@@ -11,12 +11,11 @@ from typing import NamedTuple
 from ..checker.report import Finding
 from ..watching.report import error, warning
 from ..watching.run import Judge, Process, Run, RunEnded, World
-from .collectives import ANY_RANK, Call
-from .files import Access, Meets, Mode, Sees
-from .matching import Joined
+from .files import Access, Looks, Meets, Mode
+from .matching import Joined, Unpaired
 
 VERBS = {"write": "writes", "append": "appends to", "update": "changes"}
-VERBS |= {"replace": "replaces", "remove": "removes"}
+VERBS |= {"replace": "replaces", "remove": "removes", "make": "makes"}
 # Each is safe beside its like: parts of one file, or whole files that are moved into place.
 SHARED = ("read", "update", "replace")
 FORGET_ABOVE = 4096  # files
@@ -28,12 +27,15 @@ class Past(NamedTuple):
     time: int  # on that rank's clock
 
 
+Table = dict[tuple[int, Mode], Past]  # one file's latest accesses, by rank and mode
+
+
 @dataclass
 class Files:
     """What the ranks of one world have done, and how much of each other's past they know."""
 
     clocks: dict[int, Counter[int]] = field(default_factory=lambda: defaultdict(Counter))
-    accesses: dict[str, dict[tuple[int, Mode], Past]] = field(default_factory=dict)
+    accesses: dict[str, Table] = field(default_factory=dict)
     signs: dict[str, Counter[int]] = field(default_factory=dict)  # what seeing a path proves
     users: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))  # of each lock
     limit: int = FORGET_ABOVE
@@ -63,21 +65,14 @@ class RaceJudge(Judge):
         self.files: dict[World, Files] = defaultdict(Files)
         self.found: dict[tuple, tuple[str, Finding]] = {}  # with the path, which may yet be a lock
         self.locks: set[str] = set()
-        self.listeners: set[Process] = set()  # they take messages from any rank
 
     def on_joined(self, event: Joined, sender: Process) -> None:
         files, arrived = self.files[sender.world], set(event.round.calls)
         for rank in arrived:
             files.follow(rank, arrived)
 
-    def on_call(self, event: Call, sender: Process) -> None:
-        """A message from any rank cannot be paired, so its receiver meets every sender."""
-        if event.name == "recv" and event.ranks[0] == ANY_RANK:
-            self.listeners.add(sender)
-        if event.name in ("send", "recv"):
-            receiver = sender.world.members.get(event.ranks[1])
-            if receiver in self.listeners:
-                self.files[sender.world].follow(event.ranks[1], set(sender.world.members))
+    def on_unpaired(self, event: Unpaired, sender: Process) -> None:
+        self.files[sender.world].follow(event.receiver, set(sender.world.members))
 
     def on_meeting(self, event: Meets, sender: Process) -> None:
         files = self.files[sender.world]
@@ -86,9 +81,15 @@ class RaceJudge(Judge):
         if any(path == event.name for path, _ in self.found.values()):
             self.locks.add(event.name)
 
-    def on_sight(self, event: Sees, sender: Process) -> None:
+    def on_look(self, event: Looks, sender: Process) -> None:
         files = self.files[sender.world]
-        files.clocks[sender.rank] |= files.signs.get(event.path, Counter())
+        clock, table = files.clocks[sender.rank], files.accesses.get(event.path, {})
+        for past in list(table.values()):
+            # Had this rank made the same test sooner, it would have acted on it too.
+            if past.access.tested_at == event.place and past.access.mode in ("make", "remove"):
+                self._compare(past, Past(past.access, sender.rank, 0), clock, table)
+        if event.is_there:
+            clock |= files.signs.get(event.path, Counter())
 
     def on_access(self, event: Access, sender: Process) -> None:
         files, rank, path = self.files[sender.world], sender.rank, event.path
@@ -105,9 +106,7 @@ class RaceJudge(Judge):
                 files.signs[seen] = files.signs.get(seen, Counter()) | sign
         table, now = files.accesses.setdefault(path, {}), Past(event, rank, clock[rank])
         for past in table.values():
-            is_unordered = past.rank != rank and past.time > clock[past.rank]
-            if is_unordered and (finding := _conflict(past, now, table)):
-                self.found.setdefault((finding.kind, finding.file, finding.line), (path, finding))
+            self._compare(past, now, clock, table)
         table[rank, event.mode] = now
         if len(files.accesses) > files.limit:
             files.forget(list(sender.world.members))
@@ -117,8 +116,14 @@ class RaceJudge(Judge):
             if path not in self.locks:
                 self.run.add(finding)
 
+    def _compare(self, past: Past, now: Past, clock: Counter[int], table: Table) -> None:
+        is_unordered = past.rank != now.rank and past.time > clock[past.rank]
+        if is_unordered and (finding := _conflict(past, now, table)):
+            key = finding.kind, finding.file, finding.line
+            self.found.setdefault(key, (now.access.path, finding))
 
-def _conflict(one: Past, other: Past, table: dict[tuple[int, Mode], Past]) -> Finding | None:
+
+def _conflict(one: Past, other: Past, table: Table) -> Finding | None:
     modes = {one.access.mode, other.access.mode}
     if "create" in modes or (len(modes) == 1 and one.access.mode in SHARED):
         return None
@@ -128,9 +133,10 @@ def _conflict(one: Past, other: Past, table: dict[tuple[int, Mode], Past]) -> Fi
         there = "" if first.access.place == second.access.place else f" at {first.access.place}"
         message = (
             f"Rank {second.rank} {VERBS[second.access.mode]} {name} here, while rank {first.rank} "
-            f"{VERBS[first.access.mode]} it{there}. Nothing orders them, so it can end up corrupt."
+            f"{VERBS[first.access.mode]} it{there}. Nothing orders them, so they can collide."
         )
         fix = "Let only rank 0 do it, or put the rank in the file's name."
+        fix = "Pass exist_ok=True, or let only rank 0 do it." if "make" in modes else fix
         return warning("two_writers", second.access.place, message, fix)
     reader, writer = (one, other) if one.access.mode == "read" else (other, one)
     if writer.access.mode == "replace" and (reader.rank, "replace") in table:

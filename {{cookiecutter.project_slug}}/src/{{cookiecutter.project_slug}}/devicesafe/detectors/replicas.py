@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from ..checker.report import Finding
 from ..watching.report import error, warning
 from ..watching.run import Judge, Meetings, Process, Run, RunEnded
-from .parameters import Reading, Snapshot
+from .parameters import Reading, Snapshot, Updater
 
 TOLERANCE = 1e-6  # of a parameter's norm, since ranks may add the same numbers in another order
 
@@ -99,7 +99,8 @@ def _explain(course: Course, replicas: Replicas) -> Finding | None:
         report = warning if wrapper.has_averaged else error  # each may go on alone on purpose
         return report("unaveraged", place, f"{differs}: {why}", fix)
     edited = next(filter(None, (reading.edited_at for reading in readings)), None)
-    place = edited or (history.updater and history.updater.stepped_at) or wrapper.place
+    updater = history.updater or Updater(wrapper.place)
+    place = edited or updater.gradient_edited_at or updater.stepped_at or wrapper.place
     message = f"{differs} after this line, so each trains a model of its own."
     fix = "Change parameters and averaged gradients only by values that are equal on every rank."
     return warning("diverged", place, message, fix)

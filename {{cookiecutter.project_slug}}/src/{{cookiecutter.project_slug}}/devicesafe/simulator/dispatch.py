@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ..places import owner, stack
 from . import cufft, determinism, dtypes, generators, nccl, rules
 from .calls import intercepting
-from .events import OpRan, stream
+from .events import OpRan, TensorAwaited, stream
 from .operation import Operation
 from .placement import TAG, Guess, holder, is_faking, is_wrapper, tag, tag_memory, tensors_in, where
 from .simulation import CPU, device_index, setting, simulations, synchronise, thread
@@ -99,6 +99,8 @@ def _run(call: Operation) -> Any:
         stream.emit(OpRan(call.exact_name, call.inputs, result or [], call.written))
         return result
 
+    if call.name == "wait_tensor":
+        stream.emit(TensorAwaited(call.args[0]))
     if is_collective := call.op.namespace == "c10d":
         home, result = nccl.run(call)
     else:

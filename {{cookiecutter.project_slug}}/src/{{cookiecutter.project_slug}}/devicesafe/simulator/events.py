@@ -71,10 +71,17 @@ class CollectiveStarts(NamedTuple):
     call: Any  # an Operation
     group: Any
     device: int
+    blocks: bool  # NCCL's first collective in a group waits for all ranks, to connect them
 
 
 class CollectiveIssued(NamedTuple):
     result: Any  # it holds the Work, if the op has one
+
+
+class TensorAwaited(NamedTuple):
+    """The process is about to wait for the result of a functional collective."""
+
+    tensor: Tensor
 
 
 class WorldConnects(NamedTuple):

@@ -42,7 +42,9 @@ def run(call: Operation) -> tuple[int, Any]:
         if through_nccl := home != CPU:
             _check_tensors(call, direct)
     if group is not None:
-        stream.emit(CollectiveStarts(call, group, home))
+        is_first = bool(nccl and nccl.peers is None and through_nccl and type(home) is int)
+        blocks = is_first and call.name not in POINT_TO_POINT
+        stream.emit(CollectiveStarts(call, group, home, blocks))
     if nccl and through_nccl:
         _check_device(call, group, nccl, home)
     result = gloo.as_nccl_would(call, group) if through_nccl else call.op(*call.args, **call.kwargs)

@@ -1,0 +1,73 @@
+"""Each broken rule gets its finding on the line to change, and a correct script gets none."""
+
+import inspect
+import json
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+CASES = sorted(Path(__file__).with_name("script_cases").glob("*.py"))
+FAULTY = [case for case in CASES if not case.name.startswith("legal_")]
+SCENARIO_FILE = Path(__file__).with_name("scripts") / "scenarios.py"
+SCENARIOS = runpy.run_path(str(SCENARIO_FILE))["SCENARIOS"]
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these ranks are forked")
+
+
+@pytest.fixture(scope="session")
+def run_ranks():
+    command = [sys.executable, "-m", "forked_ranks"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as launcher:
+
+        def run(script, version, ranks=2):
+            launcher.stdin.write(json.dumps([str(script), version, ranks]).encode() + b"\n")
+            launcher.stdin.flush()
+            return json.loads(launcher.stdout.readline())
+
+        yield run
+
+
+def marked(lines, first=1):
+    return {number for number, line in enumerate(lines, first) if "# fault" in line}
+
+
+def assert_clean(outcome):
+    assert outcome["findings"] == []
+    assert not outcome["failed"], outcome["log"]
+
+
+def assert_found(outcome, expected, file, lines):
+    found = outcome["findings"]
+    assert ", ".join(f"{f['severity']} {f['kind']}" for f in found) == expected, outcome
+    for finding in found:
+        assert (Path(finding["file"]), finding["line"] in lines) == (file, True), finding
+
+
+@pytest.mark.parametrize("case", FAULTY, ids=lambda case: case.stem)
+def test_a_reported_fault_is_found(run_ranks, case):
+    source = case.read_text()
+    expected = re.search('FINDING = "(.*)"', source)[1]
+    assert_found(run_ranks(case, "broken"), expected, case, marked(source.splitlines()))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(case, marks=[pytest.mark.exhaustive] * (case in FAULTY)) for case in CASES],
+    ids=lambda case: case.stem,
+)
+def test_a_correct_script_gets_no_finding(run_ranks, case):
+    assert_clean(run_ranks(case, "fixed"))
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_scenario(run_ranks, name):
+    function, expected, ranks, _ = SCENARIOS[name]
+    outcome = run_ranks(SCENARIO_FILE, name, ranks)
+    if expected:
+        assert_found(outcome, expected, SCENARIO_FILE, marked(*inspect.getsourcelines(function)))
+    else:
+        assert_clean(outcome)

@@ -29,7 +29,8 @@ test-all: lint test-recipes test-cuda
 # The recipes' packages need torchvision, and with it a torch of their own.
 test-recipes: .venv-recipes/installed
 	.venv-recipes/bin/python -m pytest --numprocesses=2 tests/test_recipe_pages.py \
-		tests/devicesafe/test_published_models.py
+		tests/devicesafe/test_published_models.py \
+		tests/devicesafe/test_rehearsal.py::test_a_librarys_training_gets_no_error
 
 # torch's CUDA build on the null driver. It needs gcc, and no GPU.
 test-cuda: $(CUDA_VENV)/torch-$(CUDA_TORCH)

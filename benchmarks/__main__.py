@@ -22,7 +22,14 @@ def main(suites: list[str]) -> None:
             os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         print("| Measure | Against | Result | Target |\n|---|---|---|---|")
         # Overheads go first: a child's peak memory is at least its parent's.
-        for suite in suites or ["overheads", "training", "step", "losses", "simulator"]:
+        for suite in suites or [
+            "overheads",
+            "training",
+            "step",
+            "losses",
+            "simulator",
+            "detectors",
+        ]:
             for row in importlib.import_module(f"benchmarks.{suite}").run():
                 print("|", " | ".join(row), "|", flush=True)
 

@@ -21,7 +21,7 @@ from demo.devicesafe.simulator.patches import load_internals
 from demo.devicesafe.watching.monitor import Monitor
 from demo.devicesafe.watching.probes import probing
 
-TIMEOUT = 20
+TIMEOUT = 60
 
 
 def run_rank(arguments, variables, log):

@@ -291,3 +291,16 @@ class WithPrototypes(Objective):
 class WithoutPhase(Objective):
     def forward(self, input, target):
         return super().forward(input, target)
+
+
+class ReducesOnOneRank(nn.Linear):
+    def forward(self, x):
+        if torch.distributed.is_initialized() and torch.distributed.get_rank() == 0:
+            torch.distributed.all_reduce(x.new_ones(7))
+        return super().forward(x)
+
+
+class AddsCpuOnes(nn.Linear):
+    def forward(self, x):
+        ones = torch.ones(self.out_features)
+        return super().forward(x) + ones

@@ -19,7 +19,7 @@ from ..watching.ranks import Finishing
 from ..watching.report import warning
 from .collectives import public_name
 from .fingerprints import digest, is_plain, object_digest, row_digests
-from .training import Learns, Training
+from .training import Learns, Optimizes, Training
 
 RECORDED = 2**14  # samples of each pass, which bounds the memory
 ITERATOR = "torch.utils.data.dataloader:_BaseDataLoaderIter"
@@ -37,6 +37,7 @@ class Epoch:
     selection: int  # a digest of the Subset's indices
     length: int | None  # None for an IterableDataset
     workers: int
+    shuffles: bool  # it is a stream that means to
     order: list[int] = field(default_factory=list)  # as the sampler gives them
     indices: list[int] = field(default_factory=list)  # in the dataset under any Subset
     contents: list[int] = field(default_factory=list)
@@ -48,6 +49,10 @@ class Epoch:
     sums: list[float] = field(default_factory=list)  # what it all-reduces, a count among them
     ranks: tuple[int, ...] = ()  # that should share it
     number: int = 0  # among the passes of its kind
+
+    @property
+    def sequence(self) -> list[int]:
+        return self.order or self.contents
 
 
 class EpochProbe:
@@ -138,12 +143,18 @@ class EpochProbe:
                 epoch.sums += [value for t in small for value in t.flatten().tolist()]
             del epoch.sums[:-64]
 
+    def on_optimizer(self, event: Optimizes) -> None:
+        self._judge_orders()  # another experiment begins, which may well repeat the first's order
+
     def on_finish(self, event: Finishing) -> None:
         self.iterators.clear()
+        self._judge_orders()
+
+    def _judge_orders(self) -> None:
         self._send_finished(keep=0)
         for first, repeats in self.orders.values():
             if repeats > 0:
-                message = f"All {repeats + 1} epochs had the same samples in the same order."
+                message = f"Each of {repeats + 1} epochs had the same samples in the same order."
                 fix = "Call sampler.set_epoch(epoch) before each epoch, or seed it with the epoch."
                 link.send(warning("same_order", first.loop, message, fix))
         self.orders.clear()
@@ -162,6 +173,7 @@ class EpochProbe:
             selection=digest(repr([list(map(int, s.indices[:1024])) for s in subsets]).encode()),
             length=len(loader.dataset) if is_indexed else None,  # type: ignore[arg-type]
             workers=loader.num_workers,
+            shuffles=not is_indexed and _calls_a_shuffle(base),
         )
 
     def _send_finished(self, keep: int) -> None:
@@ -179,14 +191,19 @@ class EpochProbe:
                 self._compare_order(epoch)
 
     def _compare_order(self, epoch: Epoch) -> None:
-        descents = sum(map(operator.gt, epoch.order, epoch.order[1:]))
-        if descents < 2 or len(epoch.order) < 6:  # it is not shuffled, or chance may repeat it
+        is_shuffled = epoch.shuffles or sum(map(operator.gt, epoch.order, epoch.order[1:])) > 1
+        if not is_shuffled or len(epoch.sequence) < 6:  # chance may repeat a shorter one
             return
         first, repeats = self.orders.get((epoch.loader, epoch.length), (epoch, -1))
-        is_same = all(map(operator.eq, first.order, epoch.order)) and (
+        is_same = all(map(operator.eq, first.sequence, epoch.sequence)) and (
             first is epoch or repeats >= 0
         )
         self.orders[epoch.loader, epoch.length] = first, repeats + 1 if is_same else -1
+
+
+def _calls_a_shuffle(stream: object) -> bool:
+    code = getattr(getattr(type(stream), "__iter__", None), "__code__", None)
+    return bool(code and {"shuffle", "permutation", "randperm"} & set(code.co_names))
 
 
 def _is_index(key: object) -> bool:

@@ -54,7 +54,7 @@ class Meets(NamedTuple):
 
 class FileProbe:
     def __init__(self) -> None:
-        self.tested: Looks | None = None
+        self.tested: deque[Looks] = deque(maxlen=8)
         self.opened: deque[str] = deque(maxlen=8)
         self.latest: Place | None = None
         start_auditing()
@@ -138,14 +138,14 @@ class FileProbe:
 
     def _look(self, file: Any, is_there: bool) -> None:
         if path := _watched_path(file):
-            self.tested = Looks(path, is_there, user_line())
-            link.send(self.tested, wait=True)
+            self.tested.appendleft(look := Looks(path, is_there, user_line()))
+            link.send(look, wait=True)
 
     def _tell(self, file: Any, mode: Mode) -> None:
         if path := _watched_path(file):
             owners = (owner(frame.f_code.co_filename) for frame, _ in stack())
             by_library = next((o for o in owners if o in ("user", "library")), "") != "user"
-            tested_at = self.tested.place if self.tested and self.tested.path == path else None
+            tested_at = next((look.place for look in list(self.tested) if look.path == path), None)
             mode = "create" if mode == "make" and not tested_at else mode  # it may catch the error
             self.latest = user_line()
             self.opened.append(path)
@@ -156,7 +156,7 @@ def _watched_path(file: Any) -> str | None:
     if len(link.ranks) < 2 or not isinstance(file, str | bytes | os.PathLike):
         return None
     path = os.path.abspath(os.fsdecode(file))
-    if path.endswith((".py", ".pyc")) or "\0" in path or any(name in path for name in CACHES):
+    if path.endswith(".py") or any(part in path for part in (*CACHES, ".pyc", "\0")):
         return None
     path = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
     return None if path.startswith(NOT_THE_SCRIPTS) else path

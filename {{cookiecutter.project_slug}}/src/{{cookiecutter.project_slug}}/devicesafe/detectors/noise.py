@@ -1,6 +1,6 @@
 """Finds ranks that train on the same random numbers, or on the same batches, step after step."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from typing import NamedTuple
 
 import torch
@@ -62,15 +62,18 @@ class NoiseJudge(Judge):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.meetings = Meetings()
-        self.noise: dict[Place, Counter[bool]] = defaultdict(Counter)  # by whether ranks agreed
-        self.batches: dict[Place, Counter[bool]] = defaultdict(Counter)
+        # For how many of the latest passes the ranks have agreed, by line.
+        self.noise: Counter[Place] = Counter()
+        self.batches: Counter[Place] = Counter()
 
     def on_pass(self, event: Pass, sender: Process) -> None:
         if passes := self.meetings.arrive(sender, event.ranks, event.number, event):
             for place, drawn in event.noise.items():
-                self.noise[place][all(each.noise.get(place) == drawn for each in passes)] += 1
+                is_equal = all(each.noise.get(place) == drawn for each in passes)
+                self.noise[place] = self.noise[place] + 1 if is_equal else 0
             if event.batch:
-                self.batches[event.batch[0]][all(e.batch == event.batch for e in passes)] += 1
+                place, is_equal = event.batch[0], all(e.batch == event.batch for e in passes)
+                self.batches[place] = self.batches[place] + 1 if is_equal else 0
 
     def on_end(self, event: RunEnded, sender: None) -> None:
         is_explained = any(finding.kind == "overlap" for finding in self.run.report.findings)
@@ -84,7 +87,5 @@ class NoiseJudge(Judge):
             self.run.add(warning("same_noise", place, message, fix))
 
 
-def _always_equal(counts: dict[Place, Counter[bool]]) -> Place | None:
-    return next(
-        (place for place, equal in counts.items() if equal[True] > 2 and not equal[False]), None
-    )
+def _always_equal(streaks: Counter[Place]) -> Place | None:
+    return next((place for place, streak in streaks.items() if streak >= 3), None)

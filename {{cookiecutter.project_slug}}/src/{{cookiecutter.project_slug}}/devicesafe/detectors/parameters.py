@@ -61,6 +61,7 @@ class History:
     is_averaged: bool = False  # by its wrapper, which leaves out what was frozen
     updater: Updater | None = None
     made: Place | None = None
+    is_broadcast: bool = False  # by the script, which so makes it a replica
 
 
 class Reading(NamedTuple):
@@ -171,6 +172,8 @@ class ParameterProbe:
                 memory["_edited_at"] = user_line()
 
     def on_collective(self, event: CollectiveStarts) -> None:
+        if public_name(event.call) == "broadcast":
+            notes(event.call.inputs[0])["_is_broadcast"] = True
         is_message = public_name(event.call) in ("send", "recv")
         if threading.current_thread() is threading.main_thread() and not is_message:
             ranks = group_ranks(event.group)
@@ -215,6 +218,7 @@ class ParameterProbe:
 def _read(parameter: Tensor, history: History) -> Reading:
     values = torch.view_as_real(parameter) if parameter.is_complex() else parameter
     values = values.float() if values.itemsize < 4 else values
+    history.is_broadcast = notes(parameter).get("_is_broadcast", False)
     edited = notes(parameter).pop("_edited_at", None)
     if history.updater and edited == history.updater.stepped_at:
         edited = None

@@ -5,6 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from ..checker.report import Finding
+from ..places import Place
 from ..watching.report import error, warning
 from ..watching.run import Judge, Meetings, Process, Run, RunEnded
 from .parameters import Reading, Snapshot, Updater
@@ -30,6 +31,7 @@ class Replicas:
     steps: int = 0
     steps_with_exchange: int = 0
     is_data_parallel: bool = False
+    temporary: set[Place] = field(default_factory=set)  # optimizers of copies that come and go
 
 
 class ReplicaJudge(Judge):
@@ -49,7 +51,9 @@ class ReplicaJudge(Judge):
             replicas.steps_with_exchange += any(snapshot.exchanged for snapshot in snapshots)
             replicas.is_data_parallel |= event.is_data_parallel
             for gone in replicas.courses.keys() - tables[0].keys():
-                if not replicas.courses[gone].first.history.wrapper:  # a rank's own, for a while
+                history = replicas.courses[gone].first.history
+                if history.updater and not history.wrapper:
+                    replicas.temporary.add(history.updater.place)
                     del replicas.courses[gone]
         for name in filter(lambda name: all(name in table for table in tables), tables[0]):
             readings = [table[name] for table in tables]
@@ -148,7 +152,9 @@ def _outside_ddp(course: Course, replicas: Replicas) -> Finding | None:
     """Parameters may differ on purpose, in a model that is split or in runs side by side."""
     history, courses = course.latest[0].history, replicas.courses.values()
     is_split = replicas.steps_with_exchange >= 0.75 * (replicas.steps - 1)
-    if is_split or not course.is_trained or not history.updater:
+    if not (course.is_trained and history.updater) or history.updater.place in replicas.temporary:
+        return None
+    if is_split and not history.is_broadcast:
         return None
     differs = f"The ranks' copies of {history.name} differ"
     has_ddp = any(each.first.history.wrapper for each in courses)

@@ -94,6 +94,16 @@ def _set(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return tag(tensor, home) if source is None else tensor
 
 
+def _set_data(tensor: Tensor, other: Tensor) -> None:
+    """A leaf that changes its device gets a new gradient accumulator, without DDP's hooks."""
+    setter = vars(torch._C.TensorBase)["data"].__set__
+    is_dense = type(other) is Tensor and other.layout is torch.strided and not other.is_nested
+    if is_dense and tensor.requires_grad and where(tensor) != where(other) and not other.is_meta:
+        dtype = torch.float32 if tensor.dtype == torch.float64 else torch.float64
+        setter(tensor, torch.empty(0, dtype=dtype))  # a change of dtype does the same
+    setter(tensor, other)
+
+
 def _can_take_data(tensor: Tensor, other: Tensor) -> bool:
     """Module.to asks this. Assigning `.data` would leave a compressed sparse tensor's values."""
     stays = tensor.layout in (torch.strided, torch.sparse_coo) or where(tensor) == where(other)
@@ -158,6 +168,7 @@ METHODS: dict[Any, Callable] = {
     Tensor.is_shared: lambda tensor: where(tensor) != CPU or tensor.is_shared(),
     Tensor.register_hook: gradients.register_hook,
     vars(torch._C.TensorBase)["grad"].__set__: gradients.set_grad,
+    vars(torch._C.TensorBase)["data"].__set__: _set_data,
     torch._C._nn._parse_to: _parse_to,
     torch._has_compatible_shallow_copy_type: _can_take_data,
     **{getattr(torch, name): returns(0) for name in dir(torch) if name.startswith("_cufft_")},

@@ -124,6 +124,42 @@ def test_memory_follows_live_tensors(gpus):
     assert torch.cuda.max_memory_allocated(1) == 512
 
 
+def test_dropout_keeps_a_byte_for_each_value(gpus):
+    x = torch.ones(2**16, device="cuda", requires_grad=True)
+    dropped = nn.functional.dropout(x)
+    assert torch.cuda.memory_allocated() == x.nbytes + dropped.nbytes + x.numel()
+
+
+def test_autocast_casts_a_weight_once_in_each_block(gpus):
+    weight = torch.eye(256, device="cuda", requires_grad=True)
+    for value in 1, 2:
+        with torch.autocast("cuda"):
+            x = torch.ones(1, 256, device="cuda") @ weight @ weight @ weight
+        assert x.unique().item() == value**3
+        assert torch.cuda.memory_allocated() < 2 * weight.nbytes
+        weight.data *= 2
+
+
+def test_a_sum_over_rows_takes_scratch_memory(gpus):
+    rows = torch.ones(4096, 512, device="cuda")
+    rows.sum(1)
+    assert torch.cuda.max_memory_allocated() < rows.nbytes + 2**20
+    total = rows.sum(0)
+    assert torch.cuda.memory_allocated() == rows.nbytes + total.nbytes
+    assert torch.cuda.max_memory_allocated() == 3 * rows.nbytes + total.nbytes
+
+
+def test_a_subclass_may_name_a_gpu_in_its_torch_function(gpus):
+    class Shifted(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            result = super().__torch_function__(func, types, args, kwargs)
+            return torch.ones(2, device="cuda:1").add(result) if func is torch.neg else result
+
+    shifted = torch.neg(torch.ones(2, device="cuda:1").as_subclass(Shifted))
+    assert (shifted.tolist(), shifted.device) == ([0, 0], torch.device("cuda:1"))
+
+
 @pytest.mark.parametrize(("value", "count"), [("2,3", 2), ("1", 1), ("1,9,2", 1), ("", 0)])
 def test_a_script_may_hide_gpus_until_cuda_starts(gpus, monkeypatch, value, count):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", value)

@@ -6,6 +6,7 @@ nll_loss, for instance.
 
 import contextlib
 import functools
+import threading
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -25,6 +26,15 @@ OTHERS = {
     "lower precision": ["affine_grid_generator"],
     "refused": ["binary_cross_entropy"],
 }
+
+
+class _Cache(threading.local):
+    def __init__(self) -> None:
+        # Each weight is kept beside its copy, so that no other tensor gets its id.
+        self.copies: dict[tuple[int, torch.dtype], tuple[Tensor, Tensor]] = {}
+
+
+_cache, _clear_cache = _Cache(), torch.clear_autocast_cache
 
 
 @contextlib.contextmanager
@@ -50,7 +60,19 @@ def for_this_thread() -> contextlib.AbstractContextManager:
 def cast(value: Any, dtype: torch.dtype) -> Any:
     if isinstance(value, list | tuple):
         return type(value)(cast(item, dtype) for item in value)
-    return value.to(dtype) if _is_eligible(value) else value
+    if not _is_eligible(value):
+        return value
+    if not _is_cached(value, dtype):
+        return value.to(dtype)
+    if (id(value), dtype) not in _cache.copies:
+        _cache.copies[id(value), dtype] = value, value.to(dtype)
+    return _cache.copies[id(value), dtype][1]
+
+
+def clear_cache() -> None:
+    """torch.clear_autocast_cache, which the outermost autocast block calls as it ends."""
+    _cache.copies.clear()
+    _clear_cache()
 
 
 @contextlib.contextmanager
@@ -90,6 +112,13 @@ def _target(policy: str, arguments: tuple) -> torch.dtype | None:
     if policy == "lower precision" or (policy == "widest" and dtypes == {lower}):
         return lower
     return torch.float32
+
+
+def _is_cached(tensor: Tensor, dtype: torch.dtype) -> bool:
+    """A weight is cast once in a block, so backward keeps one copy however often it is used."""
+    is_weight = tensor.requires_grad and tensor.is_leaf and not tensor._is_view()
+    is_on = torch.is_autocast_cache_enabled() and torch.is_grad_enabled()
+    return is_weight and is_on and tensor.dtype == torch.float32 != dtype
 
 
 def _is_eligible(value: object) -> bool:

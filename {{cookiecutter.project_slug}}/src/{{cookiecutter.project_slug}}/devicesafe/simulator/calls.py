@@ -151,6 +151,8 @@ def _on_gpu(name: str, func: Any, args: tuple, kwargs: dict) -> Any:
     foreign = not qualified.startswith("aten::")
     if func is ATTENTION:
         func = functools.partial(attention.attend, func)
+    elif func is torch.dropout:
+        func = _fused_dropout
     elif name in cudnn.RECURRENT and not kwargs:
         func = functools.partial(cudnn.recurrent, func)
     elif cufft.is_transform(name):
@@ -159,6 +161,13 @@ def _on_gpu(name: str, func: Any, args: tuple, kwargs: dict) -> Any:
         with autocast.in_place_of_the_cpus(borrow=foreign):
             return func(*args, **kwargs)
     return func(*args, **kwargs)
+
+
+def _fused_dropout(input: Tensor, p: float, train: bool) -> Tensor:
+    """CUDA keeps a mask of bytes for backward, where the CPU keeps one of floats."""
+    if train and 0 < p < 1 and input.numel() and input.is_floating_point() and not input.is_nested:
+        return torch.native_dropout(input, p, train)[0]
+    return torch.dropout(input, p, train)
 
 
 def _masks_moved(index: Any, home: int) -> Any:

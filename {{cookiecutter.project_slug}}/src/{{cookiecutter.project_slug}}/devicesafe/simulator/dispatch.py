@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..places import owner, stack
-from . import cufft, determinism, dtypes, generators, nccl, rules
+from . import cufft, determinism, dtypes, generators, nccl, rules, scratch
 from .calls import intercepting
 from .events import OpRan, TensorAwaited, stream
 from .operation import Operation
@@ -119,6 +119,7 @@ def _run(call: Operation) -> Any:
     if call.name != "set":
         for memory in map(holder, (*outputs, *call.written)):
             _settle(memory, home)
+    scratch.count(call, outputs, home)
     stream.emit(
         OpRan(call.exact_name, call.inputs, outputs, call.written, call.is_random, is_collective)
     )

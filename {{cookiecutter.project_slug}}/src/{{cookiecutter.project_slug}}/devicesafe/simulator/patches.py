@@ -9,6 +9,7 @@ import torch
 from ..errors import unsupported
 from . import (
     attention,
+    autocast,
     calls,
     compilers,
     distributed,
@@ -104,6 +105,7 @@ def _in_every_build() -> dict[str, dict[str, Any]]:
         "torch": {
             **legacy_types.ON_CPU,
             "set_default_tensor_type": legacy_types.set_default,
+            "clear_autocast_cache": autocast.clear_cache,
             "Generator": generators.Generator,
             "set_rng_state": generators.set_cpu_state,
             "Stream": streams.AnyStream,

@@ -17,7 +17,7 @@ from .simulation import gpu_index, setting, simulations, start_cuda, synchronise
 from .stand_ins import Partial, refuses, refusing_class, returns
 
 DRIVER_PREFIXES = ("_cuda_", "_nccl_", "_broadcast_out", "_scatter_out", "_gather_out")
-CARD = {  # an A100's, but for the memory
+CARD: dict[str, Any] = {  # an A100's, but for the memory
     **{"name": "Virtual GPU", "gcnArchName": "Virtual GPU", "major": 8, "minor": 0},
     **{"L2_cache_size": 40 * 2**20, "memory_bus_width": 5120},
     **{"clock_rate": 1_410_000, "memory_clock_rate": 1_215_000, "multi_processor_count": 108},

@@ -155,6 +155,15 @@ def hybrid_with_accumulation():
 
 
 @check
+def gradients_that_add_up():
+    model, reference = fsdp.fully_shard(network()), network()
+    model.set_gradient_divide_factor(0.5)  # NCCL multiplies as it reduces
+    model(my_share()[0]).square().sum().backward()
+    reference(batches()[0]).square().sum().backward()
+    torch.testing.assert_close(whole(model[3].bias.grad), 2 * reference[3].bias.grad)
+
+
+@check
 def meta_initialisation():
     with torch.device("meta"):
         model = network()
@@ -240,6 +249,8 @@ def loss_parallel():
         F.cross_entropy(head(inputs.cuda()), labels.cuda()).backward()
     F.cross_entropy(reference(inputs), labels).backward()
     torch.testing.assert_close(whole(head.weight.grad), reference.weight.grad)
+    with torch.inference_mode():
+        torch.testing.assert_close(whole(head(inputs.cuda())), reference(inputs))
 
 
 @check

@@ -43,7 +43,7 @@ class Dispatch(TorchDispatchMode):
             kernel = op.py_kernels.get(torch._C.DispatchKey.CUDA) or refuses(f"the operator {op}")
             with self.applied(), intercepting():
                 return kernel(*args, **kwargs)
-        if types and simulations and any(map(is_wrapper, tensors_in((*args, *kwargs.values())))):
+        if types and simulations and _is_for_a_subclass(op, (*args, *kwargs.values())):
             return self._hand_to_subclass(op, args, kwargs)
         with torch._C.DisableTorchFunction():
             if not simulations or is_faking():  # a thread may outlive the block
@@ -170,6 +170,12 @@ def _settle(memory: Any, home: int) -> None:
         tag_memory(memory, home)
     elif "_allocation" in attributes and attributes["_allocation"].requested != memory.nbytes():
         tag_memory(memory, attributes[TAG])
+
+
+def _is_for_a_subclass(op: Any, arguments: tuple) -> bool:
+    """As under autograd, only a jagged tensor gets a composite op whole."""
+    wrappers = filter(is_wrapper, tensors_in(arguments))
+    return any(not _is_composite(op) or wrapper.is_nested for wrapper in wrappers)
 
 
 @functools.cache

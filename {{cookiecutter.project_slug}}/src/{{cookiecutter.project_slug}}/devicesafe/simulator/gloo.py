@@ -58,7 +58,17 @@ def as_nccl_would(call: Operation, group: Any) -> Any:
                 result.div_(group.size(), rounding_mode="trunc")
             else:  # gloo has added up the bytes
                 result.view(torch.uint8).clamp_(max=1)
+        # Each wait for gloo's reduce-scatter would copy the plain sum into the result again.
+        done = _finished(results)
+        return (*outcome[:-1], done) if isinstance(outcome, tuple) else done
     return outcome
+
+
+def _finished(results: list[Tensor]) -> Any:
+    future: Any = torch.futures.Future()
+    future.set_result(results)
+    c10d: Any = torch._C._distributed_c10d
+    return c10d._create_work_from_future(future).boxed()
 
 
 def _flat(tensor: Tensor) -> Tensor:

@@ -36,6 +36,7 @@ INTERNALS = (
     "torch._C:_pop_torch_dispatch_stack",
     "torch._C:_len_torch_dispatch_stack",
     "torch._C:_get_dispatch_mode",
+    "torch._C._distributed_c10d:_create_work_from_future",
     "torch._C:_is_torch_function_mode_enabled",
     "torch._C:_functorch.is_functorch_wrapped_tensor",
     "torch._C:_IncludeDispatchKeyGuard",

@@ -48,6 +48,7 @@ WAYS = [
         2,
         [ON_CPU, "trainer.strategy=fsdp", "trainer.devices=2", "trainer.shard=[Linear]"],
         id="fsdp",
+        marks=exhaustive,
     ),
     pytest.param(
         "fsdp",

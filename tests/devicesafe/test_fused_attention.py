@@ -41,7 +41,7 @@ def test_values_and_gradients_are_the_cpus(dtype, key_heads, mask, options, kern
         output = attend(*moved, **options)
         output.backward(upstream.to(output))
         results.append([output, *(t.grad for t in moved if t.requires_grad)])
-    assert kernel in output.grad_fn.name()
+    assert f"{kernel}AttentionBackward" in output.grad_fn.name()
     within = 1e-5 if dtype == torch.float32 else 1e-2
     loosely = {"check_device": False, "check_dtype": False}
     torch.testing.assert_close(*results, atol=within, rtol=0, **loosely)
@@ -50,7 +50,9 @@ def test_values_and_gradients_are_the_cpus(dtype, key_heads, mask, options, kern
 def test_backward_drops_the_weights_that_forward_dropped():
     query = torch.zeros(2, 1, 8, 8, device="cuda")
     value = torch.eye(8, device="cuda").repeat(2, 1, 1, 1).requires_grad_()
+    on_cpu = torch.get_rng_state()
     weights = attend(query, query, value, dropout_p=0.5)
+    assert torch.get_rng_state().equal(on_cpu)
     assert weights.unique().tolist() == [0, 2 / 8]
     assert not weights.equal(attend(query, query, value, dropout_p=0.5))
     state = torch.cuda.get_rng_state()

@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..places import owner, stack
-from . import cufft, determinism, dtypes, generators, nccl, rules
+from . import cufft, determinism, dtypes, generators, nccl, rules, scratch
 from .calls import intercepting
 from .events import OpRan, TensorAwaited, stream
 from .operation import Operation
@@ -43,7 +43,7 @@ class Dispatch(TorchDispatchMode):
             kernel = op.py_kernels.get(torch._C.DispatchKey.CUDA) or refuses(f"the operator {op}")
             with self.applied(), intercepting():
                 return kernel(*args, **kwargs)
-        if types and simulations and any(map(is_wrapper, tensors_in((*args, *kwargs.values())))):
+        if types and simulations and _is_for_a_subclass(op, (*args, *kwargs.values())):
             return self._hand_to_subclass(op, args, kwargs)
         with torch._C.DisableTorchFunction():
             if not simulations or is_faking():  # a thread may outlive the block
@@ -119,6 +119,7 @@ def _run(call: Operation) -> Any:
     if call.name != "set":
         for memory in map(holder, (*outputs, *call.written)):
             _settle(memory, home)
+    scratch.count(call, outputs, home)
     stream.emit(
         OpRan(call.exact_name, call.inputs, outputs, call.written, call.is_random, is_collective)
     )
@@ -169,6 +170,12 @@ def _settle(memory: Any, home: int) -> None:
         tag_memory(memory, home)
     elif "_allocation" in attributes and attributes["_allocation"].requested != memory.nbytes():
         tag_memory(memory, attributes[TAG])
+
+
+def _is_for_a_subclass(op: Any, arguments: tuple) -> bool:
+    """As under autograd, only a jagged tensor gets a composite op whole."""
+    wrappers = filter(is_wrapper, tensors_in(arguments))
+    return any(not _is_composite(op) or wrapper.is_nested for wrapper in wrappers)
 
 
 @functools.cache

@@ -9,6 +9,7 @@ import torch
 from ..errors import unsupported
 from . import (
     attention,
+    autocast,
     calls,
     compilers,
     distributed,
@@ -35,6 +36,7 @@ INTERNALS = (
     "torch._C:_pop_torch_dispatch_stack",
     "torch._C:_len_torch_dispatch_stack",
     "torch._C:_get_dispatch_mode",
+    "torch._C._distributed_c10d:_create_work_from_future",
     "torch._C:_is_torch_function_mode_enabled",
     "torch._C:_functorch.is_functorch_wrapped_tensor",
     "torch._C:_IncludeDispatchKeyGuard",
@@ -104,6 +106,7 @@ def _in_every_build() -> dict[str, dict[str, Any]]:
         "torch": {
             **legacy_types.ON_CPU,
             "set_default_tensor_type": legacy_types.set_default,
+            "clear_autocast_cache": autocast.clear_cache,
             "Generator": generators.Generator,
             "set_rng_state": generators.set_cpu_state,
             "Stream": streams.AnyStream,

@@ -120,7 +120,7 @@ def compare(cli):
 
 @pytest.mark.parametrize(("strategy", "devices", "arguments"), WAYS)
 def test_matches_one_process(cli, compare, strategy, devices, arguments):
-    cli("train", *SETUP, *arguments)
+    assert "Fix:" not in cli("train", *SETUP, *arguments).err  # no detector has found anything
     compare(strategy, devices)
 
 

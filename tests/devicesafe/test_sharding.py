@@ -15,7 +15,9 @@ exhaustive = pytest.mark.exhaustive
 def rehearse(ranks, script, *arguments):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [*torchrun, f"--nproc-per-node={ranks}", SCRIPTS / script, *arguments]
-    return run(python("run", "--gpus", ranks, *command, package="demo.devicesafe")).stdout
+    done = run(python("run", "--gpus", ranks, *command, package="demo.devicesafe"))
+    assert "0 errors, 0 warnings" in done.stderr, done.stderr
+    return done.stdout
 
 
 @pytest.mark.parametrize(

@@ -46,9 +46,6 @@ def announce(exception: BaseException) -> None:
     stream.emit(Finishing())
     if crash.finding and not crash.is_certain:
         stream.emit(Crashing(Place(crash.finding.file, crash.finding.line)))
-    for output in (sys.stdout, sys.stderr):
-        if output and not output.closed:
-            output.flush()
     link.send(link.status())
     link.send(crash, wait=True)
 

@@ -11,6 +11,7 @@ from ..watching.link import link
 from ..watching.report import warning
 from ..watching.run import Judge, Process, Run, RunEnded
 from .strays import OWN_GPU
+from .training import OptimizerSteps
 
 Gpu = tuple[str, int]  # a node, and an index there
 
@@ -29,10 +30,17 @@ class Communicates(NamedTuple):
 class GpuProbe:
     def __init__(self) -> None:
         self.has_communicated = False
+        self.peak = 0
 
     def on_gpu(self, event: GpuUsed) -> None:
         link.accounts.append((event.gpu, event.account))
         link.send(Uses((node(), event.gpu), user_line()))
+
+    def on_step(self, event: OptimizerSteps) -> None:
+        """A process that is killed cannot give its peak at the end."""
+        if (peak := sum(account.highest for _, account in link.accounts)) > self.peak:
+            self.peak = peak
+            link.send(link.status())
 
     def on_collective(self, event: CollectiveStarts) -> None:
         is_firm = type(event.device) is int and "barrier" not in event.call.name
@@ -54,7 +62,7 @@ class GpuJudge(Judge):
         self.own[sender] = event.gpu
 
     def on_end(self, event: RunEnded, sender: None) -> None:
-        if any(finding.kind in ("shared_gpu", "device_mix") for finding in self.run.report.errors):
+        if self.run.stopped_over and self.run.stopped_over.kind in ("shared_gpu", "device_mix"):
             return  # it has the same cause
         for process, uses in self.uses.items():
             for other in process.world.members.values():

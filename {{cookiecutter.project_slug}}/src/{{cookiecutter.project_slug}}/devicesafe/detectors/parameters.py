@@ -193,7 +193,8 @@ class ParameterProbe:
         self.histories.clear()
 
     def _track(self, parameter: Tensor, history: History) -> None:
-        if len(link.ranks) > 1 and is_plain(parameter):
+        is_shard = getattr(parameter, "_fsdp_flattened", False)
+        if len(link.ranks) > 1 and is_plain(parameter) and not is_shard:
             self.histories[parameter] = history
             notes(parameter).pop("_edited_at", None)
 

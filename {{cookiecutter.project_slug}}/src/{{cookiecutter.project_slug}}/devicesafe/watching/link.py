@@ -79,9 +79,16 @@ class Link:
         with contextlib.suppress(OSError, EOFError):
             while True:
                 connection.recv_bytes()
+                flush_output()  # the monitor asks before it ends a process
                 connection.send(self.status())
         if connection in self.connections:  # the monitor was killed, and nobody else would end us
             os._exit(1)
+
+
+def flush_output() -> None:
+    for output in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):  # it is closed or replaced
+            output.flush()
 
 
 link = Link()

@@ -18,7 +18,7 @@ from .link import MONITOR, Hello, Status
 from .processes import end_trees
 from .ranks import RankJudge
 from .report import KINDS, RunReport, error
-from .run import Process, ProcessEnded, Run, RunEnded
+from .run import Process, Run, RunEnded
 
 IGNORE_COMMENT = re.compile(r"#\s*devicesafe:\s*ignore\[([^\]]*)\]")
 
@@ -114,7 +114,7 @@ class Monitor:
                 return
             self.run.processes.append(process := Process(hello.pid))
         reader = threading.Thread(target=self._read, args=(connection, process), daemon=True)
-        self.readers.append(reader)
+        self.readers = [*filter(threading.Thread.is_alive, self.readers), reader]
         reader.start()
 
     def _read(self, connection: Connection, process: Process) -> None:
@@ -126,7 +126,8 @@ class Monitor:
                     connection.send_bytes(b"")
         with self.lock:
             process.ended = True
-            self._judge(ProcessEnded(), process)
+            if process.questions:
+                process.questions.close()
 
     def _judge(self, message: object, sender: Process) -> None:
         with self.lock:
@@ -138,7 +139,7 @@ class Monitor:
             except Exception as failure:  # the sender would wait for ever
                 self.report.not_simulated = f"a detector failed with {failure!r}"
                 self.run.stopped = True
-            if self.run.stopped and not isinstance(message, ProcessEnded):
+            if self.run.stopped:
                 self.end_processes()
 
     def _conclude(self) -> None:
@@ -146,11 +147,10 @@ class Monitor:
             reader.join(1)  # for the last messages
         with self.lock:
             self.end_processes()
-            stopped_over = self.report.findings[-1:] if self.run.stopped else []
-            self.run.stopped = False
-            self.run.stream.emit(RunEnded(self.failed and not stopped_over), None)
-            found = [f for f in self.report.findings if f not in stopped_over]
-            self.report.findings = [f for f in found if not self._is_ignored(f)] + stopped_over
+            fatal = self.run.stopped_over
+            self.run.stream.emit(RunEnded(self.failed and not self.run.stopped), None)
+            found = [finding for finding in self.report.findings if not self._is_ignored(finding)]
+            self.report.findings = [*found, fatal] if fatal else found
 
     def _is_ignored(self, finding: Finding) -> bool:
         comment = IGNORE_COMMENT.search(Place(finding.file, finding.line).source)

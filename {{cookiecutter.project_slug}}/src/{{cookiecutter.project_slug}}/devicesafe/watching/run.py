@@ -46,10 +46,6 @@ class Process:
         return self.status
 
 
-class ProcessEnded(NamedTuple):
-    pass
-
-
 class RunEnded(NamedTuple):
     failed: bool
 
@@ -60,17 +56,17 @@ class Run:
         self.processes: list[Process] = []
         self.report = RunReport()
         self.stopped = False
+        self.stopped_over: Finding | None = None
 
     def add(self, finding: Finding) -> None:
         """All ranks run the same lines, so one finding of a kind on a line is enough."""
         known = ((other.kind, other.file, other.line) for other in self.report.findings)
-        if not self.stopped and (finding.kind, finding.file, finding.line) not in known:
+        if (finding.kind, finding.file, finding.line) not in known:
             self.report.findings.append(finding)
 
     def stop(self, finding: Finding) -> None:
         """Reports what the run cannot get past. The monitor then ends every process."""
-        self.add(finding)
-        self.stopped = True
+        self.stopped, self.stopped_over = True, self.stopped_over or finding
 
 
 class Judge:

@@ -63,7 +63,7 @@ def test_both_readmes(tmp_path, monkeypatch, task):
 
 
 def test_the_readme_shows_what_the_checker_prints(tmp_path, monkeypatch):
-    (shown,) = blocks(REPO / "README.md", "text")
+    shown, _hang = blocks(REPO / "README.md", "text")
     monkeypatch.chdir(render(tmp_path))
     monkeypatch.setenv("PYTHONPATH", "src")
     file = Path("src/my_experiment/losses/gradient.py")
@@ -82,11 +82,13 @@ def test_the_readmes_checker_commands(tmp_path):
     (tmp_path / "model.py").write_text(
         "import torch\nNet = torch.nn.PReLU\ndef inputs():\n    return (torch.rand(4, 2),)\n"
     )
-    (tmp_path / "train.py").write_text("import torch\nprint(torch.ones(1).cuda(3).device)\n")
+    (tmp_path / "train.py").write_text("import torch\nprint(torch.ones(1).cuda(1).device)\n")
     alias = f'devicesafe() {{ {sys.executable} -m demo.devicesafe "$@"; }}\n'
-    out = shell(alias + blocks(REPO / "README.md", "bash")[1], env=None, cwd=tmp_path)
+    commands = blocks(REPO / "README.md", "bash")[1]
+    on_loopback = commands.replace("--standalone", "--standalone --local-addr=127.0.0.1")
+    out = shell(alias + on_loopback, env=None, cwd=tmp_path)
     assert "0 errors" in out
-    assert "cuda:3" in out
+    assert out.count("cuda:1") == 2
 
 
 def test_the_classifier_example(tmp_path, monkeypatch):

@@ -121,6 +121,7 @@ def test_imports_run_one_way(task):
     package = project(task) / "src" / project(task).name
     for file in package.rglob("*.py"):
         part = file.relative_to(package).parts[0].removesuffix(".py")
-        assert set(imports(file, package)) - sys.stdlib_module_names <= MAY_IMPORT[part], file
+        allowed = {"pytest"} if file.name == "pytest_plugin.py" else MAY_IMPORT[part]
+        assert set(imports(file, package)) - sys.stdlib_module_names <= allowed, file
         if MAY_IMPORT[part] is EDITABLE:
             assert "cuda" not in file.read_text(), file

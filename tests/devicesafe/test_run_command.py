@@ -68,7 +68,7 @@ def test_what_cannot_be_simulated_is_one_line_under_torchrun():
     source = script("import torch\ntorch.cuda.CUDAGraph()")
     done = run(command("--ignore=overlap", *TORCHRUN, source), status=2)
     assert done.stderr == "devicesafe: virtual GPUs cannot simulate CUDA graphs, at train.py:2\n"
-    assert found() == []
+    assert (found(), "CUDA graphs" in report()["not_simulated"]) == ([], True)
 
 
 @exhaustive
@@ -173,6 +173,43 @@ def test_a_signal_reaches_the_script_and_a_kill_leaves_nothing(number, status):
 
 
 @exhaustive
+def test_spawned_ranks_may_meet_at_exit_and_a_child_may_fail():
+    source = script("""
+        import atexit, os, subprocess, sys, torch, torch.distributed as dist
+        def work(rank):
+            dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+            atexit.register(dist.barrier) if rank else dist.barrier()
+        if __name__ == "__main__":
+            too_large = "import torch; torch.ones(2**20).cuda()"
+            assert subprocess.run([sys.executable, "-c", too_large]).returncode == 1
+            torch.multiprocessing.spawn(work, nprocs=2)
+    """)
+    run(command("--memory=1MB", source))
+    assert found() == []
+
+
+@exhaustive
+def test_a_watching_process_that_is_itself_a_stuck_rank_gets_an_exception():
+    source = script("""
+        import os, torch, torch.distributed as dist
+        from demo.devicesafe import watch
+        def work(rank):
+            dist.init_process_group("nccl", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+            groups = [dist.new_group(), dist.new_group()]
+            dist.all_reduce(torch.ones(1, device=rank), group=groups[rank])
+        if __name__ == "__main__":
+            try:
+                with watch(2) as report:
+                    context = torch.multiprocessing.get_context("spawn")
+                    context.Process(target=work, args=[1]).start()
+                    work(0)
+            except dist.DistError:
+                print(report.errors[0].kind)
+    """)
+    assert run([sys.executable, source], timeout=120).stdout == "deadlock\n"
+
+
+@exhaustive
 def test_a_report_is_written_after_an_abort():
     run(command(script("import os, torch\ntorch.ones(1).cuda()\nos.abort()")), status=134)
     assert found() == []
@@ -184,7 +221,7 @@ def test_a_report_is_written_after_an_abort():
         ([], "name a script"),
         (["missing.py"], "no such file: missing.py"),
         (["-m", "torch.missing"], "no module to run is named torch.missing"),
-        (["python", "-I", "train.py"], "without virtual GPUs"),
+        (["python", "-u", "-I", "train.py"], "without virtual GPUs"),
         (["--memory=24", "train.py"], "such as 24GB"),
         (["--timeout=0", "train.py"], "positive"),
         (["--gpus=0", "train.py"], "1 or more"),

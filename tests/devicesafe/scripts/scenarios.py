@@ -5,10 +5,14 @@
 
 import contextlib
 import os
+import pickle
 import random
+import shutil
 import sys
+import tempfile
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 
@@ -16,12 +20,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import _functional_collectives as functional
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import (
     DataLoader,
     DistributedSampler,
     IterableDataset,
+    Subset,
     TensorDataset,
     random_split,
 )
@@ -163,6 +169,47 @@ def world_that_one_rank_never_joins(rank):
 @scenario("error deadlock", connects=False)
 def world_larger_than_the_launch(rank):
     dist.init_process_group("nccl", rank=rank, world_size=3)  # fault
+
+
+@scenario("error deadlock")
+def uneven_batches_under_a_communication_hook(rank):
+    side, model = dist.new_group(backend="gloo"), DistributedDataParallel(network())
+    model.register_comm_hook(None, default_hooks.fp16_compress_hook)
+    if rank == 0:
+        model(ones(2, 4)).sum().backward()  # fault
+    dist.barrier(side)
+
+
+@scenario("error deadlock")
+def collective_that_nobody_awaits_or_joins(rank):
+    dist.all_reduce(ones(2))
+    if rank == 0:
+        dist.all_reduce(ones(2), async_op=True)  # fault
+
+
+@scenario("error deadlock")
+def receivers_with_idle_threads(rank):
+    with ThreadPoolExecutor() as pool:
+        pool.submit(int).result()
+        dist.irecv(ones(2), 1 - rank).wait(timedelta(minutes=10))  # fault
+
+
+@scenario("error deadlock")
+def rank_that_cleans_up_and_exits_after_an_exception(rank):
+    try:
+        dist.all_reduce(ones(2) * (1 / rank))  # fault
+    except ZeroDivisionError:
+        dist.destroy_process_group()
+
+
+@scenario()
+def power_sgd_hook(rank):
+    model = DistributedDataParallel(nn.Linear(4, 32).cuda())
+    state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2)
+    model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(6):
+        step(model, optimizer)
 
 
 @scenario()
@@ -331,7 +378,27 @@ def best_weights_loaded_on_one_rank_at_the_end(rank):
         step(model, optimizer)
     if rank == 0:
         model.module.load_state_dict(network().state_dict())
+    model.module(torch.randn(5, 4).cuda()).sum().backward()  # a saliency map
     dist.destroy_process_group()
+
+
+@scenario()
+def saliency_on_one_rank_between_backward_and_step(rank):
+    model = DistributedDataParallel(network())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(4):
+        model(torch.randn(5, 4).cuda()).sum().backward()
+        if rank == 0:
+            batch = ones(1, 4, requires_grad=True)
+            model.module(batch).sum().backward(inputs=[batch])
+        optimizer.step()
+
+
+@scenario()
+def function_transforms(rank):
+    model, batch = network(), ones(5, 4)
+    weights = dict(model.named_parameters())
+    torch.func.grad(lambda w: torch.func.functional_call(model, w, (batch,)).sum())(weights)
 
 
 # Data
@@ -397,6 +464,24 @@ def each_rank_slices_one_global_batch(rank):
         model(batch[rank::2].cuda()).sum().backward()
 
 
+class Keys:
+    """A dataset with string keys, and a sampler of them whose length must not be asked for."""
+
+    def __getitem__(self, key):
+        return (torch.full((4,), float(ord(key))),)
+
+    def __iter__(self):
+        return iter(range(dist.get_rank(), 8, 2))
+
+    def __len__(self):
+        raise AssertionError
+
+
+@scenario()
+def string_keys_and_a_sampler_without_a_length(rank):
+    train(DataLoader(Subset(Keys(), list("abcdefgh")), 2, sampler=Keys()))
+
+
 # Files
 
 
@@ -430,6 +515,15 @@ def folder_made_by_all(rank):
     Path("logs/more").mkdir(exist_ok=True)
     with contextlib.suppress(FileExistsError):
         os.mkdir("others")
+
+
+@scenario()
+def temporary_files_and_trees_in_one_folder(rank):
+    with tempfile.NamedTemporaryFile(dir="."):
+        os.makedirs(f"rank{rank}/logs")
+    os.makedirs("logs", exist_ok=True)
+    shutil.rmtree(shutil.copytree(f"rank{rank}", f"copy{rank}"))
+    assert pickle.loads(pickle.dumps(os.stat)) is os.stat
 
 
 @scenario()

@@ -1,9 +1,8 @@
 """The rules that a distributed script must keep, and the detectors that watch for each."""
 
 from .augmentation import AugmentationJudge, AugmentationProbe
-from .collectives import CollectiveProbe
 from .crashes import CrashJudge, CrashProbe
-from .deadlocks import DeadlockJudge, ThreadProbe
+from .deadlocks import DeadlockJudge
 from .epochs import EpochProbe
 from .files import FileProbe
 from .gpus import GpuJudge, GpuProbe
@@ -17,6 +16,7 @@ from .races import RaceJudge
 from .replicas import ReplicaJudge
 from .strays import OriginProbe
 from .training import Training
+from .waits import CollectiveProbe
 
 JUDGES = (
     MatchJudge,
@@ -37,7 +37,6 @@ def make_probes() -> list[object]:
     return [
         training,
         CollectiveProbe(),
-        ThreadProbe(),
         OriginProbe(),
         GpuProbe(),
         GrowthProbe(),

@@ -1,6 +1,7 @@
 """Turns the exception that ends a process into one finding."""
 
 import dataclasses
+import multiprocessing
 import os
 import sys
 from collections.abc import Callable
@@ -34,6 +35,7 @@ class Crash(NamedTuple):
     finding: Finding | None
     is_certain: bool = False  # CUDA would raise it, so no traceback and no restart can help
     not_simulated: str | None = None
+    is_spawned: bool = False  # by torch.multiprocessing, which raises it again in the parent
 
 
 class Crashing(NamedTuple):
@@ -78,6 +80,7 @@ class CrashProbe:
 
     def __init__(self) -> None:
         self.exit: tuple[object, Crash | None] = (0, None)
+        self.pid = os.getpid()
         start_auditing()
 
     def on_audit(self, event: Audited) -> None:
@@ -91,8 +94,9 @@ class CrashProbe:
         except Exception as exception:
             announce(exception)
             raise
-        finally:  # a forked child skips atexit
-            stream.emit(Exiting())
+        finally:
+            if os.getpid() != self.pid:  # a forked child skips atexit
+                stream.emit(Exiting())
 
     @around("sys:exit")
     def exit_script(self, original: Callable, status: object = None) -> None:
@@ -106,7 +110,8 @@ class CrashProbe:
             stream.emit(Finishing())
             link.send(link.status())
             if crash:
-                link.send(crash, wait=True)
+                is_spawned = multiprocessing.parent_process() is not None
+                link.send(crash._replace(is_spawned=is_spawned), wait=True)
             link.send(Left([], bool(status)), wait=True)
 
     @around("torch._utils:ExceptionWrapper.__init__")
@@ -130,17 +135,20 @@ class CrashJudge(Judge):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.first: Finding | None = None  # the later ones follow from it
-        self.first_is_a_rank = False
+        self.first_is_the_cause = False
 
     def on_crash(self, event: Crash, sender: Process) -> None:
         follows = any(member.failed for member in sender.world.members.values())
-        sender.failed = True
+        sender.failed = sender.crashed = True
+        # A script may try something in a child, such as a batch size, and handle its failure.
+        is_child = sender.rank < 0 and any(sender.parent == p.pid for p in self.run.processes)
         if event.not_simulated:
             self.run.report.not_simulated, self.run.stopped = event.not_simulated, True
-        elif event.finding and event.is_certain:
+        elif event.finding and event.is_certain and (event.is_spawned or not is_child):
             self.run.stop(event.finding)
-        elif event.finding and not follows and not self.first_is_a_rank:
-            self.first, self.first_is_a_rank = event.finding, sender.rank >= 0
+        elif event.finding and not follows and not self.first_is_the_cause:
+            self.first = event.finding
+            self.first_is_the_cause = sender.rank >= 0 or event.is_certain
 
     def on_end(self, event: RunEnded, sender: None) -> None:
         """A crash counts only if the run failed, since a launcher may have restarted the rank."""

@@ -1,23 +1,21 @@
-"""Finds ranks that wait for each other, or for one that has left. No clock is involved."""
+"""Finds ranks that wait for each other, or for one that has left."""
 
-import os
-import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..places import Place, owner, stack
+from ..places import Place
 from ..simulator.events import WorldConnects
-from ..watching.hooks import around
-from ..watching.link import link
 from ..watching.ranks import Left
 from ..watching.report import error
-from ..watching.run import Judge, Process, Run
-from .collectives import Call, Waits
+from ..watching.run import TICK_SECONDS, Judge, Process, Run, Tick, World
+from .collectives import Call
 from .matching import SAME_COLLECTIVES, Joined, Round
 from .parting import parting_line
+from .waits import Waits
 
-CHECKPOINTING = os.path.join("distributed", "checkpoint")
+# A rank that vanishes without a word may have been killed. Its launcher then ends the others.
+LAUNCHER_SECONDS = 5
 
 
 class Wait(NamedTuple):
@@ -26,40 +24,14 @@ class Wait(NamedTuple):
     stack: list[Place]
 
 
-class Threads(NamedTuple):
-    """A thread starts or ends that may issue collectives while the main thread waits."""
-
-    change: int
-
-
-class ThreadProbe:
-    """Counts the script's own threads, and those that save a distributed checkpoint."""
-
-    @around("threading:Thread.start")
-    def start(self, original: Callable, thread: threading.Thread) -> None:
-        files = (frame.f_code.co_filename for frame, _ in stack())
-        file = next((file for file in files if owner(file) not in ("python", "devicesafe")), "")
-        if link.rank is not None and file and (owner(file) == "user" or CHECKPOINTING in file):
-            run = thread.run
-
-            def run_and_tell() -> None:
-                try:
-                    run()
-                finally:
-                    link.send(Threads(-1))
-
-            vars(thread)["run"] = run_and_tell
-            link.send(Threads(+1))
-        original(thread)
-
-
 class DeadlockJudge(Judge):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.open: dict[Process, dict[int, Round]] = defaultdict(dict)  # by ticket
         self.waits: dict[Process, Wait] = {}
         self.left: dict[Process, list[Place]] = {}  # with where it did so
-        self.threads: Counter[Process] = Counter()
+        self.ticks_since_end: Counter[Process] = Counter()
+        self.suspects: set[Round] = set()
 
     def on_world(self, event: WorldConnects, sender: Process) -> None:
         self.left.pop(sender, None)
@@ -83,28 +55,57 @@ class DeadlockJudge(Judge):
             sender.is_waiting = True
             self._look()
 
-    def on_threads(self, event: Threads, sender: Process) -> None:
-        self.threads[sender] += event.change
-        self._look()
-
     def on_left(self, event: Left, sender: Process) -> None:
         self._goes_on(sender)
-        sender.failed |= event.failing
+        sender.failed = event.failing or sender.crashed
         self.left[sender] = event.stack or self.left.get(sender, [])
         sender.has_exited = not event.stack
         self._look()
+        self._look_for_abandoned(sender.world)
+
+    def on_tick(self, event: Tick, sender: None) -> None:
+        for process in self.run.processes if self.waits else ():
+            if process.ended and process.rank >= 0 and not (process.has_exited or process.failed):
+                self.ticks_since_end[process] += 1
+                if self.ticks_since_end[process] * TICK_SECONDS > LAUNCHER_SECONDS:
+                    self.on_left(Left([], failing=False), process)
+        # A thread that has just been given work still looks idle, so it must do so twice.
+        stuck = self._stuck(lambda process: any(process.ask().threads))
+        if stuck and {self.waits[process].round for process in stuck} == self.suspects:
+            self._report(stuck)
+        self.suspects = {self.waits[process].round for process in stuck}
 
     def _goes_on(self, process: Process) -> None:
         self.waits.pop(process, None)
         process.is_waiting = False
 
     def _look(self) -> None:
-        """Frees each rank that waits only for free ones. Those that remain are stuck for ever."""
-        stuck = {process for process in self.waits if not process.ended}
-        while free := {process for process in stuck if self._may_go_on(process, stuck)}:
-            stuck -= free
-        if stuck:
+        if stuck := self._stuck(lambda process: bool(process.ask().threads)):
             self._report(stuck)
+
+    def _look_for_abandoned(self, world: World) -> None:
+        """NCCL finishes a collective before it shuts down, even if the script never waited."""
+        members = world.members.values()
+        if all(process in self.left and not process.failed for process in members):
+            for process in members:
+                for paired in self.open[process].values():
+                    call = paired.calls[process.rank]
+                    if call.is_nccl and paired.missing and call.name not in ("send", "recv"):
+                        self.waits[process] = Wait(paired, call, call.stack)
+                        self._report({process})
+                        return
+
+    def _stuck(self, has_helper: Callable[[Process], bool]) -> set[Process]:
+        """Frees each rank that waits only for free ones. Those that remain wait for ever."""
+        stuck = {process for process in self.waits if not process.ended}
+        stuck = self._without_the_free(stuck, helped=set())
+        # Only now are they asked whether another of their threads may yet make the missing call.
+        return self._without_the_free(stuck, helped=set(filter(has_helper, stuck)))
+
+    def _without_the_free(self, stuck: set[Process], helped: set[Process]) -> set[Process]:
+        while free := {process for process in stuck if self._may_go_on(process, stuck - helped)}:
+            stuck = stuck - free
+        return stuck
 
     def _may_go_on(self, process: Process, stuck: set[Process]) -> bool:
         wait = self.waits[process]
@@ -113,7 +114,7 @@ class DeadlockJudge(Judge):
             if other.failed:  # its own error is the finding, and its launcher ends the run
                 return True
             is_gone = other.has_exited or (other in self.left and not wait.call.connects)
-            return not is_gone and (other not in stuck or self.threads[other] > 0)
+            return not is_gone and other not in stuck
 
         for rank in wait.round.missing:
             launch = process.launched_with

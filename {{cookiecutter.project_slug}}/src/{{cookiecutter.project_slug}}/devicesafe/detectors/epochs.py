@@ -1,6 +1,7 @@
 """Records which samples each pass over a DataLoader gives a rank."""
 
 import contextlib
+import itertools
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -19,7 +20,7 @@ from ..watching.ranks import Finishing
 from ..watching.report import warning
 from .collectives import public_name
 from .fingerprints import digest, is_plain, object_digest, row_digests
-from .training import Learns, Optimizes, Training
+from .training import BackwardPass, Optimizes, Training
 
 RECORDED = 2**14  # samples of each pass, which bounds the memory
 ITERATOR = "torch.utils.data.dataloader:_BaseDataLoaderIter"
@@ -92,7 +93,7 @@ class EpochProbe:
             epoch.order += order
             epoch.batch_size = max(epoch.batch_size, len(order))
             for subset in _subsets(iterator._dataset):
-                order = [int(subset.indices[index]) for index in order if index < len(subset)]
+                order = [_as_index(subset.indices[i]) for i in order if 0 <= i < len(subset)]
             epoch.indices += order
         return drawn
 
@@ -115,12 +116,9 @@ class EpochProbe:
             epoch.batch_size = max(epoch.batch_size, len(rows))
             epoch.loaded += len(rows) or epoch.batch_size or 1
             self.latest = epoch
-            with contextlib.suppress(TypeError):  # Lightning stops by the length, if there is one
-                is_last = epoch.length is not None and iterator._num_yielded == len(iterator)
-                epoch.is_complete = is_last and len(epoch.order) < RECORDED
         return batch
 
-    def on_backward(self, event: Learns) -> None:
+    def on_backward(self, event: BackwardPass) -> None:
         if self.latest and self.latest in self.iterators.values():
             self.latest.trained_on += self.training.rows or self.latest.batch_size
             self.training.shares_data |= self.latest.sampler is not None
@@ -162,7 +160,11 @@ class EpochProbe:
     def _new_epoch(self, loader: DataLoader) -> Epoch:
         subsets = list(_subsets(loader.dataset))
         base = subsets[-1].dataset if subsets else loader.dataset
-        is_indexed = not isinstance(base, IterableDataset) and hasattr(loader.dataset, "__len__")
+        length = None
+        if not isinstance(base, IterableDataset):
+            with contextlib.suppress(TypeError, NotImplementedError):
+                length = len(loader.dataset)  # type: ignore[arg-type]
+        kept = [list(map(_as_index, itertools.islice(s.indices, 1024))) for s in subsets]
         sampler = _distributed_sampler(loader, depth=4)
         return Epoch(
             loader=self.made.get(loader, user_line()),
@@ -170,10 +172,10 @@ class EpochProbe:
             subset=self.made.get(subsets[0]) if subsets else None,
             loop=user_line(),
             dataset=object_digest(base),
-            selection=digest(repr([list(map(int, s.indices[:1024])) for s in subsets]).encode()),
-            length=len(loader.dataset) if is_indexed else None,  # type: ignore[arg-type]
+            selection=digest(repr(kept).encode()),
+            length=length,
             workers=loader.num_workers,
-            shuffles=not is_indexed and _calls_a_shuffle(base),
+            shuffles=length is None and _calls_a_shuffle(base),
         )
 
     def _send_finished(self, keep: int) -> None:
@@ -208,6 +210,11 @@ def _calls_a_shuffle(stream: object) -> bool:
 
 def _is_index(key: object) -> bool:
     return hasattr(key, "__index__") and getattr(key, "ndim", 0) == 0
+
+
+def _as_index(key: Any) -> int:
+    """A Subset may list keys of any type."""
+    return operator.index(key) if _is_index(key) else digest(repr(key).encode())
 
 
 def _subsets(dataset: object) -> Iterator[Subset]:

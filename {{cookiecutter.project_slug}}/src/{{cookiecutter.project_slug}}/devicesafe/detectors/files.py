@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+import stat
 import sys
 import time
 from collections import deque
@@ -27,6 +28,27 @@ NOT_THE_SCRIPTS = tuple(
 CACHES = tuple(os.sep + name for name in ("__pycache__", ".cache", "site-packages", "pymp-"))
 LOCKS = ("fcntl:flock", "fcntl:lockf") if importlib.util.find_spec("fcntl") else ()
 PLUMBING = ("python", "devicesafe")
+STORE_METHODS = (
+    "set",
+    "get",
+    "add",
+    "append",
+    "wait",
+    "check",
+    "compare_set",
+    "multi_set",
+    "multi_get",
+)
+PRIMITIVES = {
+    "synchronize": (
+        "Barrier.wait",
+        "Event.wait",
+        "Event.set",
+        "SemLock.__enter__",
+        "SemLock.__exit__",
+    ),
+    "queues": ("Queue.put", "Queue.get", "JoinableQueue.put", "SimpleQueue.put", "SimpleQueue.get"),
+}
 STORE = "torch.distributed:Store"
 
 
@@ -38,7 +60,7 @@ class Access(NamedTuple):
     tested_at: Place | None  # where the rank has just asked whether the path exists
 
 
-class Looks(NamedTuple):
+class TestsPath(NamedTuple):
     """The rank tests for a path or lists a folder, and may learn that a writer has got that far."""
 
     path: str
@@ -46,7 +68,7 @@ class Looks(NamedTuple):
     place: Place
 
 
-class Meets(NamedTuple):
+class Synchronizes(NamedTuple):
     """The rank uses a lock, a store's key or the like, after whoever used it before."""
 
     name: str
@@ -54,14 +76,14 @@ class Meets(NamedTuple):
 
 class FileProbe:
     def __init__(self) -> None:
-        self.tested: deque[Looks] = deque(maxlen=8)
+        self.tested: deque[TestsPath] = deque(maxlen=8)
         self.opened: deque[str] = deque(maxlen=8)
         self.latest: Place | None = None
         start_auditing()
 
     def on_audit(self, event: Audited) -> None:
         name, arguments = event
-        if name == "open":
+        if name == "open" and not _is_folder(arguments[0]):
             flags = arguments[2]
             if flags & os.O_EXCL:  # it is a lock, or a temporary file with a name of its own
                 self._tell(arguments[0], "create")
@@ -86,11 +108,12 @@ class FileProbe:
         self._tell(name, "write")  # torch.save opens its file in C++
         original(writer, name)
 
-    @around("os:stat")
-    def stat(self, original: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    @around("os:stat", "os:access")
+    def test_path(self, original: Callable, /, *args: Any, **kwargs: Any) -> Any:
         is_there = False
         try:
-            found, is_there = original(*args, **kwargs), True
+            found = original(*args, **kwargs)
+            is_there = found is not False
             return found
         finally:
             if args and kwargs.get("dir_fd") is None:
@@ -103,20 +126,15 @@ class FileProbe:
         for path in set(self.opened):
             with contextlib.suppress(OSError):
                 if os.path.samestat(locked, os.lstat(path)):
-                    link.send(Meets(path), wait=True)
+                    link.send(Synchronizes(path), wait=True)
 
-    @around(*(f"{STORE}.{name}" for name in ("set", "get", "add", "wait", "check", "compare_set")))
+    @around(*(f"{STORE}.{name}" for name in STORE_METHODS))
     def use_store(self, original: Callable, store: Any, *args: Any, **kwargs: Any) -> Any:
         keys = (*args, *kwargs.values())[0]
         with self._meeting([keys] if isinstance(keys, str | bytes) else keys):
             return original(store, *args, **kwargs)
 
-    @around(
-        *(
-            f"multiprocessing.synchronize:{name}"
-            for name in ("Barrier.wait", "Event.wait", "Event.set")
-        )
-    )
+    @around(*(f"multiprocessing.{file}:{name}" for file in PRIMITIVES for name in PRIMITIVES[file]))
     def use_primitive(self, original: Callable, primitive: Any, *args: Any, **kwargs: Any) -> Any:
         with self._meeting([type(primitive).__name__]):
             return original(primitive, *args, **kwargs)
@@ -128,17 +146,17 @@ class FileProbe:
     @contextlib.contextmanager
     def _meeting(self, names: list) -> Iterator[None]:
         owners = (owner(frame.f_code.co_filename) for frame, _ in stack())
-        by_torch = next((whose for whose in owners if whose not in PLUMBING), "") == "torch"
-        names = [] if by_torch or link.rank is None else names
+        if link.rank is None or next((o for o in owners if o not in PLUMBING), "torch") == "torch":
+            names = []  # such as a DataLoader's queues
         for name in names:
-            link.send(Meets(f"key {name}"), wait=True)
+            link.send(Synchronizes(f"key {name}"), wait=True)
         yield
         for name in names:
-            link.send(Meets(f"key {name}"), wait=True)
+            link.send(Synchronizes(f"key {name}"), wait=True)
 
     def _look(self, file: Any, is_there: bool) -> None:
         if path := _watched_path(file):
-            self.tested.appendleft(look := Looks(path, is_there, user_line()))
+            self.tested.appendleft(look := TestsPath(path, is_there, user_line()))
             link.send(look, wait=True)
 
     def _tell(self, file: Any, mode: Mode) -> None:
@@ -150,6 +168,19 @@ class FileProbe:
             self.latest = user_line()
             self.opened.append(path)
             link.send(Access(path, mode, self.latest, by_library, tested_at), wait=True)
+
+
+def _is_folder(file: Any) -> bool:
+    """tempfile and rmtree open folders, and rmtree names them relative to another."""
+    if len(link.ranks) < 2 or isinstance(file, int):
+        return False
+    with contextlib.suppress(OSError, ValueError):
+        return stat.S_ISDIR(os.lstat(file).st_mode) or _in_rmtree()
+    return _in_rmtree()
+
+
+def _in_rmtree() -> bool:
+    return any("rmtree" in frame.f_code.co_name for frame, _ in stack())
 
 
 def _watched_path(file: Any) -> str | None:

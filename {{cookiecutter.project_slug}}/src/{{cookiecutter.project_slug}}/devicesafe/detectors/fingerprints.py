@@ -24,7 +24,7 @@ def is_plain(value: object) -> bool:
             and not torch.nn.parameter.is_lazy(value)
             and value.layout is torch.strided
             and not (value.is_meta or value.is_nested or value.is_quantized)
-            and not torch._C._functorch.is_functorch_wrapped_tensor(value)
+            and not (torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state())
             and (value.untyped_storage().nbytes() > 0 or not value.numel())
         )
 

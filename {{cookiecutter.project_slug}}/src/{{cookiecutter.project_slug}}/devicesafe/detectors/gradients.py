@@ -9,11 +9,12 @@ from ..checker.report import Finding
 from ..places import Place, stack, user_line
 from ..simulator import gradients
 from ..simulator.events import CollectiveStarts, OpRan
+from ..simulator.gradients import in_backward
 from ..simulator.placement import notes, tensors_in
 from ..watching.link import link
 from ..watching.report import error, warning
 from .collectives import group_ranks, public_name, sent_tensors
-from .training import Exchanges, Learns, OptimizerSteps, Training
+from .training import BackwardPass, Exchanges, OptimizerSteps, Training
 
 CUT = "_cut_at"  # on the memory of each value that has come through such a collective
 
@@ -40,7 +41,7 @@ class GradientProbe:
             notes(part)[CUT], self.has_cut = user_line(), True
 
     def on_op(self, event: OpRan) -> None:
-        if not self.has_cut or event.is_collective or torch._C._current_graph_task_id() != -1:
+        if not self.has_cut or event.is_collective or in_backward():
             return
         if event.name == "copy_" and event.inputs[1].requires_grad:  # the same, in one tensor
             notes(event.inputs[0]).pop(CUT, None)
@@ -50,7 +51,7 @@ class GradientProbe:
                 if tensor.is_floating_point() and not isinstance(tensor, torch.nn.Parameter):
                     notes(tensor)[CUT] = cut
 
-    def on_backward(self, event: Learns) -> None:
+    def on_backward(self, event: BackwardPass) -> None:
         for root in tensors_in(event.roots) if self.has_cut else ():
             self.suspect = self.suspect or _cut_at(root)
             if self.suspect and not root.requires_grad:  # torch is about to raise
@@ -69,8 +70,8 @@ class GradientProbe:
                 "The loss uses this collective's result, but no gradient flows back through it."
             )
             fix = (
-                "Use its twin in torch.distributed.nn.functional. If no gradient should flow, say "
-                "so with .detach()."
+                "Use all_gather, all_reduce or the like from torch.distributed.nn.functional. If "
+                "no gradient should flow, say so with .detach()."
             )
             link.send(severity("cut_gradient", self.suspect, message, fix))
         self.suspect = None

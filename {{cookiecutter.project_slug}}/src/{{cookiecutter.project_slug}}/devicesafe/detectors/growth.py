@@ -14,7 +14,7 @@ from ..sizes import format_size
 from ..watching.link import link
 from ..watching.ranks import Finishing
 from ..watching.report import warning
-from .training import Learns, ModelCalled, OptimizerSteps
+from .training import BackwardPass, ModelCalled, OptimizerSteps
 
 STEPS = 4  # in a row, and up to the last
 SCALAR = 16  # bytes. A list of detached losses is meant, and harmless
@@ -53,7 +53,7 @@ class GrowthProbe:
         self.has_learned = False
         self.evaluation: tuple[Place, Trend] | None = None  # calls in eval mode that build a graph
 
-    def on_backward(self, event: Learns) -> None:
+    def on_backward(self, event: BackwardPass) -> None:
         self.has_learned, self.evaluation = True, None
         for root in event.roots[:1]:
             if isinstance(root, Tensor) and root.grad_fn is not None:

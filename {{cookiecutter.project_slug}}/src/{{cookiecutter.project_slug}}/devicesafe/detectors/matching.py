@@ -80,7 +80,8 @@ class MatchJudge(Judge):
             for rank, call in calls.items()
         ]
         stacks = [call.stack for call in calls.values()]
-        if all(stack == stacks[0] for stack in stacks):
+        names = {call.name for call in calls.values()}
+        if names == {"send", "recv"} or all(stack == stacks[0] for stack in stacks):
             problem = "The ranks make this call with different arguments or tensors"
             fix = "Give every rank the same size, dtype and root. Pad tensors whose sizes differ."
         else:
@@ -99,12 +100,15 @@ SAME_COLLECTIVES = (
 
 def _fits(one: Call, its_rank: int, other: Call, other_rank: int) -> bool:
     same_call = one.name == other.name or {one.name, other.name} == {"send", "recv"}
+    if same_call and one.name != other.name and not one.is_nccl:  # gloo fills a larger buffer
+        sent, received = (one, other) if one.name == "send" else (other, one)
+        return sent.size <= received.size
     if not same_call or one.detail != other.detail:
         return False
     if one.splits and other.splits:
         here, there = one.ranks.index(its_rank), one.ranks.index(other_rank)
-        (sent, expected), (sent_back, expected_there) = one.splits, other.splits
-        return (sent[there:][:1], sent_back[here:][:1]) == (
+        (sends, expected), (sent_back, expected_there) = one.splits, other.splits
+        return (sends[there:][:1], sent_back[here:][:1]) == (
             expected_there[here:][:1],
             expected[there:][:1],
         )

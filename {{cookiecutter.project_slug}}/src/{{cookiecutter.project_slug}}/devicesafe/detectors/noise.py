@@ -11,13 +11,13 @@ from ..watching.link import link
 from ..watching.report import warning
 from ..watching.run import Judge, Meetings, Process, Run, RunEnded
 from .fingerprints import batch_digest, batched, is_plain
-from .training import Learns, ModelCalled, Training
+from .training import BackwardPass, ModelCalled, Training
 
 WATCHED_PASSES = 32
 NO_NOISE = ("randperm", "_scaled_dot_product", "mkldnn_rnn")  # although torch tags them as random
 
 
-class Pass(NamedTuple):
+class PassInputs(NamedTuple):
     """Digests of what went into one backward pass."""
 
     ranks: tuple[int, ...]
@@ -49,12 +49,12 @@ class NoiseProbe:
                 data = [t for t in batched(event.inputs, depth=4) if not t.requires_grad]
             self.batch = (event.place, batch_digest(data)) if data else None
 
-    def on_backward(self, event: Learns) -> None:
+    def on_backward(self, event: BackwardPass) -> None:
         if self.is_on and len(peers := self.training.peers) > 1:
             # Only noise for each sample should differ. Ranks share other draws on purpose.
             rows = self.training.rows
             noise = {place: drawn for place, (n, drawn) in self.draws.items() if n == rows > 1}
-            link.send(Pass(peers, self.training.passes, noise, self.batch))
+            link.send(PassInputs(peers, self.training.passes, noise, self.batch))
         self.draws, self.batch = {}, None
 
 
@@ -66,7 +66,7 @@ class NoiseJudge(Judge):
         self.noise: Counter[Place] = Counter()
         self.batches: Counter[Place] = Counter()
 
-    def on_pass(self, event: Pass, sender: Process) -> None:
+    def on_pass(self, event: PassInputs, sender: Process) -> None:
         if passes := self.meetings.arrive(sender, event.ranks, event.number, event):
             for place, drawn in event.noise.items():
                 is_equal = all(each.noise.get(place) == drawn for each in passes)

@@ -63,9 +63,9 @@ def _other_datasets(epochs: list[Epoch]) -> Finding | None:
     if first.sampler and len({(epoch.selection, epoch.length) for epoch in epochs}) > 1:
         message = (
             "The DistributedSampler takes for granted that all ranks have the same dataset, but "
-            "each has other samples. Some are used twice or never, or validate another rank."
+            "each has other samples. Some are used twice or never, and may leak into validation."
         )
-        fix = "Split with a generator that has the same seed on every rank, and share only once."
+        fix = "Give all ranks the whole dataset, and split it with the same seed on each."
         return warning("overlap", first.subset or first.sampler, message, fix)
     return None
 
@@ -98,7 +98,7 @@ def _skipped(epochs: list[Epoch]) -> Finding | None:
     missing = (first.length or 0) - len(drawn)
     if first.sampler and is_whole and missing >= max(dropped, len(drawn)):
         message = f"The ranks together get only {len(drawn)} of {first.length} samples in an epoch."
-        fix = "Share the data once, among as many replicas as there are ranks."
+        fix = "Use one DistributedSampler, whose num_replicas is the world size."
         return warning("skipped_data", first.sampler, message, fix)
     return None
 

@@ -18,13 +18,22 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..checker.state import unsimulated
 from ..places import Place, user_line
 from ..simulator.events import CollectiveStarts, OpRan
+from ..simulator.gradients import in_backward
 from ..simulator.placement import notes
 from ..watching.hooks import around
 from ..watching.link import link
 from ..watching.ranks import Finishing
 from .collectives import group_ranks, public_name
 from .fingerprints import is_plain
-from .training import Exchanges, Learns, ModelCalled, OptimizerSteps, Optimizes, Training, Wrapped
+from .training import (
+    BackwardPass,
+    Exchanges,
+    ModelCalled,
+    OptimizerSteps,
+    Optimizes,
+    Training,
+    Wrapped,
+)
 
 
 @dataclass(eq=False)
@@ -41,7 +50,7 @@ class Wrapper:
 
 
 @dataclass(eq=False)
-class Updater:
+class OptimizerHistory:
     """What an optimizer has been through."""
 
     place: Place
@@ -59,7 +68,7 @@ class History:
     name: str
     wrapper: Wrapper | None = None
     is_averaged: bool = False  # by its wrapper, which leaves out what was frozen
-    updater: Updater | None = None
+    updater: OptimizerHistory | None = None
     made: Place | None = None
     is_broadcast: bool = False  # by the script, which so makes it a replica
 
@@ -90,6 +99,7 @@ class ParameterProbe:
         self.collectives: Counter[tuple[int, ...]] = Counter()
         self.since: Counter[tuple[int, ...]] = Counter()
         self.exchanged = False
+        self.awaits_step = False
 
     def on_wrapped(self, event: Wrapped) -> None:
         ddp = event.wrapper
@@ -106,7 +116,7 @@ class ParameterProbe:
 
     def on_optimizer(self, event: Optimizes) -> None:
         place = user_line()
-        updater = self.updaters.setdefault(event.optimizer, Updater(place))
+        updater = self.updaters.setdefault(event.optimizer, OptimizerHistory(place))
         ignored = {
             id(parameter)
             for ddp in self.wrappers
@@ -139,6 +149,7 @@ class ParameterProbe:
                 wrapper.skipped = "bypass", event.place
 
     def on_step(self, event: OptimizerSteps) -> None:
+        self.awaits_step = False
         if updater := self.updaters.get(event.optimizer):
             updater.steps, updater.stepped_at = updater.steps + 1, user_line()
             first = [p.grad for group in event.optimizer.param_groups for p in group["params"][:1]]
@@ -167,7 +178,7 @@ class ParameterProbe:
         return original(scheduler, *args, **kwargs)
 
     def on_op(self, event: OpRan) -> None:
-        if event.written and self.histories and torch._C._current_graph_task_id() == -1:
+        if event.written and self.histories and not in_backward():
             for memory in map(notes, event.written):
                 memory["_edited_at"] = user_line()
 
@@ -183,8 +194,13 @@ class ParameterProbe:
     def on_exchange(self, event: Exchanges) -> None:
         self.exchanged = True
 
-    def on_backward(self, event: Learns) -> None:
-        self._send(is_last=False)
+    def on_backward(self, event: BackwardPass) -> None:
+        # Between DDP's backward pass and the step, as for a saliency map, a rank is on its own.
+        wrappers = list(self.wrappers.values())
+        is_aside = self.awaits_step and any(wrapper.skipped for wrapper in wrappers)
+        if not is_aside:
+            self._send(is_last=False)
+            self.awaits_step = bool(self.updaters) and not any(each.skipped for each in wrappers)
         for wrapper in self.wrappers.values():
             wrapper.skipped_in_step = wrapper.skipped
 

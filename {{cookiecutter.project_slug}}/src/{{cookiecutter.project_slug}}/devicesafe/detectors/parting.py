@@ -28,6 +28,12 @@ def parting_line(stacks: list[list[Place]]) -> Place:
     return min(clues, key=lambda clue: clue[0])[1]
 
 
+def polls(place: Place | None) -> bool:
+    """Whether a line is part of a `while` loop that sleeps."""
+    loops = [b for b in _enclosing(place) if isinstance(b, ast.For | ast.While)] if place else []
+    return bool(loops) and isinstance(loops[-1], ast.While) and "sleep(" in ast.unparse(loops[-1])
+
+
 def _clues(own: list[Place], other: list[Place]) -> Iterator[tuple[int, Place]]:
     """Lines on one rank's way since the last shared call, each after its rank as evidence."""
     for depth, place in enumerate(own):

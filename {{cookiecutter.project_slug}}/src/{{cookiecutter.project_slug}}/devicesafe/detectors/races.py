@@ -11,8 +11,9 @@ from typing import NamedTuple
 from ..checker.report import Finding
 from ..watching.report import error, warning
 from ..watching.run import Judge, Process, Run, RunEnded, World
-from .files import Access, Looks, Meets, Mode
+from .files import Access, Mode, Synchronizes, TestsPath
 from .matching import Joined, Unpaired
+from .parting import polls
 
 VERBS = {"write": "writes", "append": "appends to", "update": "changes"}
 VERBS |= {"replace": "replaces", "remove": "removes", "make": "makes"}
@@ -21,13 +22,13 @@ SHARED = ("read", "update", "replace")
 FORGET_ABOVE = 4096  # files
 
 
-class Past(NamedTuple):
+class TimedAccess(NamedTuple):
     access: Access
     rank: int
     time: int  # on that rank's clock
 
 
-Table = dict[tuple[int, Mode], Past]  # one file's latest accesses, by rank and mode
+Table = dict[tuple[int, Mode], TimedAccess]  # one file's latest accesses, by rank and mode
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Files:
 
     clocks: dict[int, Counter[int]] = field(default_factory=lambda: defaultdict(Counter))
     accesses: dict[str, Table] = field(default_factory=dict)
-    signs: dict[str, Counter[int]] = field(default_factory=dict)  # what seeing a path proves
+    published: dict[str, Counter[int]] = field(default_factory=dict)  # what seeing a path proves
     users: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))  # of each lock
     limit: int = FORGET_ABOVE
 
@@ -54,7 +55,7 @@ class Files:
             )
             if is_past or is_data:
                 del self.accesses[path]
-                self.signs.pop(path, None)
+                self.published.pop(path, None)
                 self.users.pop(path, None)
         self.limit = max(FORGET_ABOVE, 2 * len(self.accesses))
 
@@ -74,28 +75,28 @@ class RaceJudge(Judge):
     def on_unpaired(self, event: Unpaired, sender: Process) -> None:
         self.files[sender.world].follow(event.receiver, set(sender.world.members))
 
-    def on_meeting(self, event: Meets, sender: Process) -> None:
+    def on_meeting(self, event: Synchronizes, sender: Process) -> None:
         files = self.files[sender.world]
         files.follow(sender.rank, files.users[event.name])
         files.users[event.name].add(sender.rank)
         if any(path == event.name for path, _ in self.found.values()):
             self.locks.add(event.name)
 
-    def on_look(self, event: Looks, sender: Process) -> None:
+    def on_look(self, event: TestsPath, sender: Process) -> None:
         files = self.files[sender.world]
         clock, table = files.clocks[sender.rank], files.accesses.get(event.path, {})
         for past in list(table.values()):
             # Had this rank made the same test sooner, it would have acted on it too.
             if past.access.tested_at == event.place and past.access.mode in ("make", "remove"):
-                self._compare(past, Past(past.access, sender.rank, 0), clock, table)
+                self._compare(past, TimedAccess(past.access, sender.rank, 0), clock, table)
         if event.is_there:
-            clock |= files.signs.get(event.path, Counter())
+            clock |= files.published.get(event.path, Counter())
 
     def on_access(self, event: Access, sender: Process) -> None:
         files, rank, path = self.files[sender.world], sender.rank, event.path
         clock = files.clocks[rank]
         if event.mode == "create" and path.endswith(".lock"):
-            self.on_meeting(Meets(path), sender)
+            self.on_meeting(Synchronizes(path), sender)
         if path.endswith(".lock") or path in files.users:
             return
         before = clock.copy()
@@ -103,11 +104,13 @@ class RaceJudge(Judge):
         if event.mode != "read":  # only a file that is moved into place is whole once it is there
             sign = clock.copy() if event.mode == "replace" else before
             for seen in (path, os.path.dirname(path)):
-                files.signs[seen] = files.signs.get(seen, Counter()) | sign
-        table, now = files.accesses.setdefault(path, {}), Past(event, rank, clock[rank])
+                files.published[seen] = files.published.get(seen, Counter()) | sign
+        table, now = files.accesses.setdefault(path, {}), TimedAccess(event, rank, clock[rank])
         for past in table.values():
             self._compare(past, now, clock, table)
         table[rank, event.mode] = now
+        if event.mode == "read":
+            clock |= files.published.get(path, Counter())
         if len(files.accesses) > files.limit:
             files.forget(list(sender.world.members))
 
@@ -116,14 +119,16 @@ class RaceJudge(Judge):
             if path not in self.locks:
                 self.run.add(finding)
 
-    def _compare(self, past: Past, now: Past, clock: Counter[int], table: Table) -> None:
+    def _compare(
+        self, past: TimedAccess, now: TimedAccess, clock: Counter[int], table: Table
+    ) -> None:
         is_unordered = past.rank != now.rank and past.time > clock[past.rank]
         if is_unordered and (finding := _conflict(past, now, table)):
             key = finding.kind, finding.file, finding.line
             self.found.setdefault(key, (now.access.path, finding))
 
 
-def _conflict(one: Past, other: Past, table: Table) -> Finding | None:
+def _conflict(one: TimedAccess, other: TimedAccess, table: Table) -> Finding | None:
     modes = {one.access.mode, other.access.mode}
     if "create" in modes or (len(modes) == 1 and one.access.mode in SHARED):
         return None
@@ -147,5 +152,6 @@ def _conflict(one: Past, other: Past, table: Table) -> Finding | None:
     )
     fix = "Let one rank write it, and call dist.barrier() on every rank between the two lines."
     in_library = reader.access.by_library and reader.access.place == writer.access.place
-    report = error if writer.access.mode in ("write", "remove") and not in_library else warning
+    may_be_meant = in_library or any(map(polls, (reader.access.place, reader.access.tested_at)))
+    report = error if writer.access.mode in ("write", "remove") and not may_be_meant else warning
     return report("unordered_read", reader.access.place, message, fix)

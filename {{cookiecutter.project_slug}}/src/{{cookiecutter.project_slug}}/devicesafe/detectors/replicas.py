@@ -8,13 +8,13 @@ from ..checker.report import Finding
 from ..places import Place
 from ..watching.report import error, warning
 from ..watching.run import Judge, Meetings, Process, Run, RunEnded
-from .parameters import Reading, Snapshot, Updater
+from .parameters import OptimizerHistory, Reading, Snapshot
 
 TOLERANCE = 1e-6  # of a parameter's norm, since ranks may add the same numbers in another order
 
 
 @dataclass
-class Course:
+class Comparison:
     """How one parameter has compared so far."""
 
     first: Reading
@@ -22,12 +22,13 @@ class Course:
     is_trained: bool = False
     parted: list[Reading] | None = None  # on every rank, when it was first seen to differ
     latest: list[Reading] = field(default_factory=list)
+    is_trained_apart: bool = False
     came_back: bool = False
 
 
 @dataclass
 class Replicas:
-    courses: dict[tuple, Course] = field(default_factory=dict)
+    comparisons: dict[tuple, Comparison] = field(default_factory=dict)
     steps: int = 0
     steps_with_exchange: int = 0
     is_data_parallel: bool = False
@@ -50,29 +51,33 @@ class ReplicaJudge(Judge):
             replicas.steps += 1
             replicas.steps_with_exchange += any(snapshot.exchanged for snapshot in snapshots)
             replicas.is_data_parallel |= event.is_data_parallel
-            for gone in replicas.courses.keys() - tables[0].keys():
-                history = replicas.courses[gone].first.history
+            for gone in replicas.comparisons.keys() - tables[0].keys():
+                history = replicas.comparisons[gone].first.history
                 if history.updater and not history.wrapper:
                     replicas.temporary.add(history.updater.place)
-                    del replicas.courses[gone]
+                    del replicas.comparisons[gone]
         for name in filter(lambda name: all(name in table for table in tables), tables[0]):
             readings = [table[name] for table in tables]
             equal = all(_agree(readings[0], other) for other in readings[1:])
-            course = replicas.courses.setdefault(name, Course(readings[0], equal))
-            course.came_back |= equal and course.parted is not None
+            comparison = replicas.comparisons.setdefault(name, Comparison(readings[0], equal))
+            comparison.came_back |= equal and comparison.parted is not None
+            if comparison.parted:
+                comparison.is_trained_apart |= not all(map(_agree, comparison.parted, readings))
             if event.moment is not None:  # at the end, one rank may have loaded its best weights
-                course.is_trained |= not all(_agree(course.first, each) for each in readings)
-                course.parted = course.parted or (None if equal else readings)
-                course.latest = readings
+                comparison.is_trained |= not all(
+                    _agree(comparison.first, each) for each in readings
+                )
+                comparison.parted = comparison.parted or (None if equal else readings)
+                comparison.latest = readings
 
     def on_end(self, event: RunEnded, sender: None) -> None:
         for replicas in self.replicas.values():
             causes = set()
-            for course in replicas.courses.values():
-                if course.parted and not course.came_back:
-                    history = course.first.history
+            for comparison in replicas.comparisons.values():
+                if comparison.is_trained_apart and not comparison.came_back:
+                    history = comparison.first.history
                     cause = (history.wrapper and history.wrapper.place, history.is_averaged)
-                    if cause not in causes and (finding := _explain(course, replicas)):
+                    if cause not in causes and (finding := _explain(comparison, replicas)):
                         causes.add(cause)
                         self.run.add(finding)
 
@@ -84,26 +89,27 @@ def _agree(one: Reading, other: Reading) -> bool:
     return abs(one.total - other.total) <= bound and abs(one.norm - other.norm) <= bound
 
 
-def _explain(course: Course, replicas: Replicas) -> Finding | None:
-    readings, history = course.parted or [], course.latest[0].history
+def _explain(comparison: Comparison, replicas: Replicas) -> Finding | None:
+    readings, history = comparison.parted or [], comparison.latest[0].history
     wrapper, differs = history.wrapper, f"The ranks' copies of {history.name} differ"
     if wrapper is None:
-        return _outside_ddp(course, replicas)
+        return _outside_ddp(comparison, replicas)
     if not history.is_averaged:
         message = f"{differs}: it was frozen when DDP wrapped it, so its gradient is not averaged."
         fix = "Wrap the model anew after unfreezing, or freeze only after wrapping."
         return error("outside_ddp", wrapper.place, message, fix)
     if wrapper.is_customised and wrapper.has_averaged:
         return None
-    if finding := _one_rank_differs(course, differs):
+    if finding := _one_rank_differs(comparison, differs):
         return error("diverged", *finding)
     if skipped := (readings[0].history.wrapper or wrapper).skipped_in_step:
         how, place = skipped
         why, fix = SKIPPED[how]
-        report = warning if wrapper.has_averaged else error  # each may go on alone on purpose
+        may_be_meant = wrapper.has_averaged or how == "no_sync"  # as in a short run of local SGD
+        report = warning if may_be_meant else error
         return report("unaveraged", place, f"{differs}: {why}", fix)
     edited = next(filter(None, (reading.edited_at for reading in readings)), None)
-    updater = history.updater or Updater(wrapper.place)
+    updater = history.updater or OptimizerHistory(wrapper.place)
     place = edited or updater.gradient_edited_at or updater.stepped_at or wrapper.place
     message = f"{differs} after this line, so each trains a model of its own."
     fix = "Change parameters and averaged gradients only by values that are equal on every rank."
@@ -112,7 +118,7 @@ def _explain(course: Course, replicas: Replicas) -> Finding | None:
 
 SKIPPED = {
     "bypass": (
-        "this call goes past the DDP wrapper, so the gradients are never averaged.",
+        "this call bypasses the DDP wrapper, so the gradients are never averaged.",
         "Train through the wrapper, and use `.module` only to evaluate and to save.",
     ),
     "no_sync": (
@@ -122,9 +128,9 @@ SKIPPED = {
 }
 
 
-def _one_rank_differs(course: Course, differs: str) -> tuple | None:
+def _one_rank_differs(comparison: Comparison, differs: str) -> tuple | None:
     """The line, message and fix for something that the ranks did not do alike."""
-    readings = course.parted or []
+    readings = comparison.parted or []
     edits = [reading.edited_at for reading in readings]
     if len(set(edits)) > 1:
         fix = "Do it on every rank, or before DDP wraps the model and copies rank 0's weights."
@@ -148,26 +154,29 @@ def _one_rank_differs(course: Course, differs: str) -> tuple | None:
     return None
 
 
-def _outside_ddp(course: Course, replicas: Replicas) -> Finding | None:
+def _outside_ddp(comparison: Comparison, replicas: Replicas) -> Finding | None:
     """Parameters may differ on purpose, in a model that is split or in runs side by side."""
-    history, courses = course.latest[0].history, replicas.courses.values()
+    history, comparisons = comparison.latest[0].history, replicas.comparisons.values()
     is_split = replicas.steps_with_exchange >= 0.75 * (replicas.steps - 1)
-    if not (course.is_trained and history.updater) or history.updater.place in replicas.temporary:
+    if (
+        not (comparison.is_trained and history.updater)
+        or history.updater.place in replicas.temporary
+    ):
         return None
     if is_split and not history.is_broadcast:
         return None
     differs = f"The ranks' copies of {history.name} differ"
-    has_ddp = any(each.first.history.wrapper for each in courses)
-    alone = _one_rank_differs(course, differs)
-    if not (has_ddp or replicas.is_data_parallel or (course.started_equal and not alone)):
+    has_ddp = any(each.first.history.wrapper for each in comparisons)
+    alone = _one_rank_differs(comparison, differs)
+    if not (has_ddp or replicas.is_data_parallel or (comparison.started_equal and not alone)):
         return None
-    if alone and course.started_equal and not has_ddp:
+    if alone and comparison.started_equal and not has_ddp:
         return warning("diverged", *alone)
     if has_ddp:
         message = f"{differs}: this optimizer trains it, but no DDP wrapper holds it."
         fix = "Make it part of the module before DDP wraps that, or wrap its own module too."
         return warning("outside_ddp", history.updater.place, message, fix)
-    if not course.started_equal:
+    if not comparison.started_equal:
         message = f"{differs} from the start, and nothing makes them equal."
         fix = "Wrap the model in DDP, or broadcast rank 0's weights and average every gradient."
         return warning("diverged", history.made or history.updater.place, message, fix)

@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..places import Place, user_line
 from ..simulator.events import BackwardStarts, CollectiveStarts, stream
+from ..simulator.gradients import in_backward
 from ..simulator.placement import holder
 from ..watching.hooks import around
 from .collectives import group_ranks, public_name, sent_tensors
@@ -37,7 +38,7 @@ class ModelCalled(NamedTuple):
     place: Place
 
 
-class Learns(NamedTuple):
+class BackwardPass(NamedTuple):
     """A backward pass starts, and not inside another."""
 
     roots: Sequence[Any]
@@ -61,6 +62,7 @@ class Training:
     def __init__(self) -> None:
         self.thread = _Thread()
         self.passes = 0  # backward passes so far
+        self.has_own_gradients = False
         self.rows = 0  # in the latest input of a model
         self.shares_data = False  # through a DistributedSampler
         self.wrapped_on: tuple[int, ...] | None = None
@@ -96,7 +98,7 @@ class Training:
     def call(self, original: Callable, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if self.thread.in_module:
             return original(module, *args, **kwargs)
-        if torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1:
+        if torch.is_grad_enabled() and not in_backward():
             with torch._C.DisableTorchFunction():
                 first = next(batched((args, kwargs), depth=4), None)
                 if first is not None and not first.requires_grad:  # data, and not a prediction
@@ -111,14 +113,17 @@ class Training:
     @around("torch.optim:Optimizer._optimizer_step_code")  # it is there for profilers to patch
     def note_step(self, original: Callable, optimizer: Optimizer) -> None:
         original(optimizer)
+        if self.has_own_gradients:  # only now is it clear that autograd.grad was for training
+            self.has_own_gradients = False
+            self._count_pass(())
         with torch._C.DisableTorchFunction():
             stream.emit(OptimizerSteps(optimizer))
 
     def on_backward(self, event: BackwardStarts) -> None:
-        if torch._C._current_graph_task_id() == -1 and not self.thread.in_module:
-            with torch._C.DisableTorchFunction():
-                stream.emit(Learns(event.roots))
-            self.passes += 1
+        if not in_backward() and not self.thread.in_module:
+            self.has_own_gradients = not event.accumulates
+            if event.accumulates:
+                self._count_pass(event.roots)
 
     def on_collective(self, event: CollectiveStarts) -> None:
         tensors, name = sent_tensors(event.call), public_name(event.call)
@@ -127,11 +132,15 @@ class Training:
         tensor, ranks = tensors[0], group_ranks(event.group)
         twins = list(self.by_shape.get(tensor.shape, ()))
         is_gradient = any(is_plain(p.grad) and holder(p.grad) is holder(tensor) for p in twins)
-        in_backward = torch._C._current_graph_task_id() != -1
-        is_bucket = tensor.dim() == 1 and (in_backward or len(tensor) in self.sizes.values())
+        is_bucket = tensor.dim() == 1 and (in_backward() or len(tensor) in self.sizes.values())
         if name in ("all_reduce", "reduce_scatter") and (is_gradient or is_bucket):
             self.averaged_on = self.averaged_on or ranks
         elif tensor.dim() > 1 and not any(holder(p) is holder(tensor) for p in twins):
-            if torch.is_grad_enabled() or in_backward or self.thread.in_module:
+            if torch.is_grad_enabled() or in_backward() or self.thread.in_module:
                 self.exchanged_on.add(ranks)
             stream.emit(Exchanges())
+
+    def _count_pass(self, roots: Sequence[Any]) -> None:
+        with torch._C.DisableTorchFunction():
+            stream.emit(BackwardPass(roots))
+        self.passes += 1

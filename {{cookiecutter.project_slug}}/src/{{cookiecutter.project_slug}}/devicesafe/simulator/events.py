@@ -63,6 +63,7 @@ class GpuUsed(NamedTuple):
 
 class BackwardStarts(NamedTuple):
     roots: Sequence[Any]
+    accumulates: bool  # into `.grad`, unlike autograd.grad
 
 
 class CollectiveStarts(NamedTuple):
@@ -76,6 +77,10 @@ class CollectiveStarts(NamedTuple):
 
 class CollectiveIssued(NamedTuple):
     result: Any  # it holds the Work, if the op has one
+
+
+class StillConnecting(NamedTuple):
+    """A first collective goes on waiting for the other ranks. A listener may raise."""
 
 
 class TensorAwaited(NamedTuple):

@@ -23,8 +23,12 @@ def run_backward(
     if len(homes) == len(gradients):
         pairs = zip(gradients, homes, strict=True)
         gradients = tuple(_validate("backward was given", *pair) for pair in pairs)
-    stream.emit(BackwardStarts(outputs))
+    stream.emit(BackwardStarts(outputs, kwargs.get("accumulate_grad", False)))
     return _run_backward(outputs, gradients, *args, **kwargs)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def insisting(tensor: Tensor) -> Tensor:

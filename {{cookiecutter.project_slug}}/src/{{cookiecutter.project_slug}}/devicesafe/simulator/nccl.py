@@ -1,6 +1,8 @@
 """What NCCL refuses, although gloo would take it."""
 
 import os
+import time
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -10,7 +12,7 @@ from torch import Tensor
 from ..errors import DeviceError, DeviceTypeError, DeviceValueError
 from . import gloo, groups
 from .distributed import Nccl, nccl_groups
-from .events import CollectiveIssued, CollectiveStarts, stream
+from .events import CollectiveIssued, CollectiveStarts, StillConnecting, stream
 from .operation import Operation
 from .rules import common_device
 from .simulation import CPU, simulations
@@ -95,7 +97,14 @@ def _check_device(call: Operation, group: Any, nccl: Nccl, home: int) -> None:
         store.set(str(group.rank()), gpu)
         others = (rank for rank in range(group.size()) if rank != group.rank())
         timeout = group._get_backend(torch.device("cpu")).options._timeout
-        store.wait([str(rank) for rank in range(group.size())], timeout)
+        keys, deadline = (
+            list(map(str, range(group.size()))),
+            time.monotonic() + timeout.total_seconds(),
+        )
+        while not store.check(keys) and time.monotonic() < deadline:
+            stream.emit(StillConnecting())
+            time.sleep(0.01)
+        store.wait(keys, timedelta(seconds=1))  # it raises torch's own error
         nccl.peers = {store.get(str(rank)).decode(): rank for rank in others}
     if gpu in nccl.peers:
         ranks = f"rank {group.rank()} and rank {nccl.peers[gpu]}"

@@ -2,7 +2,8 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 from unittest import mock
 
 import torch
@@ -10,13 +11,14 @@ import torch
 from ..errors import BadInput
 from ..sizes import parse_size
 from . import autocast
-from .calls import Calls
+from .calls import Calls, intercepting
 from .dispatch import Dispatch
 from .generators import Generator
 from .patches import load_internals
 from .simulation import Simulation, setting, simulations, thread
 
 _start_thread = threading.Thread.start
+_then = torch._C.Future.then
 
 
 @contextlib.contextmanager
@@ -53,7 +55,11 @@ def _block(count: int, record: bool, memory: int | None) -> Iterator[Simulation]
 
 
 def _install(undo: contextlib.ExitStack) -> None:
-    own = [(torch, "_virtual_block", _block), (threading.Thread, "start", _start_with_modes)]
+    own = [
+        (torch, "_virtual_block", _block),
+        (threading.Thread, "start", _start_with_modes),
+        (torch._C.Future, "then", _then_with_modes),
+    ]
     for target, name, value in (*load_internals(), *own):
         undo.enter_context(mock.patch.object(target, name, value, create=True))
     undo.enter_context(torch.compiler.set_stance("force_eager"))
@@ -65,6 +71,23 @@ def _install(undo: contextlib.ExitStack) -> None:
 def _modes() -> Iterator[None]:
     with autocast.for_this_thread(), Dispatch().applied(), Calls():
         yield
+
+
+def _then_with_modes(future: Any, callback: Callable) -> Any:
+    """A collective's callback, as in a DDP communication hook, may run on one of gloo's threads."""
+    current = thread.current
+
+    def with_modes(done: Any) -> Any:
+        is_on = torch._C._len_torch_dispatch_stack()
+        with (
+            setting(thread, "current", current),
+            torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Python, False),
+            contextlib.nullcontext() if is_on else Dispatch().applied(),
+            intercepting(),
+        ):
+            return callback(done)
+
+    return _then(future, with_modes)
 
 
 def _start_with_modes(self: threading.Thread) -> None:

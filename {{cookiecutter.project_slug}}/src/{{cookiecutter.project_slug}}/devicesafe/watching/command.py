@@ -1,7 +1,9 @@
 """`devicesafe run`: starts a command on virtual GPUs, and watches it from outside."""
 
 import contextlib
+import itertools
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -29,11 +31,14 @@ def command_line(words: list[str]) -> list[str]:
     if first == "torchrun":
         return [sys.executable, "-m", "torch.distributed.run", *rest]
     if os.path.basename(first).startswith("python") and not first.endswith(".py"):
-        if rest[:1] in (["-I"], ["-E"], ["-S"]):
-            raise BadInput(f"python {rest[0]} would start without virtual GPUs")
+        for option in itertools.takewhile(lambda word: re.fullmatch("-[A-Za-z]+", word), rest):
+            if re.match("-[^WXcm]*[IES]", option):
+                raise BadInput(f"python {option} would start without virtual GPUs")
         if first in ("python", "python3"):  # the one that has torch and this package
             return [sys.executable, *rest]
     elif os.path.isfile(first):
+        if os.access(first, os.X_OK) and not first.endswith((".py", ".sh")):
+            return [os.path.abspath(first), *rest]
         return ["bash", *words] if first.endswith(".sh") else [sys.executable, *words]
     folders = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
     if program := shutil.which(first, path=folders):
@@ -46,7 +51,11 @@ def run_watched(
 ) -> int:
     """Returns the command's status, as a shell would give it."""
     with monitor.serving() as variables:
-        process = subprocess.Popen(command, env=os.environ | environment(gpus, memory) | variables)
+        env = os.environ | environment(gpus, memory) | variables
+        try:
+            process = subprocess.Popen(command, env=env, close_fds=False)  # for `<(...)` and such
+        except OSError as error:
+            raise BadInput(f"cannot start {command[0]}: {error.strerror}") from None
         monitor.root = process.pid
         with _forwarding_signals(process):
             try:

@@ -44,6 +44,8 @@ def _patch(target: str, method: Callable) -> contextlib.AbstractContextManager:
     def hook(*args: Any, **kwargs: Any) -> Any:
         return method(original, *args, **kwargs)
 
+    if not holder:
+        hook.__module__ = module  # where pickle will find it
     for functions in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
         if owner is os and original in functions:  # shutil asks these what os.stat can do
             functions.add(hook)

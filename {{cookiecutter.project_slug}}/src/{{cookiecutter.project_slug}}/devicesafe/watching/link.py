@@ -12,18 +12,23 @@ from typing import NamedTuple
 
 from ..places import Place, user_lines
 from ..simulator.accounts import Account
+from .threads import helper_threads
 
-MONITOR = "DEVICESAFE_MONITOR"  # the variable with the monitor's address, key and process id
+MONITOR = "DEVICESAFE_MONITOR"  # the name of its threads, and of the variable with its address
+GO_ON, STOPPED = b"", b"stopped"
+MONITOR_HAS_GONE = (ConnectionError, EOFError, FileNotFoundError)
 
 
 class Hello(NamedTuple):
     pid: int
+    parent: int
     answers: bool  # on this second connection the monitor asks, and the process answers
 
 
 class Status(NamedTuple):
     stack: list[Place]  # of the main thread, innermost first
     peaks: dict[int, int]
+    threads: tuple[bool, ...] = ()  # for each that could issue a collective, whether it is busy
 
 
 class Link:
@@ -34,9 +39,11 @@ class Link:
 
     def reset(self) -> None:
         """Also after a fork, since the child is a process of its own."""
-        for connection in self.connections:
+        connections, self.connections = self.connections, []
+        for connection in connections:
             connection.close()
-        self.connections, self.lock = [], threading.RLock()
+        self.lock = threading.RLock()
+        self.unanswered = 0  # more than one if a signal's handler has raised during a wait
         self.rank: int | None = None
         self.ranks: tuple[int, ...] = ()  # all of its world
         self.accounts: list[tuple[int, Account]] = []
@@ -48,29 +55,38 @@ class Link:
         self.monitor = None
         self.reset()
 
-    def send(self, message: object, wait: bool = False) -> None:
-        """With `wait`, returns once it has been judged, and never if the run ends over it."""
-        with self.lock, contextlib.suppress(OSError, EOFError):  # the monitor has gone
-            if self.monitor is None:
-                return
+    def send(self, message: object, wait: bool = False) -> bool:
+        """With `wait`, returns once the message has been judged, and says whether the run goes on.
+
+        Only the monitor's own process can hear that it does not, since the others are ended.
+        """
+        if self.monitor is None or threading.current_thread().name == MONITOR:
+            return True
+        answer = GO_ON
+        with self.lock, contextlib.suppress(*MONITOR_HAS_GONE):
             if not self.connections:
                 self._connect(*self.monitor)
             self.connections[0].send((message, wait))
-            if wait:
-                self.connections[0].recv_bytes()
+            self.unanswered += wait
+            while self.unanswered:
+                answer = self.connections[0].recv_bytes()
+                self.unanswered -= 1
+        return answer == GO_ON
 
     def status(self) -> Status:
-        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        frames = sys._current_frames()
+        main = frames.get(threading.main_thread().ident or 0)
         peaks: dict[int, int] = {}
         for gpu, account in self.accounts:
             peaks[gpu] = max(peaks.get(gpu, 0), account.highest)
-        return Status(user_lines(traceback.walk_stack(frame) if frame else ()), peaks)
+        lines = user_lines(traceback.walk_stack(main) if main else ())
+        return Status(lines, peaks, helper_threads(frames))
 
     def _connect(self, address: str, key: str, monitor_pid: int) -> None:
         for answers in (False, True) if monitor_pid != os.getpid() else (False,):
             connection = Client(address, authkey=key.encode())
             self.connections.append(connection)
-            connection.send(Hello(os.getpid(), answers))
+            connection.send(Hello(os.getpid(), os.getppid(), answers))
             connection.recv_bytes()
             if answers:  # a bare thread, which the script cannot see and never waits for
                 _thread.start_new_thread(self._answer, (connection,))

@@ -5,20 +5,23 @@ import json
 import os
 import re
 import secrets
+import sys
+import tempfile
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection, Listener
+from typing import Any
 
 from ..checker.report import Finding
 from ..detectors import JUDGES
 from ..errors import BadInput
 from ..places import UNKNOWN, Place
-from .link import MONITOR, Hello, Status
+from .link import GO_ON, MONITOR, STOPPED, Hello, Status
 from .processes import end_trees
 from .ranks import RankJudge
 from .report import KINDS, RunReport, error
-from .run import Process, Run, RunEnded
+from .run import TICK_SECONDS, Process, Run, RunEnded, Tick
 
 IGNORE_COMMENT = re.compile(r"#\s*devicesafe:\s*ignore\[([^\]]*)\]")
 
@@ -46,17 +49,20 @@ class Monitor:
         key = secrets.token_hex()
         judges = [make(self.run) for make in (RankJudge, *JUDGES)]
         with (
-            Listener(authkey=key.encode(), backlog=128) as listener,
+            _address() as address,
+            Listener(address, authkey=key.encode(), backlog=128) as listener,
             self.run.stream.listening(self, *judges),
         ):
-            accepting = threading.Thread(target=self._accept, args=(listener,), daemon=True)
-            accepting.start()
+            done = threading.Event()
+            threads = [_start(self._accept, listener), _start(self._tick, done)]
             try:
                 yield {MONITOR: json.dumps([listener.address, key, os.getpid()])}
             finally:
                 with Client(listener.address, authkey=key.encode()) as last:
                     last.send(None)
-                accepting.join()
+                done.set()
+                for thread in threads:
+                    thread.join()
                 self._conclude()
 
     def time_out(self, seconds: float) -> None:
@@ -104,7 +110,11 @@ class Monitor:
                 if (hello := connection.recv()) is None:
                     return
                 self._welcome(hello, connection)
-                connection.send_bytes(b"")
+                connection.send_bytes(GO_ON)
+
+    def _tick(self, done: threading.Event) -> None:
+        while not done.wait(TICK_SECONDS):
+            self._judge(Tick(), None)
 
     def _welcome(self, hello: Hello, connection: Connection) -> None:
         with self.lock:
@@ -112,10 +122,9 @@ class Monitor:
                 process = next(p for p in reversed(self.run.processes) if p.pid == hello.pid)
                 process.questions = connection
                 return
-            self.run.processes.append(process := Process(hello.pid))
-        reader = threading.Thread(target=self._read, args=(connection, process), daemon=True)
+            self.run.processes.append(process := Process(hello.pid, hello.parent))
+        reader = _start(self._read, connection, process)
         self.readers = [*filter(threading.Thread.is_alive, self.readers), reader]
-        reader.start()
 
     def _read(self, connection: Connection, process: Process) -> None:
         with connection, contextlib.suppress(OSError, EOFError):
@@ -123,19 +132,17 @@ class Monitor:
                 message, waits = connection.recv()
                 self._judge(message, process)
                 if waits:
-                    connection.send_bytes(b"")
+                    connection.send_bytes(STOPPED if self.run.stopped else GO_ON)
         with self.lock:
             process.ended = True
             if process.questions:
                 process.questions.close()
 
-    def _judge(self, message: object, sender: Process) -> None:
+    def _judge(self, message: object, sender: Any) -> None:
         with self.lock:
             try:
-                if not self.run.stopped:
+                if not self.run.stopped or isinstance(message, Status | RunEnded):
                     self.run.stream.emit(message, sender)
-                elif isinstance(message, Status):
-                    self.on_status(message, sender)
             except Exception as failure:  # the sender would wait for ever
                 self.report.not_simulated = f"a detector failed with {failure!r}"
                 self.run.stopped = True
@@ -148,10 +155,27 @@ class Monitor:
         with self.lock:
             self.end_processes()
             fatal = self.run.stopped_over
-            self.run.stream.emit(RunEnded(self.failed and not self.run.stopped), None)
+            self._judge(RunEnded(self.failed and not self.run.stopped), None)
             found = [finding for finding in self.report.findings if not self._is_ignored(finding)]
             self.report.findings = [*found, fatal] if fatal else found
 
     def _is_ignored(self, finding: Finding) -> bool:
         comment = IGNORE_COMMENT.search(Place(finding.file, finding.line).source)
         return finding.kind in (*self.ignore, *re.findall(r"\w+", comment[1] if comment else ""))
+
+
+def _start(target: Callable, *args: Any) -> threading.Thread:
+    thread = threading.Thread(target=target, name=MONITOR, args=args, daemon=True)
+    thread.start()
+    return thread
+
+
+@contextlib.contextmanager
+def _address() -> Iterator[str | None]:
+    """A socket's path may have only about 100 characters, which a cluster's TMPDIR can exceed."""
+    if sys.platform == "win32":
+        yield None  # a named pipe
+        return
+    short = None if len(tempfile.gettempdir()) < 70 else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="devicesafe-", dir=short) as folder:
+        yield os.path.join(folder, "socket")

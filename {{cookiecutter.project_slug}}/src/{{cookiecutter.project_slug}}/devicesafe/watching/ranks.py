@@ -40,9 +40,8 @@ class Left(NamedTuple):
 class RankProbe:
     def __init__(self) -> None:
         names = ("RANK", "WORLD_SIZE", "MASTER_PORT")
-        rank, size, port = values = [os.environ.get(name, "") for name in names]
-        if rank.isdigit() and size.isdigit() and os.environ.get(CLAIMED) != str(values):
-            os.environ[CLAIMED] = str(values)
+        rank, size, port = (os.environ.get(name, "") for name in names)
+        if rank.isdigit() and size.isdigit() and CLAIMED not in os.environ:
             self._become(Launched(int(rank), int(size), port))
 
     def on_world(self, event: WorldConnects) -> None:
@@ -61,21 +60,24 @@ class RankProbe:
         original(group)
 
     def _become(self, event: Launched | WorldConnects) -> None:
+        os.environ[CLAIMED] = "1"
         link.send(event, wait=True)
         link.rank, link.ranks = event.rank, tuple(range(event.size))
 
 
 class RankJudge(Judge):
     def on_launched(self, event: Launched, sender: Process) -> None:
-        self._join(sender, event)
-        sender.launched_with = sender.world
+        if self.run.is_started_by_python(sender):  # a shell may run several scripts for one rank
+            self._join(sender, event)
+            sender.launched_with = sender.world
 
     def on_world(self, event: WorldConnects, sender: Process) -> None:
         world = sender.world
         has_lost_one = any(member.ended for member in world.members.values())
         if (sender.rank, world.size) != (event.rank, event.size) or has_lost_one:
             self._join(sender, event)
-        sender.generation, sender.failed = sender.generation + 1, False
+        sender.generation += 1
+        sender.failed = sender.crashed = False
 
     def _join(self, process: Process, event: Launched | WorldConnects) -> None:
         """Takes a free seat in the latest world of this size and rendezvous, or starts another."""

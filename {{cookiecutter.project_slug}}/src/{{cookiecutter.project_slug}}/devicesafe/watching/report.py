@@ -58,7 +58,8 @@ class RunReport:
     def to_json(self) -> str:
         findings = [{name: getattr(found, name) for name in FIELDS} for found in self.findings]
         memory = [{"gpu": gpu, "peak_bytes": peak} for gpu, peak in sorted(self.memory.items())]
-        return json.dumps({"findings": findings, "memory": memory}, indent=2)
+        refusal = {"not_simulated": self.not_simulated} if self.not_simulated else {}
+        return json.dumps({"findings": findings, "memory": memory, **refusal}, indent=2)
 
     def __str__(self) -> str:
         errors, warnings = len(self.errors), len(self.findings) - len(self.errors)

@@ -1,6 +1,7 @@
 """What the monitor knows of a run: its processes, their ranks, and the findings so far."""
 
 import contextlib
+import os
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
@@ -9,8 +10,10 @@ from typing import Any, NamedTuple
 from ..checker.report import Finding
 from ..places import UNKNOWN
 from ..simulator.events import Stream
-from .link import Status
+from .link import Status, link
 from .report import RunReport
+
+TICK_SECONDS = 0.25
 
 
 @dataclass(eq=False)
@@ -25,12 +28,14 @@ class World:
 @dataclass(eq=False)
 class Process:
     pid: int
+    parent: int
     rank: int = -1
     world: World = field(default_factory=World)
     launched_with: World | None = None  # the world that torchrun started it in
     generation: int = 0  # how often it has called init_process_group in its world
     is_waiting: bool = False  # for other ranks
     failed: bool = False
+    crashed: bool = False  # with an exception
     has_exited: bool = False  # its own code has ended, and it has said so
     ended: bool = False
     status: Status = Status([UNKNOWN], {})  # noqa: RUF009  # it is never changed
@@ -38,12 +43,18 @@ class Process:
 
     def ask(self) -> Status:
         """Where it stands now, or failing that where it last stood."""
+        if self.pid == os.getpid() and not self.ended:
+            self.status = link.status()
         with contextlib.suppress(OSError, EOFError):
             if self.questions and not self.ended:
                 self.questions.send_bytes(b"?")
                 if self.questions.poll(2):
                     self.status = self.questions.recv()
         return self.status
+
+
+class Tick(NamedTuple):
+    """Comes every TICK_SECONDS, for what no message announces."""
 
 
 class RunEnded(NamedTuple):
@@ -57,6 +68,10 @@ class Run:
         self.report = RunReport()
         self.stopped = False
         self.stopped_over: Finding | None = None
+
+    def is_started_by_python(self, process: Process) -> bool:
+        """Whether its parent has reported too, as a launcher does and a shell does not."""
+        return process.parent in (os.getpid(), *(other.pid for other in self.processes))
 
     def add(self, finding: Finding) -> None:
         """All ranks run the same lines, so one finding of a kind on a line is enough."""

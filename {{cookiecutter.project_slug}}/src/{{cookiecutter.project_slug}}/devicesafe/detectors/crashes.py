@@ -101,7 +101,8 @@ class CrashProbe:
     @around("sys:exit")
     def exit_script(self, original: Callable, status: object = None) -> None:
         handled = sys.exc_info()[1]  # as in mp.spawn and Hydra, which print it themselves
-        self.exit = status, _describe(handled) if handled and status == 1 else None
+        crash = _describe(handled) if handled else self.exit[1]  # multiprocessing exits twice
+        self.exit = status, crash if status == 1 else None
         original(status)
 
     def on_exit(self, event: Exiting) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import importlib.util
 import os
-import shutil
 import stat
 import sys
 import time
@@ -181,7 +180,7 @@ def _is_folder(file: Any) -> bool:
 
 
 def _in_rmtree() -> bool:
-    return any(frame.f_code is shutil.rmtree.__code__ for frame, _ in stack())
+    return any(frame.f_code.co_qualname == "rmtree" for frame, _ in stack())
 
 
 def _watched_path(file: Any) -> str | None:

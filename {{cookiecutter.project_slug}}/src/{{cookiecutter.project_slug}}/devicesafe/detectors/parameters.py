@@ -25,6 +25,7 @@ from ..watching.link import link
 from ..watching.ranks import Finishing
 from .collectives import group_ranks, public_name
 from .fingerprints import is_plain
+from .strays import chosen_at
 from .training import (
     BackwardPass,
     Exchanges,
@@ -129,7 +130,7 @@ class ParameterProbe:
             elif isinstance(parameter, nn.Parameter) and id(parameter) not in ignored:
                 shape = tuple(parameter.shape)
                 key = (place, shape, next(self.numbers[place, shape]))
-                made = notes(parameter).get("_chosen_at", place)
+                made = chosen_at(parameter) or place
                 self._track(
                     parameter,
                     History(
@@ -179,8 +180,9 @@ class ParameterProbe:
 
     def on_op(self, event: OpRan) -> None:
         if event.written and self.histories and not in_backward():
+            place = user_line()
             for memory in map(notes, event.written):
-                memory["_edited_at"] = user_line()
+                memory["_edited_at"] = place
 
     def on_collective(self, event: CollectiveStarts) -> None:
         if public_name(event.call) == "broadcast":

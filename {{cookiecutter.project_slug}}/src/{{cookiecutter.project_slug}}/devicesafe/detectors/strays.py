@@ -15,6 +15,7 @@ from ..simulator.events import DeviceChosen, OpRan
 from ..simulator.nccl import DuplicateGpu
 from ..simulator.placement import TAG, holder, notes, tensors_in, where
 from ..simulator.simulation import CPU, device_name, thread
+from ..watching.link import link
 from ..watching.report import error
 
 OWN_GPU = (
@@ -38,6 +39,8 @@ class OriginProbe:
     """Notes on each piece of memory the line that chose its device. Results inherit that line."""
 
     def on_op(self, event: OpRan) -> None:
+        if event.device != CPU and len(link.accounts) < 2:
+            return  # nothing on a process's only GPU is a stray, and this is most ops
         for memory in map(notes, event.outputs):
             if "_chosen_at" not in memory:
                 memory["_chosen_at"] = _inherited(event, memory.get(TAG, CPU)) or user_line()
@@ -50,12 +53,13 @@ def _inherited(event: OpRan, device: int) -> Place | None:
     for tensor in event.inputs:
         memory = notes(tensor)
         if memory.get(TAG, CPU) == device and (device != CPU or tensor.dim()):
-            return memory.get("_chosen_at")
+            return chosen_at(tensor)
     return None
 
 
 def chosen_at(tensor: Tensor) -> Place | None:
-    return notes(tensor).get("_chosen_at")
+    memory = notes(tensor)
+    return memory.get("_chosen_at") or getattr(memory.get("_allocation"), "place", None)
 
 
 def explain_device_error(exception: DeviceError) -> Finding:

@@ -121,7 +121,9 @@ def _run(call: Operation) -> Any:
             _settle(memory, home)
     scratch.count(call, outputs, home)
     stream.emit(
-        OpRan(call.exact_name, call.inputs, outputs, call.written, call.is_random, is_collective)
+        OpRan(
+            call.exact_name, call.inputs, outputs, call.written, home, call.is_random, is_collective
+        )
     )
     return result
 

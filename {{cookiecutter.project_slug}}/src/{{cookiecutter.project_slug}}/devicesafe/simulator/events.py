@@ -44,6 +44,7 @@ class OpRan(NamedTuple):
     inputs: list[Tensor]
     outputs: list[Tensor]
     written: list[Tensor]  # in place
+    device: int | None = None  # of its results, unless they may be on several
     is_random: bool = False
     is_collective: bool = False
 

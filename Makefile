@@ -29,7 +29,7 @@ test-all: lint test-recipes test-cuda
 # The recipes' packages need torchvision, and with it a torch of their own.
 test-recipes: .venv-recipes/installed
 	.venv-recipes/bin/python -m pytest --numprocesses=2 tests/test_recipe_pages.py \
-		tests/devicesafe/test_published_models.py
+		tests/test_loggers.py tests/devicesafe/test_published_models.py
 
 # torch's CUDA build on the null driver. It needs gcc, and no GPU.
 test-cuda: $(CUDA_VENV)/torch-$(CUDA_TORCH)

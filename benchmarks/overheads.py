@@ -2,6 +2,7 @@
 
 import io
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -17,7 +18,9 @@ from .timing import Row, python, ratio, seconds, take_turns
 
 
 def run() -> Iterator[Row]:
+    _copy_a_run(100)
     commands = {
+        "`runs`, 100 runs": partial(seconds, python, "-m", "demo", "runs", "hundred"),
         "`--help`": partial(seconds, python, "-m", "demo", "--help"),
         "A mistyped key": partial(seconds, python, "-m", "demo", "train", "sede=1", status=2),
     }
@@ -34,6 +37,12 @@ def run() -> Iterator[Row]:
     yield Row(
         "The generated project's tests", "", f"{seconds(python, '-m', 'pytest'):.0f} s", "120 s"
     )
+
+
+def _copy_a_run(count: int) -> None:
+    python("-m", "demo", "train", "trainer.max_steps=1", "run_dir=hundred/0")
+    for number in range(1, count):
+        shutil.copytree("hundred/0", f"hundred/{number}")
 
 
 def _pictures(root: Path, count: int) -> Path:

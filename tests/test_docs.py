@@ -1,5 +1,6 @@
 """The manual's commands run, and its examples and tables are true."""
 
+import csv
 import re
 import sys
 from dataclasses import asdict
@@ -11,7 +12,7 @@ from PIL import Image
 from demo.config import Config, load_config
 from demo.config.saved import flatten
 from installing import copy_repo, isolate_cookiecutter, make_venv
-from rendering import REPO, project, render
+from rendering import REPO, SLUGS, project, render
 from running import python, run, summary
 
 exhaustive = pytest.mark.exhaustive
@@ -56,10 +57,21 @@ def test_both_readmes(tmp_path, monkeypatch, task):
     env = prepare(folder := tmp_path / "my_experiment")
     assert "Finished 2 steps" in shell(train, env)
 
-    shell("".join(blocks(folder / "README.md", "bash")), env, cwd=folder)
+    train, first_steps, _daily_loop, *others = blocks(folder / "README.md", "bash")
+    shell("".join([train, first_steps, *others]), env, cwd=folder)
     assert list((folder / "predictions").rglob("*.png"))
     assert [summary(folder / "runs" / name)["devices"] for name in ("two", "rehearsal")] == [2, 4]
-    run(["python", "-c", *blocks(folder / "README.md", "python")], env=env, cwd=folder)
+
+
+@exhaustive
+@pytest.mark.parametrize("task", SLUGS)
+def test_the_readmes_daily_loop(tmp_path, task):
+    env = prepare(folder := render(tmp_path, task=task))
+    train, _first_steps, loop, *_ = blocks(folder / "README.md", "bash")
+    shell(f"{train}source .venv/bin/activate\n{loop}", env, cwd=folder)
+    assert len(list(folder.glob("runs/**/summary.json"))) == 7
+    example = "".join(blocks(folder / "README.md", "python")) + "print(len(outputs[0]))"
+    assert run(["python", "-c", example], env=env, cwd=folder).stdout == "5\n"
 
 
 def test_the_readme_shows_what_the_checker_prints(tmp_path, monkeypatch):
@@ -107,6 +119,9 @@ def test_the_classifier_example(tmp_path, monkeypatch):
                 image.crop((40 * strip, 0, 40 * strip + 40, 160)).save(folder / f"{strip}.png")
     script = blocks(page, "bash")[0].replace("python", sys.executable)
     assert re.search(r"^samples 4, loss \S+, accuracy 1$", shell(script, env=None), re.M)
+    with open("predictions/predictions.csv", newline="") as file:
+        labels = {row["file"]: row["label"] for row in csv.DictReader(file)}
+    assert labels == {f"{pet}/{n}.png": pet for pet in ("cat", "dog") for n in (1, 4)}
     run([sys.executable, "-c", loading])
 
 

@@ -1,5 +1,6 @@
 """Each page in docs/recipes/ works as written, in a new project. `make test-recipes` runs them."""
 
+import csv
 import json
 import re
 import sys
@@ -9,7 +10,7 @@ import pytest
 from PIL import Image
 
 from rendering import REPO, render
-from running import ON_CPU, logged, python, run, summary
+from running import ON_CPU, checkpoint, logged, python, run, summary
 
 pytestmark = pytest.mark.exhaustive
 
@@ -68,6 +69,19 @@ def test_the_timm_classifier(follow):
     assert "warning: " not in run_commands().stderr
     assert summary("runs/pets")["val"]["accuracy"] == 1
     assert_two_ranks_score_the_same("pets")
+    with open("labels.csv", newline="") as file:
+        assert [row["file"].startswith(row["label"]) for row in csv.DictReader(file)] == [True] * 8
+
+
+def test_optuna(follow):
+    run_commands = follow("optuna.md", packages=["optuna"])
+    config = Path("configs/default.yaml")
+    config.write_text(re.sub(r"crop: \d+", "crop: 16", config.read_text()))
+    printed = run_commands().stdout
+    best = min(Path("runs/optuna").iterdir(), key=lambda folder: summary(folder)["val"]["loss"])
+    settings = checkpoint(best)["config"]
+    assert str({"lr": settings["optimizer"]["lr"], "width": settings["model"]["width"]}) in printed
+    assert printed.splitlines()[-4].startswith(f"{best} ")
 
 
 def test_the_language_model(follow):

@@ -1,6 +1,7 @@
 """scripts/train.sbatch on a real SLURM of one node, on loopback."""
 
 import contextlib
+import json
 import os
 import shutil
 import socket
@@ -90,9 +91,9 @@ def submit(workdir, monkeypatch, tracking):
             stack.enter_context(started([daemon, "-D"]))
         wait_for(lambda: ask("sinfo", "--noheader", "--format=%T") == "idle")
 
-        def sbatch(*arguments):
+        def sbatch(*arguments, options=("--ntasks-per-node=2",)):
             script = project("denoise") / "scripts/train.sbatch"
-            command = ["sbatch", "--parsable", "--ntasks-per-node=2", "--output=log", script]
+            command = ["sbatch", "--parsable", *options, "--output=log", script]
             job = run([*command, *arguments, ON_CPU]).stdout.strip()
             stack.callback(wait_for, lambda: state(job) not in ("RUNNING", "COMPLETING"))
             stack.callback(ask, "scancel", job)
@@ -130,6 +131,18 @@ def test_slurm_itself_warns_before_the_time_limit(submit, cli):
     assert "Continuing from step" in Path("log").read_text()
     cli("train", *HARD, ON_CPU, "trainer.devices=2", "trainer.max_steps=70", "run_dir=whole")
     assert_same_weights("run", "whole")
+
+
+@pytest.mark.exhaustive
+def test_a_sweep_spreads_over_an_array_whose_tasks_requeue_alone(submit, cli):
+    job = submit("sweep", "seed=0,1,2", slow(1), "--fresh", options=["--array=1-2"])
+    wait_for(lambda: len(list(Path().glob("run/*/checkpoints/last.ckpt"))) == 2)
+    run(["scancel", "--batch", "--signal=USR1", f"{job}_2"])  # the task with the array's own id
+    wait_for(lambda: state(job).split() == ["COMPLETED"] * 2, seconds=400)
+    starts = [json.loads(Path(f"run/seed={n}/provenance.json").read_text()) for n in range(3)]
+    assert [len(each) for each in starts] == [1, 2, 1]
+    cli("train", "seed=1", ON_CPU, "run_dir=whole")
+    assert_same_weights("run/seed=1", "whole")
 
 
 @pytest.mark.exhaustive

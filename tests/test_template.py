@@ -106,10 +106,11 @@ EDITABLE = {".errors", ".counting", "torch", "torchmetrics", "numpy", "PIL"}
 MAY_IMPORT = {
     **dict.fromkeys(["data", "models", "losses", "metrics"], EDITABLE),
     **dict.fromkeys(["objective", "counting", "schedulers"], EDITABLE),
-    "__init__": set(),
+    "__init__": {".commands", "torch"},
     "__main__": {".commands", ".training", ".config", ".errors"},
-    "commands": {".training", ".config", ".devicesafe", ".objective", "lightning", *EDITABLE},
-    "training": {".config", "lightning", "rich", "filelock", ".objective", *EDITABLE},
+    "commands": {".training", ".config", ".devicesafe", ".objective", "lightning", *EDITABLE}
+    | {"onnxruntime", "safetensors"},
+    "training": {".config", "lightning", "rich", "filelock", "yaml", ".objective", *EDITABLE},
     "config": {".errors", "omegaconf", "yaml"},
     "devicesafe": {"torch"},
     "errors": set(),

@@ -149,3 +149,36 @@ class Terminate(Callback):
 class OwnLoss(Net):
     def forward(self, x, y):
         return {"loss": (super().forward(x) - y).square().mean()}
+
+
+class GrownNet(Net):
+    def __init__(self):
+        super().__init__(width=4)
+        self[3] = nn.Linear(4, 2)
+        self.append(nn.Linear(2, 1))
+
+
+class PointFiles(torch.utils.data.Dataset):
+    """A number in each file."""
+
+    def __init__(self, folder: str):
+        self.files = sorted(Path(folder).iterdir())
+
+    def __len__(self):
+        return len(self.files)
+
+    def __getitem__(self, index):
+        x = torch.full((4,), float(self.files[index].read_text()) / 9)
+        return x, x[:1]
+
+    @staticmethod
+    def find_inputs(source):
+        return [[file] for file in sorted(source.iterdir())]
+
+    @staticmethod
+    def read_input(files):
+        return torch.full((4,), float(files[0].read_text()))
+
+    @staticmethod
+    def to_row(prediction, folder):
+        return {"value": prediction[0, 0], "folder": folder}

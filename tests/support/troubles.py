@@ -291,3 +291,30 @@ class WithPrototypes(Objective):
 class WithoutPhase(Objective):
     def forward(self, input, target):
         return super().forward(input, target)
+
+
+class Pauses(mine.Net):
+    def forward(self, x):
+        breakpoint()
+        return super().forward(x)
+
+
+class BrokenMetric(nn.Module):
+    def forward(self, prediction, target):
+        raise ZeroDivisionError("my own mistake")
+
+
+class TiedNet(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4), nn.Linear(4, 1))
+        self[2].weight = self[0].weight
+
+
+class DiffersWhenExported(mine.Net):
+    def forward(self, x):
+        return super().forward(x) + torch.compiler.is_exporting()
+
+
+class FixesItsBatch(mine.Net):
+    def forward(self, x):
+        return super().forward(x) / len(x)

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../config.schema.json
 # One whole experiment. Change a key here, or on the command line: optimizer.lr=1e-3
 # Every other key is in src/{{ cookiecutter.project_slug }}/config/schema.py.
 seed: 0

@@ -10,39 +10,74 @@ import traceback
 from collections.abc import Iterator
 from types import FrameType
 
-from .errors import Failure
+from .errors import Failure, InputError
 from .training.allocator import keep_freed_memory
 from .training.records.console import forgiving_output
+
+SUMMARIES = {
+    "train": "train, or continue the run in run_dir",
+    "sweep": "train once for each combination of key=a,b,c",
+    "runs": "compare runs, best first",
+    "evaluate": "score a checkpoint on held-out data",
+    "predict": "run a checkpoint on a file or a folder",
+    "export": "write a checkpoint's network as safetensors, torch.export or ONNX",
+    "check": "look for multi-GPU bugs in the objective",
+    "schema": "print the config's JSON Schema, for editors",
+}
+# What to write in place of the commands and flags of LightningCLI and Hydra.
+INSTEAD = {
+    "fit": "train",
+    "validate": "evaluate CHECKPOINT",
+    "test": "evaluate CHECKPOINT --split test",
+    **dict.fromkeys(["-m", "--multirun"], "sweep key=a,b,c"),
+    **dict.fromkeys(["-c", "-cn", "--config-name"], "--config configs/NAME.yaml"),
+}
 
 
 def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     top = argparse.ArgumentParser(prog=__package__)
     commands = top.add_subparsers(dest="command", required=True)
-    train = commands.add_parser("train", help="train, or continue the run in run_dir")
-    evaluate = commands.add_parser("evaluate", help="score a checkpoint on held-out data")
-    predict = commands.add_parser("predict", help="run a checkpoint on a picture or a folder")
-    check = commands.add_parser("check", help="look for multi-GPU bugs in the objective")
-    for parser in (evaluate, predict):
+    train, sweep, runs, evaluate, predict, export, check, _schema = (
+        commands.add_parser(name, help=text, description=text) for name, text in SUMMARIES.items()
+    )
+    for parser in (evaluate, predict, export):
         parser.add_argument("checkpoint", help="such as runs/default/checkpoints/best.ckpt")
     evaluate.add_argument("--split", choices=["val", "test"], default="val", help="default: val")
-    predict.add_argument("source", metavar="input", help="a picture or a folder")
-    predict.add_argument("--out", required=True, metavar="DIR", help="where to write the PNGs")
-    for parser in (train, check):
+    predict.add_argument("source", metavar="input", help="a file or a folder")
+    predict.add_argument("--out", required=True, metavar="DIR", help="for the PNGs or the CSV")
+    export.add_argument("--out", required=True, metavar="FILE", help=".safetensors, .pt2 or .onnx")
+    runs.add_argument("folder", nargs="?", default="runs", help="default: %(default)s")
+    runs.add_argument("--best", action="store_true", help="print only the best checkpoint's path")
+    for parser in (train, sweep, check):
         parser.add_argument("--config", default="configs/default.yaml", help="default: %(default)s")
+    for parser in (train, sweep):
+        parser.add_argument("--fresh", action="store_true", help="move an earlier run aside first")
     for parser in (train, evaluate):
         parser.add_argument("--virtual-gpus", type=int, metavar="N", help="rehearse on the CPU")
-    for parser in (evaluate, check):
+    for parser in (runs, evaluate, check):
         parser.add_argument("--json", action="store_true", dest="as_json", help="print only JSON")
-    for parser in commands.choices.values():
+    for parser in (train, sweep, evaluate, predict, export, check):
         parser.add_argument("overrides", nargs="*", metavar="key=value", help="changes the config")
     return top, commands.choices
 
 
 def parse_arguments() -> tuple[str, dict]:
     top, parsers = make_parsers()
-    name = sys.argv[1] if sys.argv[1:] and sys.argv[1] in parsers else top.parse_args().command
+    name, *rest = sys.argv[1:] or [""]
+    if name in INSTEAD:
+        raise InputError(f"in place of {name}, write: {INSTEAD[name]}")
+    if "=" in name:
+        raise InputError(f"name the command first, as in: train {name}")
+    name = name if name in parsers else top.parse_args().command
     # Only a parser without subcommands lets flags stand between `key=value` pairs.
-    return name, vars(parsers[name].parse_intermixed_args(sys.argv[2:]))
+    arguments, unknown = parsers[name].parse_known_intermixed_args(rest)
+    if unknown:
+        flag = unknown[0].partition("=")[0]
+        if flag in INSTEAD:
+            raise InputError(f"in place of {flag}, write: {INSTEAD[flag]}")
+        hint = " Write a setting as key=value, without dashes." if "overrides" in arguments else ""
+        raise InputError(f"{name} takes no {flag}.{hint} `{name} --help` lists what it takes.")
+    return name, vars(arguments)
 
 
 @contextlib.contextmanager
@@ -81,7 +116,7 @@ def run(name: str, arguments: dict) -> int:
     from .config import load_config
 
     sys.path.insert(0, os.getcwd())  # as `python -m` does, so that `_target_` finds the same files
-    if "config" in arguments:  # before torch is imported, so that a typo fails at once
+    if name in ("train", "check"):  # before torch is imported, so that a typo fails at once
         arguments["config"] = load_config(arguments["config"], arguments.pop("overrides"))
     if name == "train":
         keep_freed_memory()

@@ -1,6 +1,7 @@
-"""Errors that end a command with one message and no traceback."""
+"""Errors that end a command with one message and no traceback, and warnings."""
 
 import difflib
+import sys
 from collections.abc import Iterable
 
 
@@ -28,8 +29,12 @@ class Terminated(Failure):
     status = 143
 
 
-def suggest(word: str, options: Iterable[str]) -> str:
+def warn(text: str) -> None:
+    print(f"warning: {text}", file=sys.stderr, flush=True)
+
+
+def suggest(word: str, options: Iterable[str], likeness: float = 0.6) -> str:
     options = sorted(options)
-    if close := difflib.get_close_matches(word, options, n=1):
+    if close := difflib.get_close_matches(word, options, n=1, cutoff=likeness):
         return f"Did you mean {close[0]}?"
     return f"Choose from: {', '.join(options)}." if 0 < len(options) <= 20 else ""

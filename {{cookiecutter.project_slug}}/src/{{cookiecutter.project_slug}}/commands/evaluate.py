@@ -1,18 +1,17 @@
 import json
 from collections.abc import Sequence
 
-from ..config import Config, restore_config
-from ..errors import InputError
-from ..training.checkpoints import read_checkpoint
+from ..config import Config
+from ..errors import InputError, warn
 from ..training.devices.launch import launch
 from ..training.devices.layout import Layout, plan
 from ..training.global_state import restoring_global_state
 from ..training.numerics import cuda_numerics
-from ..training.records.console import warn
 from ..training.records.logs import describe, strict_json
 from . import Outcome
 from .parts import build_metrics, build_objective, build_samples
 from .rehearsal import rehearse
+from .trained import read_config
 
 
 @restoring_global_state()
@@ -25,8 +24,8 @@ def evaluate(
 ) -> Outcome:
     if split not in ("val", "test"):
         raise InputError(f"the split must be val or test, not {split}.")
-    config = restore_config(read_checkpoint(checkpoint)["config"], overrides)
-    keys = {override.partition("=")[0] for override in overrides}
+    config = read_config(checkpoint, overrides)
+    keys = {override.partition("=")[0].lstrip("+") for override in overrides}
     for key in keys:
         if key.startswith("data.train.") and (twin := key.replace("train", split, 1)) not in keys:
             warn(f"{key} has no effect here. Did you mean {twin}?")

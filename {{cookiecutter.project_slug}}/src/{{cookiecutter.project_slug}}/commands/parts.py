@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from ..config import Config, build
+from ..config.saved import metrics_by_name
 from ..errors import InputError
 from ..objective import Objective
 from ..training.samples import Samples
@@ -15,7 +16,10 @@ from ..training.seeding import seed_all
 def build_dataset(config: Config, split: str) -> Any:
     key = f"data.{split}"
     if (block := getattr(config.data, split)) is None:
-        raise InputError(f"the config has no {key}. Give it as {key}={{_target_: ...}}.")
+        raise InputError(
+            f"the config has no {key}. Give {key}.root=FOLDER to read it as data.val is read, "
+            f"or a block: {key}={{_target_: ...}}."
+        )
     seed_all(config.seed, key)
     dataset = build(block, key)
     if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
@@ -26,14 +30,24 @@ def build_dataset(config: Config, split: str) -> Any:
 
 
 def build_samples(config: Config, split: str) -> Samples:
-    dataset = build_dataset(config, split)
+    trainer = config.trainer
+    if trainer.overfit_batches:
+        limit = trainer.overfit_batches * config.batch_size
+        return Samples(build_dataset(config, "train"), _collate(config), limit, (config.seed, 0))
+    samples = Samples(build_dataset(config, split), _collate(config))
+    if trainer.limit_val_batches and split != "train":  # the same samples on any number of devices
+        samples.limit = trainer.limit_val_batches * (config.val_batch_size or config.batch_size)
+    return samples
+
+
+def _collate(config: Config) -> Any:
     if config.data.collate is None:
-        return Samples(dataset)
+        return None
     seed_all(config.seed, "data.collate")
     collate = build(config.data.collate, "data.collate")
     if not callable(collate):
         raise InputError("data.collate must build a callable, such as a class with __call__.")
-    return Samples(dataset, collate)
+    return collate
 
 
 def build_module(config: Config, key: str) -> nn.Module:
@@ -62,9 +76,9 @@ def build_objective(config: Config) -> Objective:
 
 
 def build_metrics(config: Config) -> dict[str, Any]:
-    blocks = config.metrics or {}
-    if "_target_" in blocks:
-        return {blocks["_target_"].rpartition(".")[2].lower(): build(blocks, "metrics")}
+    blocks = metrics_by_name(config.metrics)
     if taken := {"loss", "samples"} & blocks.keys():
         raise InputError(f"a metric cannot be called {taken.pop()}.")
-    return {name: build(block, f"metrics.{name}") for name, block in blocks.items() if block}
+    if "_target_" in (config.metrics or {}):
+        return {name: build(block, "metrics") for name, block in blocks.items()}
+    return {name: build(block, f"metrics.{name}") for name, block in blocks.items()}

@@ -1,43 +1,114 @@
+import csv
+import inspect
+import io
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from PIL import Image, PngImagePlugin
+from torch import Tensor
 
-from ..config import Config, locate, restore_config
+from ..config import Config, locate
 from ..errors import InputError
-from ..training.checkpoints import load_weights, read_checkpoint
 from ..training.devices.launch import launch
 from ..training.devices.layout import Layout, plan
 from ..training.global_state import restoring_global_state
 from ..training.numerics import cuda_numerics
 from ..training.records.atomic import replacing
 from . import Outcome
-from .parts import build_module
+from .trained import load_network, read_config
 
 SIGNATURE = "devicesafe prediction"  # marks the only files that predict may replace
 
 
 @restoring_global_state()
 def predict(checkpoint: str, source: str, out: str, overrides: Sequence[str] = ()) -> Outcome:
-    config = restore_config(read_checkpoint(checkpoint)["config"], overrides)
+    """Writes pictures with the dataset's `to_image`, or else a CSV with its `to_row`."""
+    config = read_config(checkpoint, overrides)
     task = locate(config.data.val, "data.val")
-    if not all(hasattr(task, name) for name in ("find_inputs", "read_input", "to_image")):
+    to_file = str(out).lower().endswith(".csv")
+    as_rows = hasattr(task, "to_row") and (to_file or not hasattr(task, "to_image"))
+    needed = ("find_inputs", "read_input", "to_row" if as_rows else "to_image")
+    if not all(hasattr(task, name) for name in needed):
         raise InputError(
-            f"predict needs the static methods find_inputs, read_input and to_image on "
+            f"predict needs the static methods find_inputs, read_input and to_image or to_row on "
             f"{config.data.val['_target_']}. The dataset in data/ shows them."
         )
-    jobs = _pair_with_outputs(task, Path(source).expanduser(), Path(out).expanduser())
-    done = launch(_predict_rank, plan(config.trainer), config, checkpoint, task, jobs)
-    return Outcome(f"Wrote {done} picture(s) to {out}" if done else None)
+    path, output = Path(source).expanduser(), Path(out).expanduser()
+    root = path if path.is_dir() else path.parent
+    inputs, layout = _method(config, "find_inputs")(path), plan(config.trainer)
+    if not as_rows:
+        jobs = _pair_with_outputs(inputs, root, output)
+        done = launch(_predict_rank, layout, config, checkpoint, jobs)
+        return Outcome(f"Wrote {done} picture(s) to {out}" if done else None)
+    if layout.rank != 0:  # one file has one writer
+        return Outcome(None)
+    table = output if to_file else output / "predictions.csv"
+    _write_rows(layout, config, checkpoint, inputs, root, table)
+    return Outcome(f"Wrote {len(inputs)} row(s) to {table}")
 
 
-def _pair_with_outputs(task: Any, source: Path, out: Path) -> list[tuple[list[Path], Path]]:
+def _method(config: Config, name: str) -> Callable[[Any], Any]:
+    """A static method of the dataset. Further arguments, such as `classes`, come from data.val."""
+    method = getattr(locate(config.data.val, "data.val"), name)
+    _, *others = inspect.signature(method).parameters.values()
+    wanted = [p.name for p in others if p.default is p.empty and "VAR" not in p.kind.name]
+    if missing := [argument for argument in wanted if argument not in config.data.val]:
+        raise InputError(f"{name} takes {missing[0]}, so the config needs data.val.{missing[0]}.")
+    return partial(method, **{argument: config.data.val[argument] for argument in wanted})
+
+
+def _predictions(
+    layout: Layout, config: Config, checkpoint: str, inputs: list[list[Path]]
+) -> Iterator[Any]:
+    """The network's output for each input, as a batch of one."""
+    network = load_network(config, checkpoint).float().to(layout.device)
+    read_input = _method(config, "read_input")
+    return (network(read_input(files)[None].to(layout.device)) for files in inputs)
+
+
+def _write_rows(
+    layout: Layout,
+    config: Config,
+    checkpoint: str,
+    inputs: list[list[Path]],
+    root: Path,
+    table: Path,
+) -> None:
+    if os.path.exists(table) and not (
+        table.is_file() and table.read_bytes().startswith(b'"file",')
+    ):
+        raise InputError(f"your file {table} would be overwritten: choose another --out.")
+    to_row, rows = _method(config, "to_row"), []
+    predictions = _predictions(layout, config, checkpoint, inputs)
+    with torch.inference_mode(), cuda_numerics(config.trainer):
+        for files, row in zip(inputs, map(to_row, predictions), strict=True):
+            if not isinstance(row, dict) or not row or "file" in row:
+                raise InputError('to_row must give a dict of columns, none of them called "file".')
+            values = {name: v.tolist() if isinstance(v, Tensor) else v for name, v in row.items()}
+            rows.append({"file": _as_text(files[-1].relative_to(root)), **values})
+    columns = dict.fromkeys(name for row in rows for name in row)
+    writer = csv.DictWriter(text := io.StringIO(), columns, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writeheader()
+    writer.writerows(rows)
+    with replacing(table) as file:
+        file.write(text.getvalue().encode(errors="surrogateescape"))
+
+
+def _as_text(file: Path) -> str:
+    """Puts ./ before a name that a spreadsheet would take for a formula, a number or a date."""
+    name = file.as_posix()
+    return f"./{name}" if re.match(r"[=+\-@\s]|[\d.,:/eE+-]+$", name) else name
+
+
+def _pair_with_outputs(
+    inputs: list[list[Path]], root: Path, out: Path
+) -> list[tuple[list[Path], Path]]:
     """Each input is one or more files, of which the last names the output."""
-    root = source if source.is_dir() else source.parent
-    inputs = task.find_inputs(source)
     protected = {file.resolve() for files in inputs for file in files}
     jobs: dict[str, tuple[list[Path], Path]] = {}
     for files in inputs:
@@ -60,15 +131,13 @@ def _is_prediction(path: Path) -> bool:
 
 
 def _predict_rank(
-    layout: Layout, config: Config, checkpoint: str, task: Any, jobs: list[tuple[list[Path], Path]]
+    layout: Layout, config: Config, checkpoint: str, jobs: list[tuple[list[Path], Path]]
 ) -> int:
-    model = build_module(config, "model")
-    load_weights(model, checkpoint, prefix="model.")
-    model.to(layout.device).eval()
+    own, to_image = jobs[layout.rank :: layout.processes], _method(config, "to_image")
+    predictions = _predictions(layout, config, checkpoint, [files for files, _ in own])
     (signature := PngImagePlugin.PngInfo()).add_text("Software", SIGNATURE)
     with torch.inference_mode(), cuda_numerics(config.trainer):
-        for files, output in jobs[layout.rank :: layout.processes]:
-            prediction = model(task.read_input(files)[None].to(layout.device))
+        for (_, output), prediction in zip(own, predictions, strict=True):
             with replacing(output) as file:
-                task.to_image(prediction).save(file, "PNG", pnginfo=signature)
+                to_image(prediction).save(file, "PNG", pnginfo=signature)
     return len(jobs)

@@ -6,7 +6,9 @@ It works on an objective of its own, so nothing that it runs can change the run.
 import contextlib
 import copy
 import io
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -44,9 +46,19 @@ class Caution(NamedTuple):
     fix: str
 
 
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Drops prints and breakpoints. They are meant for the run, which calls the same code again."""
+    with (
+        contextlib.redirect_stdout(io.StringIO()),
+        patch("sys.breakpointhook"),
+        patch("pdb.set_trace"),
+    ):
+        yield
+
+
 def preflight(config: Config, samples: Samples, device: torch.device) -> list[Caution]:
-    # The run builds and calls the objective again, so what it prints here would come twice.
-    with contextlib.redirect_stdout(io.StringIO()):
+    with unobserved():
         objective = build_objective(config)
         cautions = [*_left_in_eval_mode(objective), *_in_no_phase(objective)]
         cautions += _validates_one_sample_as_the_whole_batch(config, objective)

@@ -144,6 +144,13 @@ class SplitProbe:
         return next((name for name in whole if self._differ(whole[name], halves[name])), None)
 
     @_inconclusive_on_error
+    def validate(self, indices: list[int]) -> Output:
+        """The output for other samples than the probed ones, in eval mode."""
+        self._probed_samples = self.samples.read(indices, self.seed)
+        self.whole = range(len(indices))
+        return self._run(list(self.objective.eval().phases())[-1], [self.whole])[0]
+
+    @_inconclusive_on_error
     def _prepare_objective(self) -> None:
         """Moves the weights as training would: a layer that starts at zero hides what feeds it."""
         self.precision.convert_module(self.objective.to(self.device).float())

@@ -13,30 +13,41 @@ from .rehearsal import rehearse
 
 class TrainOutcome(Outcome):
     summary: dict[str, Any] | None = None  # what summary.json holds, on rank 0 of a finished run
+    run_dir: str | None = None  # on rank 0: where the run went, which may be a sibling folder
 
 
 @restoring_global_state()
-def train(config: Config, virtual_gpus: int | None = None) -> TrainOutcome:
-    """Trains, or continues the run in `config.run_dir`. Python code can call it repeatedly."""
+def train(config: Config, virtual_gpus: int | None = None, fresh: bool = False) -> TrainOutcome:
+    """Trains, or continues the run in `config.run_dir`. Python code can call it repeatedly.
+
+    `fresh` moves an earlier run aside first.
+    """
     with rehearse(virtual_gpus, config):
         layout = plan(config.trainer)
     check_batch_size(config, layout)
     with forgiving_output():
-        text, summary = launch(_train_rank, layout, config, virtual_gpus) or (None, None)
+        result = launch(_train_rank, layout, config, virtual_gpus, fresh)
+    text, summary, run_dir = result or (None, None, None)
     outcome = TrainOutcome(text)
-    outcome.summary = summary
+    outcome.summary, outcome.run_dir = summary, run_dir
     return outcome
 
 
-def _train_rank(layout: Layout, config: Config, virtual_gpus: int | None) -> tuple | None:
+def _train_rank(
+    layout: Layout, config: Config, virtual_gpus: int | None, fresh: bool
+) -> tuple | None:
     # Imported here, because a process that only starts others needs no Lightning.
     from ..training.engine import Parts, fit
     from .preflight import preflight
+    from .sanity import try_metrics, warn_of_the_validation_folder
 
     with rehearse(virtual_gpus, config), cuda_numerics(config.trainer):
         train_set, val_set = build_samples(config, "train"), build_samples(config, "val")
         cautions = preflight(config, train_set, layout.device) if layout.rank == 0 else []
         parts = Parts(build_objective(config), build_metrics(config), val_set)
+        if layout.rank == 0:
+            try_metrics(config, layout, parts)
+            warn_of_the_validation_folder(config)
         warnings = [f"{caution.message} {caution.fix}" for caution in cautions]
-        result = fit(config, layout, parts, train_set, warnings)
+        result = fit(config, layout, parts, train_set, warnings, fresh)
     return tuple(result) if result else None

@@ -1,60 +1,102 @@
 """Layers a config (defaults, files, `key=value`) and checks it. Imports no torch, to fail fast."""
 
-from collections.abc import Sequence
-from dataclasses import fields, is_dataclass
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import fields, replace
+from functools import reduce
 from pathlib import Path
 from typing import Any, cast
 
-from omegaconf import OmegaConf
+from omegaconf import OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from ..errors import InputError, suggest
+from ..errors import InputError
+from .checks import check_keys, check_values, sweep_hint
+from .habits import translate_blocks
 from .limits import MAX_BYTES, MAX_DEPTH, check_references
-from .parsing import Key, parse, parse_override
+from .parsing import Key, as_numbers, parse, parse_override
 from .saved import HEADER, escape
-from .schema import Block, Config, TrainerConfig
+from .schema import Config, TrainerConfig
 
-TRUE_WORDS, FALSE_WORDS = ("true", "yes", "y", "on", "1"), ("false", "no", "n", "off", "0")
+MAX_FILES = 100
 
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     path = Path(path).expanduser()
-    values = _override({"run_dir": escape(f"runs/{path.stem}"), **_read(path)}, overrides)
+    files: dict[Path, dict[str, Any]] = {}
+    _read(path, files)
+    values = translate_blocks(_override(reduce(_merge, files.values()), overrides))
+    if is_default := values.get("run_dir") is None:
+        values["run_dir"] = escape(f"runs/{path.stem}")
     check_references(values)
-    return _finish(values)
+    referred_to = re.findall(r"\$\{\s*(?:oc\.select:\s*)?\.*([\w-]+)", f"{files}{overrides}")
+    variables = (values.keys() & referred_to) - {field.name for field in fields(Config)}
+    config = _finish(values, variables)
+    config.default_run_dir, config.unresolved = config.run_dir if is_default else None, values
+    return config
 
 
 def restore_config(saved: dict[str, Any], overrides: Sequence[str] = ()) -> Config:
-    """A checkpoint's config, for use on whatever hardware is here."""
-    hardware = [field.name for field in fields(TrainerConfig) if field.metadata.get("hardware")]
-    trainer = {key: value for key, value in saved["trainer"].items() if key not in hardware}
+    """A checkpoint's config, for use on whatever hardware is here, and on all of the data."""
+    dropped = [field.name for field in fields(TrainerConfig) if "training_only" in field.metadata]
+    trainer = {key: value for key, value in saved["trainer"].items() if key not in dropped}
     values = _override(escape({**saved, "trainer": trainer}), overrides)
     if overrides:
+        values = translate_blocks(values)
         check_references(values)
     return _finish(values)
 
 
-def _read(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
+def in_folder(config: Config, run_dir: str) -> Config:
+    """The config with another default run_dir. `${run_dir}` in callbacks and loggers follows."""
+    variables = config.unresolved.keys() - {field.name for field in fields(Config)}
+    before, after = (
+        _finish(config.unresolved | {"run_dir": escape(name)}, variables).trainer
+        for name in (config.run_dir, run_dir)
+    )
+    moved = {
+        key: getattr(after, key)
+        for key in ("callbacks", "loggers")
+        if getattr(before, key) == getattr(config.trainer, key)  # else Python code has changed it
+    }
+    placed = replace(config, run_dir=run_dir, trainer=replace(config.trainer, **moved))
+    placed.default_run_dir = run_dir
+    return placed
+
+
+def _read(path: Path, files: dict[Path, dict[str, Any]], children: tuple[Path, ...] = ()) -> None:
+    """Adds the file to `files`, after those that it extends.
+
+    A file counts once, so that of two with a common base the later does not undo the earlier.
+    """
     try:
         with path.open("rb") as file:
             text = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"cannot read the config {path}: {error.strerror}.") from None
+    if path.resolve() in files:
+        return
     if path.resolve() in children:
         raise InputError(f"{path} extends itself.")
-    if len(children) > MAX_DEPTH:
-        raise InputError(f"{children[0]} extends too many files: the limit is {MAX_DEPTH}.")
-    values = parse(text, str(path))
+    if len(children) > MAX_DEPTH or len(files) > MAX_FILES:
+        raise InputError(
+            f"{children[0]} extends too many files: the limit is {MAX_DEPTH} levels, "
+            f"and {MAX_FILES} files."
+        )
+    values = parse(text, str(path), by_hand=not text.startswith(HEADER))
     if not isinstance(values, dict):
         raise InputError(f"{path} must hold `key: value` lines.")
     if text.startswith(HEADER) and _has_moved(path, values):
         values["run_dir"] = escape(str(path.parent))
     trainer = values.get("trainer")
-    if isinstance(trainer, dict) and trainer.get("max_epochs"):
+    if isinstance(trainer, dict) and trainer.get("max_epochs") not in (None, -1):
         trainer.setdefault("max_steps", None)  # an inherited limit must not cut the epochs short
-    if base := values.pop("extends", None):
-        return _merge(_read(path.parent / str(base), (*children, path.resolve())), values)
-    return values
+    bases = values.pop("extends", None) or []
+    for base in bases if isinstance(bases, list) else [bases]:
+        if not isinstance(base, str):
+            raise InputError(f"{path}: extends must be a file's name or a list of them.")
+        _read(path.parent / base, files, (*children, path.resolve()))
+    files[path.resolve()] = values
 
 
 def _has_moved(path: Path, values: dict[str, Any]) -> bool:
@@ -78,7 +120,7 @@ def _merge(old: Any, new: Any) -> Any:
 
 def _override(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
     parsed = [parse_override(override) for override in overrides]
-    if dict(parsed).get(("trainer", "max_epochs")):
+    if dict(parsed).get(("trainer", "max_epochs")) not in (None, -1):
         parsed.insert(0, (("trainer", "max_steps"), None))  # as in a file
     # A new target clears its block, so it goes before its arguments.
     for key, value in sorted(parsed, key=_is_argument):
@@ -95,77 +137,31 @@ def _is_argument(override: tuple[Key, Any]) -> bool:
     return key[-1] != "_target_" and not (isinstance(value, dict) and "_target_" in value)
 
 
-def _finish(values: dict[str, Any]) -> Config:
-    if values.get("objective"):
-        values.setdefault("loss", None)
-    if values.get("optimizers"):
-        values.setdefault("optimizer", None)
-    values = _check_keys(values, Config)
+def _finish(values: dict[str, Any], variables: Collection[str] = ()) -> Config:
+    """`variables` are keys of the user's own, which are there for `${...}` to refer to."""
+    keys = {key: value for key, value in values.items() if key not in variables}
+    if keys.get("objective"):
+        keys.setdefault("loss", None)
+    if keys.get("optimizers"):
+        keys.setdefault("optimizer", None)
+    keys = check_keys(keys, Config)
     try:
-        config = cast(Config, OmegaConf.to_object(OmegaConf.merge(Config, values)))
+        merged = OmegaConf.merge(Config, keys)
+        with open_dict(merged):
+            merged.merge_with({name: values[name] for name in variables})
+        config = replace(cast(Config, OmegaConf.to_object(merged)))  # without the variables
     except MissingMandatoryValue as error:
         raise InputError(f"the config lacks {error.full_key}.") from None
     except OmegaConfBaseException as error:
-        raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+        reason = str(error).splitlines()[0]
+        if "Unsupported interpolation" in reason:
+            reason += ". Write ${key} or ${oc.env:NAME}."
+        raise InputError(f"{error.full_key}: {reason}{sweep_hint(error.value)}") from None
     except RecursionError:
         raise InputError("the config's ${...} references are nested too deeply.") from None
-    _check_ranges(config)
-    devices = config.trainer.devices
-    if devices != "auto" and (type(devices) is not int or devices < 1):
-        raise InputError(f"trainer.devices must be auto or a count of 1 or more, not {devices}.")
-    config.trainer.deterministic = _deterministic(config.trainer.deterministic)
-    if not config.run_dir.strip():
-        raise InputError("run_dir is empty.")
-    if config.trainer.max_steps is None and config.trainer.max_epochs is None:
-        raise InputError("set trainer.max_steps or trainer.max_epochs.")
+    for key in ("optimizer", "optimizers", "param_groups", "scheduler"):
+        setattr(config, key, as_numbers(getattr(config, key)))
+    if config.data.test and "_target_" not in config.data.test:
+        config.data.test = config.data.val | config.data.test
+    check_values(config)
     return config
-
-
-def _deterministic(value: Any) -> bool | str:
-    """Takes text for a truth value, as OmegaConf does: `${oc.env:...}` gives nothing else."""
-    if value == "warn" or isinstance(value, bool):
-        return value
-    if isinstance(value, str) and value.lower() in TRUE_WORDS + FALSE_WORDS:
-        return value.lower() in TRUE_WORDS
-    raise InputError(f"trainer.deterministic must be true, false or warn, not {value}.")
-
-
-def _check_keys(values: Any, schema: Any, prefix: str = "") -> dict[str, Any]:
-    """Covers what OmegaConf leaves: it suggests nothing, takes 2 for true and refuses 1e3."""
-    if not isinstance(values, dict):
-        raise InputError(f"{prefix[:-1]} must hold keys, not {values!r}.")
-    types = {field.name: field.type for field in fields(schema)}
-    checked = {}
-    for key, value in values.items():
-        if key not in types:
-            nested = [
-                f"{section}.{key}"
-                for section, kind in types.items()
-                if key in getattr(kind, "__dataclass_fields__", ())
-            ]
-            hint = f"Did you mean {prefix}{nested[0]}?" if nested else suggest(str(key), types)
-            raise InputError(f"unknown key {prefix}{key}. {hint}")
-        if is_dataclass(types[key]):
-            value = _check_keys(value, types[key], f"{prefix}{key}.")
-        elif types[key] in (Block, Block | None) and not isinstance(value, dict | None):
-            if "${" not in str(value):
-                raise InputError(f"{prefix}{key} must be a block with a _target_, not {value!r}.")
-        elif types[key] == list[str] and isinstance(value, str) and "${" not in value:
-            value = [value]
-        elif types[key] in (bool, bool | None) and type(value) in (int, float):
-            raise InputError(f"{prefix}{key} must be true or false, not {value}.")
-        elif types[key] in (int, int | None) and isinstance(value, float) and value.is_integer():
-            value = int(value)
-        checked[key] = value
-    return checked
-
-
-def _check_ranges(section: Any, prefix: str = "") -> None:
-    for field in fields(section):
-        key, value, limits = prefix + field.name, getattr(section, field.name), field.metadata
-        if is_dataclass(value):
-            _check_ranges(value, f"{key}.")
-        elif "minimum" in limits and value is not None and not value >= limits["minimum"]:
-            raise InputError(f"{key} must be at least {limits['minimum']}, not {value}.")
-        elif "choices" in limits and value not in limits["choices"]:
-            raise InputError(f"{key} cannot be {value}. {suggest(value, limits['choices'])}")

@@ -11,6 +11,8 @@ from .limits import check_yaml
 from .schema import Config
 
 Key = tuple[str, ...]
+NUMBER = r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?"
+TUPLE = rf"\((\s*{NUMBER}\s*,)+(\s*{NUMBER})?\s*\)"
 
 
 class _Loader(yaml.SafeLoader):
@@ -31,11 +33,26 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def parse(text: str | bytes, source: str, key: Key = ()) -> Any:
+class _TypedByHand(_Loader):
+    """Also takes Python's `None` and `(0.9, 0.999)`. In quotes they stay text."""
+
+    def compose_scalar_node(self, anchor: Any) -> Any:
+        node: Any = super().compose_scalar_node(anchor)
+        if node.style is None and node.value == "None":
+            node.tag = "tag:yaml.org,2002:null"
+        elif node.style is None and re.fullmatch(TUPLE, node.value):
+            node.tag = "!tuple"
+        return node
+
+
+_TypedByHand.add_constructor("!tuple", lambda _, node: parse(f"[{node.value[1:-1]}]", node.value))
+
+
+def parse(text: str | bytes, source: str, key: Key = (), by_hand: bool = True) -> Any:
     """Reads the value of `key`, or a whole config. Given bytes, PyYAML tells UTF-8 from UTF-16."""
     try:
         check_yaml(text, source)
-        loader = _Loader(text)
+        loader = _TypedByHand(text) if by_hand else _Loader(text)
         if (node := loader.get_single_node()) is None:
             return None
         _keep_text(node, key)
@@ -55,10 +72,13 @@ def parse(text: str | bytes, source: str, key: Key = ()) -> Any:
 
 def parse_override(override: str) -> tuple[Key, Any]:
     name, equals, text = override.partition("=")
-    key = tuple(name.split("."))
+    if name.startswith("~"):
+        raise InputError(f"to remove {name[1:]}, write {name[1:]}=null.")
+    key = tuple(name.lstrip("+").split("."))  # Hydra marks a new key with +
     if not equals or not all(key):
         raise InputError(f"{override!r} is not of the form key=value.")
-    value = text if _is_text(key) and text != "null" else parse(text, f"{override:.200}", key)
+    as_typed = _is_text(key) and text not in ("null", "None")
+    value = text if as_typed else parse(text, f"{override:.200}", key)
     if key[0] == "param_groups" and len(key) > 2:  # the dots in a pattern do not nest
         whole_group = isinstance(value, dict | None)
         rest = [".".join(key[1:])] if whole_group else [".".join(key[1:-1]), key[-1]]
@@ -66,12 +86,23 @@ def parse_override(override: str) -> tuple[Key, Any]:
     return key, value
 
 
+def as_numbers(value: Any) -> Any:
+    """Turns each text that spells a number into one. `${oc.env:...}` gives nothing but text."""
+    if isinstance(value, dict):
+        return {name: as_numbers(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [as_numbers(item) for item in value]
+    if isinstance(value, str) and re.fullmatch(NUMBER, value.strip()):
+        return int(value) if value.strip().lstrip("+-").isdecimal() else float(value)
+    return value
+
+
 def _is_text(key: Key) -> bool:
     """Whether a key names a file or folder, whose name may look like a number or a truth value."""
     if key[:1] == ("data",):
         return key[-1] == "root"
-    names = ["extends", *(field.name for field in fields(Config) if field.metadata.get("text"))]
-    return len(key) == 1 and key[0] in names
+    names = [field.name for field in fields(Config) if field.metadata.get("text")]
+    return key[:1] == ("extends",) or (len(key) == 1 and key[0] in names)
 
 
 def _keep_text(node: yaml.Node, key: Key) -> None:
@@ -81,5 +112,5 @@ def _keep_text(node: yaml.Node, key: Key) -> None:
     elif isinstance(node, yaml.SequenceNode):
         for index, child in enumerate(node.value):
             _keep_text(child, (*key, str(index)))
-    elif node.tag.endswith(("int", "float", "bool")) and _is_text(key):
+    elif node.tag.endswith(("int", "float", "bool", "tuple")) and _is_text(key):
         node.tag = "tag:yaml.org,2002:str"

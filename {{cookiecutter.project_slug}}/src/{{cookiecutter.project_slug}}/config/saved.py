@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from dataclasses import asdict, fields, is_dataclass
-from pathlib import Path
 from typing import Any
 
 import yaml
@@ -34,19 +33,27 @@ def flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
             yield f"{prefix}{key}", value
 
 
-def changes(saved: dict[str, Any], config: Config) -> list[str]:
-    """Describes each difference that makes `config` another experiment than the saved one."""
-    old, new = _experiment(saved), _experiment(asdict(config))
-    return [
-        f"{key} ({old.get(key)} -> {new.get(key)})"
-        for key in old | new
-        if old.get(key) != new.get(key)
-        and not (key.endswith(".root") and Path(str(old.get(key))) == Path(str(new.get(key))))
-    ]
+def changes(saved: dict[str, Any], config: Config) -> dict[str, tuple[Any, Any]]:
+    """The old and new value of each key that makes `config` another experiment than the saved."""
+    # A metric may come and go, but under one name it must stay the same.
+    metrics = metrics_by_name(saved.get("metrics")).keys() & metrics_by_name(config.metrics).keys()
+    old, new = _experiment(saved, metrics), _experiment(asdict(config), metrics)
+    return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
 
 
-def _experiment(values: dict[str, Any]) -> dict[str, Any]:
-    settings = dict(flatten(_fixed_keys(values, Config)))
+def metrics_by_name(blocks: dict[str, Any] | None) -> dict[str, Any]:
+    """A single block is named after its class."""
+    if blocks and "_target_" in blocks:
+        return {str(blocks["_target_"]).rpartition(".")[2].lower(): blocks}
+    return {name: block for name, block in (blocks or {}).items() if block}
+
+
+def _experiment(values: dict[str, Any], metrics: set[str]) -> dict[str, Any]:
+    blocks = metrics_by_name(values.get("metrics"))
+    fixed = _fixed_keys(values, Config) | {"metrics": {name: blocks[name] for name in metrics}}
+    settings = dict(flatten(fixed))
+    if settings["trainer.precision"] in ("32", "64"):
+        settings["trainer.precision"] += "-true"
     if patterns := values.get("param_groups"):  # the later pattern wins, so their order matters
         settings["the order of param_groups"] = [name for name in patterns if patterns[name]]
     return settings

@@ -8,10 +8,11 @@ from omegaconf import MISSING
 Block = dict[str, Any]
 PRECISIONS = ("32-true", "16-mixed", "bf16-mixed", "64-true", "bf16-true", "32", "64")
 
-# Changing a key makes another experiment, unless its field carries one of the first two marks.
+# Changing a key makes another experiment, unless its field is marked MAY_CHANGE or HARDWARE.
 MAY_CHANGE = {"may_change": True}  # a run can continue with another value
-HARDWARE = MAY_CHANGE | {"hardware": True}  # nor do `evaluate` and `predict` reuse the saved one
+TRAINING_ONLY = {"training_only": True}  # `evaluate` and `predict` do not reuse the saved value
 TEXT = {"text": True}  # taken as typed, so that a folder may be called 1.10 or no
+HARDWARE = MAY_CHANGE | TRAINING_ONLY
 
 
 def at_least(minimum: int) -> dict[str, Any]:
@@ -26,7 +27,8 @@ def one_of(*choices: str) -> dict[str, Any]:
 class DataConfig:
     train: Block = MISSING
     val: Block = MISSING
-    test: Block | None = field(default=None, metadata=MAY_CHANGE)  # for `evaluate --split test`
+    # for `evaluate --split test`. Without a _target_, it is `val` with these arguments
+    test: Block | None = field(default=None, metadata=MAY_CHANGE)
     collate: Block | None = None  # builds a callable: a list of samples -> (input, target)
 
 
@@ -58,6 +60,14 @@ class TrainerConfig:
     sync_batchnorm: bool = False
     # whether a GPU may round float32 to TF32. PyTorch's default: in cuDNN, but not in matmul
     tf32: bool | None = None
+    # validate on only this many batches, spread over the validation set
+    limit_val_batches: int | None = field(default=None, metadata=at_least(1) | TRAINING_ONLY)
+    # train and validate on this many training batches, which never change
+    overfit_batches: int | None = field(default=None, metadata=at_least(1) | TRAINING_ONLY)
+    # write a profile of this many steps into the run folder
+    profile_steps: int | None = field(default=None, metadata=at_least(1))
+    # validation batches to load before the first step: -1 is all, and 0 skips the metrics' test too
+    num_sanity_val_steps: int = field(default=-1, metadata=at_least(-1) | MAY_CHANGE)
 
 
 @dataclass
@@ -79,7 +89,7 @@ class CheckConfig:
 @dataclass
 class Config:
     seed: int = field(default=0, metadata=at_least(0))
-    # runs/<the config file's name>
+    # by default runs/<the config file's name>, or a sibling if that holds another experiment
     run_dir: str = field(default=MISSING, metadata=MAY_CHANGE | TEXT)
     # a checkpoint whose weights a new run starts with
     init_from: str | None = field(default=None, metadata=TEXT)
@@ -102,3 +112,13 @@ class Config:
     optimizers: Block | None = None  # blocks by phase; the other phases use `optimizer`
     param_groups: Block | None = None  # optimizer settings by a pattern of parameter names
     check: CheckConfig = field(default_factory=CheckConfig)
+    init_strict: bool = True  # false loads those weights of init_from that fit, and lists the rest
+
+    def __post_init__(self) -> None:
+        """These are no keys. `load_config` sets them, so that a run can go to a sibling folder."""
+        self.default_run_dir: str | None = None
+        self.unresolved: dict[str, Any] = {}  # with `${run_dir}` still in it
+
+    @property
+    def has_default_run_dir(self) -> bool:
+        return self.run_dir == self.default_run_dir

@@ -1,5 +1,6 @@
 """Builds objects from `_target_` blocks."""
 
+import functools
 import importlib
 import inspect
 import math
@@ -10,24 +11,36 @@ from types import NoneType, UnionType
 from typing import Any
 
 from ..errors import InputError, suggest
-from .parsing import parse
+from .checks import sweep_hint
+from .parsing import as_numbers, parse
 
 # What these raise about their arguments is bad input. Users' own classes keep their tracebacks.
 LIBRARIES = {"torch", "torchmetrics", "lightning"}
 # The values that fit an argument, by its annotation. Other annotations are not checked.
 FITS = {int: (int,), float: (int, float), bool: (bool,), str: (str,), NoneType: (NoneType,)}
+# Settings that other projects give to the model or to the dataset.
+ELSEWHERE = {
+    **dict.fromkeys(["lr", "learning_rate"], "optimizer.lr"),
+    **{name: name for name in ("optimizer", "scheduler", "batch_size")},
+    "num_workers": "workers",
+}
 
 
 def build(block: Any, key: str, *args: Any) -> Any:
     """Calls the block's target with `args` and its other keys. `key` names it in messages."""
     target = locate(block, key)
     kwargs = {name: _nested(v, f"{key}.{name}") for name, v in block.items() if name != "_target_"}
-    _check_arguments(target, args, kwargs, key)
+    called_later = kwargs.pop("_partial_", False) and not args
+    _check_arguments(target, args, kwargs, key, complete=not called_later)
+    if called_later:
+        return functools.partial(target, **kwargs)
     try:
         return target(*args, **kwargs)
     except InputError as error:
         raise InputError(f"{key}: {error}") from None
     except Exception as error:
+        if isinstance(error, TypeError):
+            _blame_an_argument(target, kwargs, key)
         if block["_target_"].partition(".")[0] not in LIBRARIES:
             raise
         reason = str(error).partition("\n")[0]
@@ -74,7 +87,9 @@ def _nested(value: Any, key: str) -> Any:
     return value
 
 
-def _check_arguments(target: Callable, args: tuple, kwargs: dict[str, Any], key: str) -> None:
+def _check_arguments(
+    target: Callable, args: tuple, kwargs: dict[str, Any], key: str, complete: bool
+) -> None:
     try:
         signature = inspect.signature(target)
     except ValueError:  # written in C
@@ -83,11 +98,17 @@ def _check_arguments(target: Callable, args: tuple, kwargs: dict[str, Any], key:
     for name, value in kwargs.items():
         if name in known:
             value = _as_root(value, known[name]) if name == "root" else value
+            value = _from_text(value, known[name])
             kwargs[name] = _check_type(value, known[name].annotation, f"{key}.{name}")
+        elif str(name).endswith(")"):  # inside {...}, the comma has cut a tuple in two
+            raise InputError(f"{key}: write a list in square brackets, such as [0.9, 0.999].")
         elif len(known) == len(signature.parameters):
-            raise InputError(f"unknown argument {key}.{name}. {suggest(str(name), known)}")
+            hint = suggest(str(name), known, likeness=0.75)
+            if not hint.startswith("Did") and name in ELSEWHERE:
+                hint = f"Write {ELSEWHERE[name]}."
+            raise InputError(f"unknown argument {key}.{name}. {hint}")
     try:
-        signature.bind(*args, **kwargs)
+        (signature.bind if complete else signature.bind_partial)(*args, **kwargs)
     except TypeError as error:
         raise InputError(f"{key}: {error}.") from None
 
@@ -100,9 +121,40 @@ def _as_root(value: Any, parameter: inspect.Parameter) -> Any:
     return str(value) if type(value) is int and str in kinds else value
 
 
-def _check_type(value: Any, annotation: Any, key: str) -> Any:
+def _from_text(value: Any, parameter: inspect.Parameter) -> Any:
+    """Reads text, which is all that `${oc.env:...}` gives, for an argument that takes none."""
+    annotated = parameter.annotation is not parameter.empty
+    kinds = set(_kinds(parameter.annotation if annotated else type(parameter.default)))
+    if isinstance(value, list | dict):  # dict[str, float] and list[int] hold numbers
+        items = {typing.get_args(kind)[-1] for kind in kinds if typing.get_args(kind)}
+        return as_numbers(value) if items and items <= {int, float} else value
+    if not isinstance(value, str) or not kinds & {int, float, bool} or str in kinds:
+        return value
+    words: dict[str, Any] = {"true": True, "false": False} if bool in kinds else {}
+    words |= {"none": None, "null": None} if NoneType in kinds else {}
+    return words.get(value.lower(), as_numbers(value))
+
+
+def _blame_an_argument(target: Callable, kwargs: dict[str, Any], key: str) -> None:
+    """After a TypeError. Asking earlier would refuse what works in spite of its annotation."""
+    for name, parameter in inspect.signature(target).parameters.items():
+        kinds, value = _kinds(parameter.annotation), kwargs.get(name)
+        if name not in kwargs or value is parameter.default or type(value) in kinds:
+            continue
+        if isinstance(value, list | dict | None) and all(kind in FITS for kind in kinds):
+            problem = "is empty, but must be" if value is None else f"is {value}, but must be one"
+            raise InputError(f"{key}.{name} {problem} {kinds[0].__name__}.") from None
+        if type(value) in FITS and all(typing.get_origin(kind) in (tuple, list) for kind in kinds):
+            raise InputError(f"{key}.{name} must be a list in [...], not {value!r}.") from None
+
+
+def _kinds(annotation: Any) -> tuple[Any, ...]:
     is_union = typing.get_origin(annotation) in (UnionType, typing.Union)
-    kinds = typing.get_args(annotation) if is_union else (annotation,)
+    return typing.get_args(annotation) if is_union else (annotation,)
+
+
+def _check_type(value: Any, annotation: Any, key: str) -> Any:
+    kinds = _kinds(annotation)
     # A config cannot spell a tensor, so `float | Tensor` means float here, and `Tensor` a list.
     tensors = [kind for kind in kinds if getattr(kind, "__name__", "") == "Tensor"]
     kinds = tuple(kind for kind in kinds if kind not in tensors)
@@ -115,5 +167,6 @@ def _check_type(value: Any, annotation: Any, key: str) -> Any:
         return int(value)
     plain = type(value) in FITS and all(kind in FITS for kind in kinds)
     if plain and not any(type(value) in FITS[kind] for kind in kinds):
-        raise InputError(f"{key} must be of type {kinds[0].__name__}, not {value!r}.")
+        expected = kinds[0].__name__
+        raise InputError(f"{key} must be of type {expected}, not {value!r}.{sweep_hint(value)}")
     return value

@@ -6,7 +6,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from ..errors import InputError
+from ..errors import InputError, warn
 from .crops import Crop
 from .folders import find_pictures
 from .pictures import read_picture, to_image
@@ -28,6 +28,8 @@ class NoisyPictures(Dataset):
     ) -> None:
         if noise < 0:
             raise InputError(f"noise must be at least 0, not {noise}.")
+        if noise > 1:
+            warn(f"noise={noise} drowns the picture: white is 1. Did you mean {noise / 255:.3g}?")
         self.files = find_pictures(root)
         self.noise, self.crop = noise, Crop(crop, augment)
         self.repeats = max(1, math.ceil(min_samples / len(self.files)))

@@ -28,6 +28,7 @@ Setting up
     callbacks.py      builds the config's callbacks, and refuses those that cannot work
     monitoring.py     checks the names of monitored scores
     lightning_internals.py    every use of a private part of Lightning
+    profiling.py      profiles a few steps
     numerics.py       deterministic kernels and TF32
     global_state.py   restores what training changes in the process
     allocator.py      speeds up CPU steps in processes of our own

@@ -88,5 +88,8 @@ def _build_all(blocks: Any, key: str, kind: type[T]) -> list[T]:
         named = dict(enumerate(blocks if isinstance(blocks, list) else [blocks]))
     built = [build(block, f"{key}.{name}") for name, block in named.items() if block]
     if not all(isinstance(item, kind) for item in built):
-        raise InputError(f"every block in {key} must be a Lightning {kind.__name__}.")
+        raise InputError(
+            f"every block in {key} must be a Lightning {kind.__name__}. Import its base class "
+            "from lightning.pytorch, and not from pytorch_lightning."
+        )
     return built

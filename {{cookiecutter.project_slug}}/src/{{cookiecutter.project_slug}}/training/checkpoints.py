@@ -1,7 +1,9 @@
 """The checkpoint file: one format for every strategy, which loads with `weights_only=True`."""
 
+import contextlib
 import errno
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -62,11 +64,43 @@ def _obstacle(error: Exception) -> str | None:
     return None
 
 
-def load_weights(module: nn.Module, path: str | Path, prefix: str = "") -> None:
-    saved = read_checkpoint(path)["state_dict"]
-    weights = {key.removeprefix(prefix): saved[key] for key in saved if key.startswith(prefix)}
+def load_weights(module: nn.Module, path: str | Path, prefix: str = "", remedy: str = "") -> None:
+    with explaining_a_misfit(path, remedy):
+        module.load_state_dict(_read_weights(path, prefix))
+
+
+def load_fitting_weights(module: nn.Module, path: str | Path, prefix: str) -> list[str]:
+    """Loads the weights whose name and shape fit, and describes the others."""
+    saved, own = _read_weights(path, prefix), module.state_dict()
+    misfits = {
+        name: f"{name} ({list(saved[name].shape)} -> {list(weight.shape)})"
+        for name, weight in own.items()
+        if name in saved and isinstance(weight, torch.Tensor) and not nn.parameter.is_lazy(weight)
+        if saved[name].shape != weight.shape
+    }
+    if not (fitting := {name: saved[name] for name in saved.keys() & own.keys() - misfits.keys()}):
+        raise InputError(f"no weight in {path} fits the model, by both name and shape.")
+    module.load_state_dict(fitting, strict=False)
+    others = {
+        "of another shape, and left as initialised": list(misfits.values()),
+        "not in the file, and left as initialised": [name for name in own if name not in saved],
+        "not in the model": [name for name in saved if name not in own],
+    }
+    return [f"init_from: {how}: {', '.join(names)}." for how, names in others.items() if names]
+
+
+@contextlib.contextmanager
+def explaining_a_misfit(path: str | Path, remedy: str) -> Iterator[None]:
     try:
-        module.load_state_dict(weights)
+        yield
     except RuntimeError as error:
-        reason = str(error).splitlines()[1].strip()
-        raise InputError(f"the weights in {path} do not fit the model: {reason:.300}") from None
+        first, *details = str(error).splitlines()
+        if "loading state_dict" not in first:
+            raise
+        message = f"the weights in {path} do not fit the model: {details[0].strip():.300} {remedy}"
+        raise InputError(message.rstrip()) from None
+
+
+def _read_weights(path: str | Path, prefix: str) -> dict[str, Any]:
+    saved = read_checkpoint(path)["state_dict"]
+    return {key.removeprefix(prefix): saved[key] for key in saved if key.startswith(prefix)}

@@ -17,13 +17,14 @@ from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from ..config import Config
+from ..config.loading import in_folder
 from ..errors import InputError
 from ..objective import Objective
 from .batches import BatchPlan, TrainingPlans, validation_plans
 from .callbacks import build_callbacks, build_loggers, monitors, take_time_limit
-from .checkpoints import load_weights, write_checkpoint
+from .checkpoints import load_fitting_weights, load_weights, write_checkpoint
 from .devices.gpus import ask_the_cuda_runtime
-from .devices.group import process_group
+from .devices.group import Group, process_group
 from .devices.layout import Layout
 from .devices.strategies import choose_strategy, timeout_and_backend
 from .devices.sync_batchnorm import convert_batchnorm
@@ -32,9 +33,13 @@ from .loading import Loader
 from .module import Experiment
 from .monitoring import check_monitors, monitor_mode
 from .optimizers import with_run_length
+from .profiling import Profile
 from .records.atomic import reporting_a_full_disk
+from .records.identity import Identity
+from .records.lock import FolderTaken
 from .records.report import Report, Result, tensorboard_logger
-from .records.run_folder import RunFolder
+from .records.run_folder import Position, RunFolder
+from .records.siblings import choose_folder
 from .samples import Samples
 from .schedule import Schedule
 from .stopping import Reason, StopRequests, TimeIsUp, handling_stop_signals
@@ -58,6 +63,7 @@ def fit(
     parts: Parts,
     train: Samples,
     warning_texts: Sequence[str] = (),
+    fresh: bool = False,
 ) -> Result | None:
     """Trains from wherever the run folder stands. Only rank 0 gets a result.
 
@@ -65,24 +71,48 @@ def fit(
     """
     if config.drop_last and len(train) < config.batch_size:
         raise InputError(f"drop_last leaves no batch of data.train's {len(train)} samples.")
-    last_step = Schedule(config, len(train)).last_step
-    config = with_run_length(config, last_step)
-    folder, stops = RunFolder(Schedule(config, len(train))), StopRequests()
+    config = with_run_length(config, Schedule(config, len(train)).last_step)
     if config.trainer.sync_batchnorm:
         convert_batchnorm(parts.objective, layout)
     seconds, backend = timeout_and_backend(config.trainer, layout)
 
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(_quiet_lightning())
-        group = stack.enter_context(process_group(layout, seconds, backend))
+    with _quiet_lightning(), process_group(layout, seconds, backend) as group:
+        # Rank 0 alone looks at the disk, so that the ranks cannot disagree.
+        identity = group.broadcast(Identity(config, len(train)) if layout.rank == 0 else None)
+        taken: list[Path] = []
+        while True:
+            path = Path(config.run_dir)
+            if config.has_default_run_dir:
+                path = group.broadcast(layout.rank == 0 and choose_folder(path, identity, taken))
+            placed = config if path == Path(config.run_dir) else in_folder(config, str(path))
+            folder = RunFolder(Schedule(placed, len(train)), identity, fresh)
+            try:
+                return _fit_in(folder, layout, group, parts, train, warning_texts)
+            except FolderTaken:  # by a process that has chosen it at the same time
+                if path in taken or not config.has_default_run_dir:
+                    raise
+                taken.append(path)
 
+
+def _fit_in(
+    folder: RunFolder,
+    layout: Layout,
+    group: Group,
+    parts: Parts,
+    train: Samples,
+    warning_texts: Sequence[str],
+) -> Result | None:
+    config, last_step, stops = folder.config, folder.schedule.last_step, StopRequests()
+    with contextlib.ExitStack() as stack:
         # Bad settings must fail here, before the run folder is made.
         callbacks, loggers = build_callbacks(config, layout), build_loggers(config)
         time_limit = take_time_limit(callbacks)
         check_monitors(config, parts.metrics, callbacks)
+        if config.trainer.profile_steps:
+            callbacks.append(Profile(config.trainer.profile_steps, last_step, folder.path))
         module = Experiment(config, parts.objective, group, monitor_mode(config, parts.metrics))
         module.configure_optimizers()
-        validation = Validation(parts.val.dataset, parts.metrics, group, monitors(callbacks))
+        validation = Validation(parts.val, parts.metrics, group, monitors(callbacks))
         supervisor = Supervisor(module, validation, folder, stops, time_limit)
         trainer = _trainer(
             module,
@@ -98,14 +128,15 @@ def fit(
             num_sanity_val_steps=0,
         )
         validate_when(trainer, lambda: supervisor.due.validate)
-        if config.init_from and not folder.last.exists():
-            load_weights(parts.objective.model, config.init_from, prefix="model.")
+        if config.init_from and (folder.fresh or not folder.last.exists()):
+            warning_texts = [*warning_texts, *_load_first_weights(config, parts.objective)]
 
         stack.enter_context(reporting_a_full_disk(folder.path))
-        claimed = stack.enter_context(folder.claim()) if layout.rank == 0 else None
-        position = group.broadcast(claimed)
+        position = _claim(folder, layout, group, stack)
         if position.finished:
             return Result.of_finished_run(folder, position.step) if layout.rank == 0 else None
+        if position.step == 0:
+            _load_validation_set(config, layout, group, parts)
         stack.enter_context(handling_stop_signals(stops.on_signal))
         trainer.loggers = [tensorboard_logger(folder, position.step), *loggers]
         report = None
@@ -126,10 +157,45 @@ def fit(
             checkpoint = folder.last if position.step else None
             trainer.fit(module, train_loader, val_loader, ckpt_path=checkpoint, weights_only=True)
         except TimeIsUp as stop:
-            return Result(str(stop), None) if report else None
+            return Result(str(stop), None, config.run_dir) if report else None
         if not supervisor.finished:
             raise RuntimeError("training ended early: a callback raised StopIteration")
         return report.result() if report else None
+
+
+def _load_first_weights(config: Config, objective: Objective) -> list[str]:
+    """Returns what to say about those that did not fit."""
+    assert config.init_from
+    if not config.init_strict:
+        return load_fitting_weights(objective.model, config.init_from, "model.")
+    remedy = "To load those that fit, set init_strict=false."
+    load_weights(objective.model, config.init_from, "model.", remedy)
+    return []
+
+
+def _claim(
+    folder: RunFolder, layout: Layout, group: Group, stack: contextlib.ExitStack
+) -> Position:
+    """Rank 0 holds the folder until the stack closes. If it is refused, every rank raises."""
+    group.barrier()  # --fresh may move the file that another rank is reading as init_from
+    answer: Position | InputError | None = None
+    if layout.rank == 0:
+        try:
+            answer = stack.enter_context(folder.claim())
+        except InputError as refusal:
+            answer = refusal
+    if isinstance(position := group.broadcast(answer), InputError):
+        raise position
+    return position
+
+
+def _load_validation_set(config: Config, layout: Layout, group: Group, parts: Parts) -> None:
+    """So that a damaged file ends the run before its first step, and not after hours."""
+    plans, count = _val_plans(config, layout, parts), config.trainer.num_sanity_val_steps
+    loader = Loader(parts.val, plans if count == -1 else plans[:count], config, layout)
+    with contextlib.closing(loader):
+        for _batch in loader:
+            group.barrier()  # as in a validation, so that no rank waits long for another
 
 
 def validate(config: Config, layout: Layout, parts: Parts, checkpoint: str) -> dict[str, float]:
@@ -137,7 +203,7 @@ def validate(config: Config, layout: Layout, parts: Parts, checkpoint: str) -> d
     seconds, backend = timeout_and_backend(config.trainer, layout)
     with _quiet_lightning(), process_group(layout, seconds, backend) as group:
         module = Experiment(config, parts.objective, group)
-        validation = Validation(parts.val.dataset, parts.metrics, group)
+        validation = Validation(parts.val, parts.metrics, group)
         strategy = choose_strategy(config.trainer, layout, parts.objective)
         trainer = _trainer(module, layout, strategy, [validation], enable_checkpointing=False)
         load_weights(parts.objective, checkpoint)

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from ..config import Config
 from ..objective import Objective
 from .calling import Output, weigh
-from .checkpoints import FORMAT_VERSION
+from .checkpoints import FORMAT_VERSION, explaining_a_misfit
 from .devices.group import Group
 from .lightning_internals import count_step, restart_loop_at
 from .loading import Batch
@@ -131,7 +131,8 @@ class Experiment(LightningModule):
         return self.objective.state_dict(*args, **kwargs)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.objective.load_state_dict(*args, **kwargs)
+        with explaining_a_misfit(self.config.run_dir, "Add --fresh to start again."):
+            return self.objective.load_state_dict(*args, **kwargs)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint.update(format_version=FORMAT_VERSION, config=asdict(self.config))

@@ -18,7 +18,7 @@ def check_monitors(config: Config, metrics: dict[str, Any], callbacks: list[Call
     """Refuses a name that nothing can log. The first validation checks the others."""
     if may_log(callbacks):
         return
-    monitor, scores = config.checkpoint.monitor, ["loss", *metrics]
+    monitor, scores = config.checkpoint.monitor.removeprefix("val/"), ["loss", *metrics]
     if monitor != "loss" and not source_of(monitor, metrics):
         raise InputError(f"checkpoint.monitor={monitor} is no score. {suggest(monitor, scores)}")
     for monitor, callback in monitors(callbacks).items():

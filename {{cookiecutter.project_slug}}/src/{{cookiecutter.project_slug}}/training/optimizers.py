@@ -1,7 +1,8 @@
 """Builds an optimizer, with its parameter groups and its scheduler, for each phase."""
 
+import copy
 import inspect
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -71,7 +72,9 @@ def with_run_length(config: Config, steps: int) -> Config:
     """Gives the run's length to a scheduler that needs one and has none in the config."""
     if config.scheduler is None:
         return config
-    return replace(config, scheduler=_with_length(config.scheduler, "scheduler", steps))
+    config = copy.copy(config)
+    config.scheduler = _with_length(config.scheduler, "scheduler", steps)
+    return config
 
 
 def _with_length(block: Any, key: str, steps: int) -> Any:

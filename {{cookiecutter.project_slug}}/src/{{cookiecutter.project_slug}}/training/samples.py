@@ -14,9 +14,11 @@ from .seeding import SeedKey, seed_all
 class Samples:
     dataset: Any
     collate_function: Callable[[list[Any]], Any] | None = None  # the config's `data.collate`
+    limit: int | None = None  # use only this many samples, spread evenly over the dataset
+    fixed_seed: SeedKey | None = None  # in place of each epoch's, so that no sample ever changes
 
     def __len__(self) -> int:
-        return len(self.dataset)
+        return min(len(self.dataset), self.limit or len(self.dataset))
 
     def load(self, indices: Sequence[int], seed: SeedKey) -> tuple[Any, Any]:
         try:
@@ -28,7 +30,9 @@ class Samples:
         """A sample's augmentation depends on the seed and its index, and not on its batch."""
         samples = []
         for index in indices:
-            seed_all(*seed, index)
+            if self.limit:
+                index = index * len(self.dataset) // len(self)
+            seed_all(*(self.fixed_seed or seed), index)
             samples.append(self.dataset[index])
         return samples
 

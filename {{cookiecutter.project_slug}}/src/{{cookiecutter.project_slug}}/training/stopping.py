@@ -30,9 +30,10 @@ class Reason(Enum):
     WORKER_DIED = Failure, "a data worker has died, perhaps for lack of memory. "
     TIME_IS_UP = TimeIsUp, "The Timer's duration has passed. "
 
-    def error(self, step: int) -> Failure:
+    def error(self, step: int, fresh: bool) -> Failure:
         kind, cause = self.value
-        return kind(f"{cause}Stopped and saved at step {step}. Run the same command to continue.")
+        command = "the command without --fresh" if fresh else "the same command"
+        return kind(f"{cause}Stopped and saved at step {step}. Run {command} to continue.")
 
 
 REASONS = list(Reason)

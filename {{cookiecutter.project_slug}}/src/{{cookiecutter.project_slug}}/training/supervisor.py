@@ -80,7 +80,20 @@ class Supervisor(Checkpoint):
         if self.saved_step == trainer.global_step - 1:
             stop, _finish = self.stops.agree(self.group, False, after=SLOW_VALIDATION_SECONDS)
             if stop:
-                raise stop.error(self.saved_step)
+                raise stop.error(self.saved_step, self.folder.fresh)
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        module: LightningModule,
+        outputs: Any,
+        batch: Batch,
+        index: int,
+        *_: Any,
+    ) -> None:
+        if self.report:
+            note = f"validating {index + 1}/{trainer.num_val_batches[0]}"
+            self.report.bar.update(trainer.global_step, note)
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
         self.module.on_validation_model_train()  # so that the weights are saved as they train
@@ -100,6 +113,8 @@ class Supervisor(Checkpoint):
         self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         checkpoint.update(best=self.best, samples=self.schedule.samples, finished=self.finished)
+        fingerprints = self.folder.identity.fingerprints
+        checkpoint.update(monitor_mode=self.module.monitor_mode, fingerprints=fingerprints)
 
     def _agree(self, trainer: Trainer) -> Reason | None:
         """Settles with the other ranks what is due, and whether the run is interrupted."""
@@ -140,5 +155,5 @@ class Supervisor(Checkpoint):
         if self.report:
             self.report.show(step, self.row, self.due.validate)
         if stop and not self.finished:
-            raise stop.error(step)
+            raise stop.error(step, self.folder.fresh)
         self.watch.lap(None if save or self.due.validate else "working")

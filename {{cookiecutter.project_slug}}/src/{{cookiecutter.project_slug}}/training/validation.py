@@ -11,6 +11,7 @@ from ..errors import InputError, suggest
 from .devices.group import Group
 from .means import Means
 from .metric_scores import MetricScores
+from .samples import Samples
 
 
 class Validation(Callback):
@@ -18,12 +19,13 @@ class Validation(Callback):
 
     def __init__(
         self,
-        dataset: Any,
+        samples: Samples,
         metrics: dict[str, Any],
         group: Group,
         monitors: dict[str, str] | None = None,
     ) -> None:
-        self.dataset, self.metrics, self.group = dataset, metrics, group
+        self.dataset, self.expected_samples = samples.dataset, len(samples)
+        self.metrics, self.group = metrics, group
         self.monitors = monitors or {}
         self.scores: dict[str, float] = {}
         self.baseline: dict[str, float] = {}
@@ -50,7 +52,7 @@ class Validation(Callback):
 
     def on_validation_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         samples = sum(self.group.all_gather(self.samples))
-        if samples != len(self.dataset):
+        if samples != self.expected_samples:
             raise RuntimeError("validation ended early: a callback or metric raised StopIteration")
         metrics = self.model_scores.compute(self.group)
         self.scores = {"samples": samples, "loss": math.nan}

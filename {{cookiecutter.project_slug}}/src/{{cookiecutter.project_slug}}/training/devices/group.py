@@ -33,6 +33,9 @@ class Group:
     handle: Any = None
     size: int = 1
 
+    def barrier(self) -> None:
+        self.any([False])
+
     def sum(self, tensor: Tensor) -> Tensor:
         if self.handle:
             tensor = tensor.clone()

@@ -26,6 +26,7 @@ from .layout import Layout, launched
 
 T = TypeVar("T")
 GRACE = 10  # seconds for the other ranks to end by themselves once one has failed
+STOPS = {kind.status - 128: kind for kind in (HungUp, Interrupted, Terminated)}  # by signal
 
 
 def launch(function: Callable[..., T], layout: Layout, *args: Any) -> T | None:
@@ -34,16 +35,29 @@ def launch(function: Callable[..., T], layout: Layout, *args: Any) -> T | None:
         result = function(layout, *args)
         return result if layout.rank == 0 else None
     with tempfile.TemporaryDirectory() as folder:
-        results = _spawn(function, layout, args, Path(folder, "store").as_uri())
+        shared = {"WORLD_SIZE": layout.devices, "RENDEZVOUS": Path(folder, "store").as_uri()}
+        envs = [shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(layout.devices)]
+        results, _signals = _spawn(function, (layout, *args), envs)
     if failures := [result for result in results if isinstance(result, Failure)]:
         # Losing contact is an effect. Report the cause.
         raise max(failures, key=lambda error: (not isinstance(error, LostContact), error.status))
     return results[0]
 
 
-def _spawn(function: Callable, layout: Layout, args: tuple, rendezvous: str) -> list[Any]:
+def call_in_new_process(function: Callable[..., T], *args: Any) -> T:
+    """Raises a `Failure` however the process fails, and also if a signal has asked to stop."""
+    (result,), signals = _spawn(function, args, [{}])
+    if isinstance(result, Failure) and (result.status > 128 or not signals):
+        raise result
+    if signals:
+        raise STOPS[signals[0]]("Stopped.")
+    return result
+
+
+def _spawn(function: Callable, args: tuple, envs: list[dict]) -> tuple[list[Any], list[int]]:
+    """One process for each environment. Returns their results, and the signals passed on."""
     context = multiprocessing.get_context("spawn")
-    threads = int(os.environ.get("OMP_NUM_THREADS", 0)) or torch.get_num_threads() // layout.devices
+    threads = int(os.environ.get("OMP_NUM_THREADS", 0)) or torch.get_num_threads() // len(envs)
     ranks: dict[Connection, BaseProcess] = {}
     received: list[int] = []
 
@@ -55,16 +69,15 @@ def _spawn(function: Callable, layout: Layout, args: tuple, rendezvous: str) -> 
 
     with handling_stop_signals(forward):
         with _holding_ctrl_c():
-            for rank in range(layout.devices):
-                env = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": layout.devices}
+            for env in envs:
                 receiver, sender = context.Pipe(duplex=False)
-                call = (env | {"RENDEZVOUS": rendezvous}, threads, sender, function, layout, *args)
+                call = (env, threads, sender, function, *args)
                 ranks[receiver] = context.Process(target=_run_rank, args=call)
                 ranks[receiver].start()
                 sender.close()
         if received:  # the ranks that started after the signal have missed it
             forward(received[0])
-        return _collect(ranks)
+        return _collect(ranks), received
 
 
 def _collect(ranks: dict[Connection, BaseProcess]) -> list[Any]:
@@ -90,8 +103,7 @@ def _collect(ranks: dict[Connection, BaseProcess]) -> list[Any]:
 
 
 def _died(rank: int, status: int | None) -> Failure:
-    kinds = {kind.status - 128: kind for kind in (HungUp, Interrupted, Terminated)}
-    return kinds.get(-(status or 0), Failure)(f"rank {rank} ended with status {status}.")
+    return STOPS.get(-(status or 0), Failure)(f"rank {rank} ended with status {status}.")
 
 
 @contextlib.contextmanager

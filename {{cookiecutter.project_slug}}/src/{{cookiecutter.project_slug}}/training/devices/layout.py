@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from ...config.schema import Config, TrainerConfig
-from ...errors import InputError
-from ..records.console import warn
+from ...errors import InputError, warn
 from .gpus import find_obstacles
 
 

@@ -7,10 +7,6 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 
-def warn(text: str) -> None:
-    print(f"warning: {text}", file=sys.stderr, flush=True)
-
-
 @contextlib.contextmanager
 def forgiving_output() -> Iterator[None]:
     """Lets `print` survive a closed pipe, a lost terminal, and characters that it cannot encode."""

@@ -11,13 +11,17 @@ NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # as on some mounts o
 LEASE_SECONDS = 30
 
 
+class FolderTaken(InputError):
+    """A live run or another experiment has the folder."""
+
+
 def lock_folder(folder: Path) -> BaseFileLock:
     """Makes the folder and returns its lock, which the caller releases."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         return _acquire(folder)
     except Timeout:
-        raise InputError(f"{folder} is in use by a live run: set another run_dir.") from None
+        raise FolderTaken(f"{folder} is in use by a live run: set another run_dir.") from None
     except OSError as error:
         raise InputError(f"cannot use run_dir={folder}: {error.strerror}.") from None
 

@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from ...errors import warn
 from .atomic import replacing, unused_name
-from .console import warn
 
 
 class MetricsFile:

@@ -6,27 +6,31 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
-from rich import progress
 
+from ...errors import warn
 from ..devices.layout import Layout
 from ..validation import Validation
 from .atomic import replacing, reporting_os_errors
-from .console import warn
+from .hyperparameters import log_hyperparameters
 from .logs import MetricsFile, describe, strict_json, write_preview
+from .progress import ProgressBar
 from .run_folder import RunFolder
+from .stored import read_json
 
 
 class Result(NamedTuple):
     closing_line: str
     summary: dict[str, Any] | None  # what summary.json holds; None if the run is unfinished
+    run_dir: str
 
     @classmethod
     def of_finished_run(cls, folder: RunFolder, step: int) -> "Result":
         limit = "max_epochs" if folder.config.trainer.max_epochs else "max_steps"
         return cls(
             f"The run in {folder.path} has already finished, at step {step}. "
-            f"Raise trainer.{limit} to extend it, or set another run_dir.",
-            folder.read_summary(),
+            f"Raise trainer.{limit} to extend it, or add --fresh to train it again.",
+            read_json(folder.summary),
+            folder.config.run_dir,
         )
 
 
@@ -52,21 +56,18 @@ class Report:
         self.loggers = loggers
         self.tensorboard: Any = loggers[0]
         self.summary: dict[str, Any] = {}
-        self.bar = progress.Progress(
-            progress.MofNCompleteColumn(),
-            progress.BarColumn(),
-            progress.TimeRemainingColumn(),
-            "{task.description}",
-            transient=True,
-        )
-        self.task = self.bar.add_task("", total=folder.schedule.last_step, completed=start)
+        self.bar = ProgressBar(start, folder.schedule.last_step)
 
     @contextlib.contextmanager
     def opened(self, warning_texts: Sequence[str], show_bar: bool) -> Iterator[None]:
         print(self._opening_line(), flush=True)
         for text in warning_texts:
             warn(text)
-        with self.bar if show_bar and self.bar.console.is_terminal else contextlib.nullcontext():
+        with reporting_os_errors(self.folder.path):
+            log_hyperparameters(
+                self.folder.config, self.loggers, ["loss", *self.validation.metrics]
+            )
+        with self.bar.shown() if show_bar else contextlib.nullcontext():
             yield
 
     def write(self, step: int, row: dict[str, float], validated: bool, flush: bool) -> None:
@@ -89,11 +90,9 @@ class Report:
 
     def show(self, step: int, row: dict[str, float], validated: bool) -> None:
         """Shows a step, after its checkpoint is saved: a full pipe would block this."""
-        if self.bar.live.is_started:
-            loss = f"loss {row['train/loss']:.4g}" if row else None
-            self.bar.update(self.task, completed=step, description=loss)
         if validated:
             print(f"step {step}: {describe(self.validation.scores)}", flush=True)
+        self.bar.update(step, f"loss {row['train/loss']:.4g}" if row else None)
 
     def write_summary(self, step: int, speed: dict[str, float]) -> None:
         self.summary = {
@@ -111,7 +110,8 @@ class Report:
     def result(self) -> Result:
         scores = describe(self.validation.scores, self.validation.baseline)
         steps, path = self.summary["steps"], self.folder.path
-        return Result(f"Finished {steps} steps: {scores}. Results are in {path}", self.summary)
+        closing_line = f"Finished {steps} steps: {scores}. Results are in {path}"
+        return Result(closing_line, self.summary, self.folder.config.run_dir)
 
     def _opening_line(self) -> str:
         config, layout = self.folder.config, self.layout

@@ -1,19 +1,20 @@
 """Claims a run folder, and finds where its run stands."""
 
 import contextlib
-import json
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...config.saved import HEADER, changes, to_yaml
-from ...errors import InputError
+from ...config.saved import HEADER, to_yaml
+from ...errors import InputError, warn
 from ..checkpoints import read_checkpoint
 from ..schedule import Schedule, total_steps
 from .atomic import replacing, reporting_os_errors, unused_name
-from .console import warn
-from .lock import lock_folder
+from .identity import Identity
+from .lock import FolderTaken, lock_folder
+from .provenance import is_restart, record_start, warn_of_changed_source
+from .stored import has_results, read_state
 
 
 class Position(NamedTuple):
@@ -23,8 +24,9 @@ class Position(NamedTuple):
 
 
 class RunFolder:
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, schedule: Schedule, identity: Identity, fresh: bool) -> None:
         self.schedule, self.config = schedule, schedule.config
+        self.identity, self.fresh = identity, fresh
         self.path = Path(self.config.run_dir).expanduser()
         self.last = self.path / "checkpoints" / "last.ckpt"
         self.best = self.path / "checkpoints" / "best.ckpt"
@@ -35,18 +37,35 @@ class RunFolder:
     def claim(self) -> Iterator[Position]:
         lock = lock_folder(self.path)
         try:
+            chosen = self.config.has_default_run_dir and has_results(self.path)
+            if chosen and (state := read_state(self.path)):
+                self._refuse_changes(state, self.last)  # it has arrived since the folder was chosen
+            if self.fresh and not is_restart(self.path):
+                self._move_aside()
             position = self._position()
+            warn_of_changed_source(self.path, position.step, "To train anew, add --fresh.")
             if not position.finished:
                 with replacing(self.path / "config.yaml") as file:
                     file.write(to_yaml(self.config))
+                record_start(self.path, position.step)
             yield position
         finally:
             lock.release()
 
-    def read_summary(self) -> dict[str, Any] | None:
-        with contextlib.suppress(OSError, ValueError):
-            return json.loads(self.summary.read_bytes())
-        return None
+    def _move_aside(self) -> None:
+        """Into a folder of its own, inside this one, so that the lock holds throughout."""
+        if not (read_state(self.path) or self.last.exists() or self.best.exists()):
+            return
+        if Path.cwd().is_relative_to(self.path.resolve()):
+            raise InputError(f"--fresh would move the whole project out of run_dir={self.path}.")
+        # Other runs stay where they are: those of a sweep, and those set aside before.
+        entries = [path for path in self.path.glob("[!.]*") if not _holds_runs(path)]
+        earlier = unused_name(self.path / "earlier")
+        with reporting_os_errors(earlier):
+            earlier.mkdir()
+            for path in sorted(entries, key=lambda path: path.name == "config.yaml"):
+                path.rename(earlier / path.name)
+        print(f"Moved the earlier run to {earlier}", flush=True)
 
     def _position(self) -> Position:
         checkpoint, scores = None, []
@@ -58,6 +77,8 @@ class RunFolder:
             self._protect_earlier_files()
             return Position()
         self._refuse_changes(checkpoint, newest)
+        for remark in self.identity.remarks(checkpoint):
+            warn(f"{remark} To train anew, add --fresh.")
         if newest == self.best:
             with self.best.open("rb") as source, replacing(self.last) as file:
                 shutil.copyfileobj(source, file)
@@ -79,7 +100,7 @@ class RunFolder:
         elif self.summary.exists():
             raise InputError(
                 f"{self.path} holds the logs of a finished run, but not its checkpoints. "
-                "Set another run_dir, or delete the folder to start again."
+                "Add --fresh to move them aside, or set another run_dir."
             )
         elif self.metrics.exists() and len(self.metrics.read_bytes().splitlines()) > 1:
             earlier = unused_name(self.path / "earlier")
@@ -92,13 +113,15 @@ class RunFolder:
             warn(f"there is no checkpoint, so the run starts again. Its logs are now in {earlier}.")
 
     def _refuse_changes(self, checkpoint: dict[str, Any], path: Path) -> None:
-        differences = changes(checkpoint["config"], self.config)
-        if checkpoint["samples"] != self.schedule.samples:
-            differences += [
-                f"training samples ({checkpoint['samples']} -> {self.schedule.samples})"
-            ]
-        if differences:
-            raise InputError(
-                f"{self.path} holds another experiment, which differs in {', '.join(differences)}. "
-                f"Set a new run_dir, and add init_from={path} to start from these weights."
+        if differences := self.identity.differences(checkpoint):
+            described = [f"{key} ({old} -> {new})" for key, (old, new) in differences.items()]
+            raise FolderTaken(
+                f"{self.path} holds another experiment, which differs in {', '.join(described)}. "
+                f"Add --fresh to move it aside, or set a new run_dir. There, init_from={path} "
+                "starts from these weights."
             )
+
+
+def _holds_runs(path: Path) -> bool:
+    configs = path.rglob("config.yaml") if path.is_dir() else ()
+    return any(read_state(config.parent) for config in configs)

@@ -1,0 +1,142 @@
+"""Taking the network away: `load_model`, `export`, a test set, and predictions as a CSV."""
+
+import csv
+import importlib.util
+import json
+import os
+import shutil
+from importlib import import_module
+from pathlib import Path
+
+import onnxruntime
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import demo
+import troubles
+from rendering import SLUGS, own_config
+from running import checkpoint
+
+exhaustive = pytest.mark.exhaustive
+LAST = "run/checkpoints/last.ckpt"
+SHORT = "trainer.max_steps=2"
+
+
+def run_onnx(file, *inputs):
+    session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
+    arrays = {node.name: x.numpy() for node, x in zip(session.get_inputs(), inputs, strict=True)}
+    return [torch.from_numpy(array) for array in session.run(None, arrays)]
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("32", torch.float32), ("64", torch.float64)])
+def test_load_model_needs_only_the_checkpoint(cli, precision, dtype):
+    cli(
+        "train", SHORT, "model={_target_: mine.Net, dropout: 0.5}", f"trainer.precision={precision}"
+    )
+    weights = checkpoint()["state_dict"]
+    shutil.move(LAST, "alone.ckpt")
+    shutil.rmtree("run")
+    shutil.rmtree("configs")
+    generator = torch.get_rng_state()
+    model = demo.load_model(Path("alone.ckpt"))
+    assert torch.equal(generator, torch.get_rng_state())
+    assert not any(module.training for module in model.modules())
+    assert model[0].weight.dtype == dtype
+    torch.testing.assert_close(model.state_dict(prefix="model."), weights, rtol=0, atol=0)
+
+
+def test_each_format_gives_the_networks_output(cli):
+    cli("train", SHORT, "model._target_=troubles.TiedNet")
+    for suffix in ("safetensors", "pt2", "onnx"):
+        assert "differs from the network's" in cli("export", LAST, f"--out=out/net.{suffix}").out
+    assert sorted(os.listdir("out")) == ["net.onnx", "net.pt2", "net.safetensors"]
+    (rebuilt := troubles.TiedNet().eval()).load_state_dict(load_file("out/net.safetensors"))
+    program = torch.export.load("out/net.pt2").module()
+    for x in (torch.randn(1, 4), torch.randn(11, 4)):
+        outputs = [rebuilt(x), program(x), *run_onnx("out/net.onnx", x)]
+        torch.testing.assert_close(outputs, [demo.load_model(LAST)(x)] * 3)
+
+
+@exhaustive
+@pytest.mark.parametrize("task", SLUGS)
+def test_the_shipped_networks_take_any_size(cli, task):
+    short = [SHORT, "data.train.crop=16", "data.val.crop=24", "run_dir=run"]
+    cli("train", *own_config(task), *short, package=SLUGS[task])
+    for name in ("net.onnx", "net.pt2"):
+        assert "height, width]" in cli("export", LAST, "--out", name, package=SLUGS[task]).out
+    model = import_module(SLUGS[task]).load_model(LAST)
+    for batch, *size in ((1, 37, 50), (5, 64, 19)):
+        x = torch.rand(batch, *([4] if task == "frames" else []), 3, *size)
+        expected = list(model(x)) if task == "segment" else [model(x)]
+        torch.testing.assert_close(run_onnx("net.onnx", x), expected, rtol=0, atol=1e-4)
+        torch.testing.assert_close(torch.export.load("net.pt2").module()(x), model(x))
+
+
+@exhaustive
+def test_an_input_of_several_tensors(cli):
+    settings = [f"data.{split}._target_=mine.NestedPoints" for split in ("train", "val")]
+    settings += ["data.train.count=9", "data.val.count=1", "loss._target_=mine.LearntLoss"]
+    cli(
+        "train",
+        SHORT,
+        *settings,
+        "model={_target_: mine.NestedNet, in_features: 4, out_features: 1}",
+    )
+    cli("export", LAST, "--out=net.onnx")
+    parts = {"left": torch.randn(5, 2), "right": torch.randn(5, 2)}
+    torch.testing.assert_close(
+        run_onnx("net.onnx", *parts.values()), [demo.load_model(LAST)(parts)]
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "suffix", "message"),
+    [
+        ("DiffersWhenExported", "pt2", "differs from the network's by 1"),
+        ("FixesItsBatch", "pt2", "cannot export"),
+        pytest.param("DiffersWhenExported", "onnx", "differs", marks=exhaustive),
+        pytest.param("FixesItsBatch", "onnx", "cannot export", marks=exhaustive),
+    ],
+)
+def test_a_wrong_export_is_not_kept(cli, workdir, model, suffix, message):
+    cli("train", SHORT, f"model._target_=troubles.{model}")
+    (file := Path(f"net.{suffix}")).write_text("earlier")
+    (line,) = cli("export", LAST, "--out", file, status=1).err.splitlines()
+    assert message in line
+    assert file.read_text() == "earlier"
+    assert sorted(os.listdir()) == ["configs", file.name, "run"]
+
+
+def test_what_export_cannot_do_is_said(cli, monkeypatch):
+    cli("train", SHORT, "model._target_=mine.OwnLoss", "loss=null")
+    assert "no input to compare" in cli("export", LAST, "--out=net.safetensors").out
+    assert ".safetensors, .pt2, .onnx" in cli("export", LAST, "--out=net.pt", status=2).err
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    assert 'pip install -e ".[export]"' in cli("export", LAST, "--out=a.onnx", status=2).err
+
+
+def test_a_test_set_is_read_as_the_validation_set_is(cli):
+    cli("train", SHORT)
+    assert "data.test.root=FOLDER" in cli("evaluate", LAST, "--split=test", status=2).err
+    on_test = cli("evaluate", LAST, "--json", "--split=test", "data.test.count=5").out
+    assert json.loads(on_test)["samples"] == 5
+    assert on_test == cli("evaluate", LAST, "--json", "data.val.count=5").out
+
+
+def test_predict_writes_a_csv_in_which_names_stay_text(cli):
+    names = {"007": "./007", "1e3": "./1e3", "=1+1.txt": "./=1+1.txt", 'a,"b".txt': 'a,"b".txt'}
+    names |= {"ß\n.txt": "ß\n.txt"}
+    Path("in").mkdir()
+    for number, name in enumerate(names):
+        Path("in", name).write_text(str(number))
+    cli("train", SHORT, "data.val={_target_: mine.PointFiles, folder: in}")
+    for out, file in [("out", "out/predictions.csv")] * 2 + [("a.csv", "a.csv")]:
+        assert f"5 row(s) to {file}" in cli("predict", LAST, "in", "--out", out).out
+    with open("a.csv", newline="", encoding="utf-8") as table:
+        rows = list(csv.DictReader(table))
+    assert [(row["file"], row["folder"]) for row in rows] == [(n, "in") for n in names.values()]
+    expected = demo.load_model(LAST)(torch.arange(5.0)[:, None].expand(5, 4))[:, 0]
+    assert [float(row["value"]) for row in rows] == pytest.approx(expected.tolist(), abs=1e-5)
+    Path("mine.csv").write_text("file,label\n")
+    assert "would be overwritten" in cli("predict", LAST, "in", "--out=mine.csv", status=2).err

@@ -1,0 +1,221 @@
+"""What users of Hydra and Lightning type is understood, or answered with what to write."""
+
+import json
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+
+import jsonschema
+import pytest
+import torch
+import yaml
+
+from demo.config import build, load_config
+from demo.config.parsing import parse
+from demo.config.saved import flatten
+from rendering import SLUGS, own_config, project
+from running import assert_same_weights, checkpoint
+
+pytestmark = pytest.mark.usefixtures("workdir")
+DEFAULT = "configs/default.yaml"
+ADAM = "optimizer._target_=torch.optim.Adam"
+ONE_STEP = ["trainer.max_steps=1", "data.val.crop=8", "batch_size=1", "model.width=1"]
+EARLY = "trainer: {callbacks: {e: {_target_: %s.callbacks.EarlyStopping, monitor: %s}}}"
+
+
+def extending(text, name="mine", base="default.yaml"):
+    Path(f"configs/{name}.yaml").write_text(f"extends: {base}\n{text}\n")
+    return f"configs/{name}.yaml"
+
+
+@pytest.mark.parametrize(
+    ("typed", "key", "value"),
+    [
+        ("trainer.accelerator=gpu", "trainer.accelerator", "cuda"),
+        ("trainer.accelerator=${oc.env:WHERE}", "trainer.accelerator", "cuda"),
+        ("trainer.precision=bf16", "trainer.precision", "bf16-mixed"),
+        ("trainer.precision=16", "trainer.precision", "16-mixed"),
+        ("trainer.precision=FP32", "trainer.precision", "32-true"),
+        ("trainer.devices=-1", "trainer.devices", "auto"),
+        ("trainer.devices=${oc.env:COUNT}", "trainer.devices", 2),
+        ("trainer.max_epochs=-1", "trainer.max_steps", 30),
+        ("trainer.limit_val_batches=1.0", "trainer.limit_val_batches", None),
+        ("trainer.val_check_interval=1", "trainer.val_check_interval", 1),
+        ("+optimizer.weight_decay=1e-4", "optimizer.weight_decay", 0.0001),
+        ("++optimizer.lr=1", "optimizer.lr", 1),
+        ("optimizer.lr=${oc.env:LR}", "optimizer.lr", 0.001),
+        ("optimizer.lr=${oc.env:UNSET,0.5}", "optimizer.lr", 0.5),
+        ("optimizer.betas=(0.9, 0.999)", "optimizer.betas", [0.9, 0.999]),
+        ("trainer.gradient_clip_val=None", "trainer.gradient_clip_val", None),
+        ("scheduler=none", "scheduler", None),
+        ("init_from=None", "init_from", None),
+        ("run_dir=null", "run_dir", "runs/default"),
+        ("model.bias=None", "model.bias", None),
+        ("loss.reduction=none", "loss.reduction", "none"),
+        ("loss.reduction='None'", "loss.reduction", "None"),
+        ("data.test.count=5", "data.test._target_", "mine.Points"),
+    ],
+)
+def test_a_plain_meaning_is_accepted(monkeypatch, typed, key, value):
+    for name, text in {"LR": "1e-3", "WHERE": "gpu", "COUNT": "2"}.items():
+        monkeypatch.setenv(name, text)
+    found = dict(flatten(asdict(load_config(DEFAULT, [typed]))))[key]
+    assert (found, type(found)) == (value, type(value))
+
+
+@pytest.mark.parametrize(
+    ("typed", "message"),
+    [
+        ("trainer.devices=[0,1]", "CUDA_VISIBLE_DEVICES=0,1"),
+        ("trainer.devices=2,3", "CUDA_VISIBLE_DEVICES=2,3"),
+        ("trainer.accelerator=cuda:1", "CUDA_VISIBLE_DEVICES=1"),
+        ("trainer.accelerator=tpu", "Choose from: auto, cpu, cuda."),
+        ("trainer.precision=16-true", "write 16-mixed"),
+        ("trainer.val_check_interval=1.0", "counts optimizer steps"),
+        ("trainer.val_check_interval=0.25", "counts optimizer steps"),
+        ("trainer.limit_val_batches=0.1", "counts batches"),
+        ("ckpt_path=last.ckpt", "continues the run in run_dir. init_from=FILE starts"),
+        ("data.train.root=", "data.train.root is empty"),
+        ("data.val.root=${oc.env:UNSET,''}", "data.val.root is empty"),
+        ("optimizer.lr=${oc.env:UNSET}", "'UNSET' not found"),
+        ("run_dir=${now:%H}", "${oc.env:NAME}"),
+        ("optimizer.lr=0.1,0.2", "use `sweep`"),
+        ("seed=1,2", "use `sweep`"),
+        ("~scheduler", "write scheduler=null"),
+        ("lr=0.1", "Write optimizer.lr."),
+        ("model.lr=0.1", "Write optimizer.lr."),
+        ("data.batch_size=4", "Did you mean batch_size, at the top level?"),
+        ("data.num_workers=4", "Write workers."),
+        ("trainer.min_epochs=3", "Remove it"),
+        ("trainer.gpus=2", "Write trainer.devices"),
+        ("trainer.fast_dev_run=true", "trainer.max_steps=1"),
+        ("trainer.profiler=simple", "trainer.profile_steps"),
+        ("experiment=big", "--config"),
+        ("model={class_path: mine.Net, init_args: {width: 3}}", "write _target_"),
+        ("model._args_=[4]", "by its name"),
+        ("optimizer={_target_: torch.optim.Adam, betas: (0.9, 0.99)}", "square brackets"),
+        ("optimizer={_target_: torch.optim.Adam, betas: '0.9, 0.99'}", "betas must be a list"),
+        ("--trainer.max_steps=3", "key=value, without dashes"),
+        ("--multirun", "sweep key=a,b,c"),
+    ],
+)
+def test_anything_else_is_told_what_to_write(cli, workdir, typed, message):
+    assert message in cli("train", typed, status=2).err
+    assert [path.name for path in workdir.iterdir()] == ["configs"]
+
+
+def test_another_tools_command(cli):
+    assert "write: train" in cli("fit", status=2).err
+    assert "as in: train seed=1" in cli("seed=1", status=2).err
+
+
+def test_the_environment_gives_each_argument_its_own_type(monkeypatch):
+    monkeypatch.setenv("N", "1.10")
+    number = load_config(DEFAULT, ["model._target_=torch.nn.ELU", "model.alpha=${oc.env:N}"])
+    assert build(number.model, "model").alpha == 1.1
+    text = load_config(DEFAULT, ["loss.reduction=${oc.env:N}"])
+    assert build(text.loss, "loss").reduction == "1.10"
+    weighted = "loss={_target_: demo.losses.WeightedSum, terms: {a: {_target_: torch.nn.L1Loss}}}"
+    loss = build(load_config(DEFAULT, [weighted, "loss.weights.a=${oc.env:N}"]).loss, "loss")
+    assert float(loss(torch.ones(1), torch.zeros(1))["loss"]) == pytest.approx(1.1)
+
+
+def test_a_hydra_config_trains_as_the_plain_one(cli):
+    hydra = extending(
+        "optimizer:\n  _target_: torch.optim.Adam\n  _partial_: true\n  betas: (0.8, 0.9)\n"
+        "model: {_convert_: all}\ncheckpoint: {monitor: val/loss}\n"
+        + EARLY
+        % ("pytorch_lightning", "val/loss")
+    )
+    assert "use lightning.pytorch" in cli("train", "--config", hydra).err
+    assert checkpoint()["config"]["optimizer"] == {
+        "_target_": "torch.optim.Adam",
+        "betas": [0.8, 0.9],
+    }
+    assert any("EarlyStopping" in name for name in checkpoint()["callbacks"])
+    cli("train", ADAM, "optimizer.betas=[0.8, 0.9]", "run_dir=plain")
+    assert_same_weights("run", "plain")
+    assert load_config(extending("optimizer: {_partial_: true}")) == load_config(DEFAULT)
+
+
+def test_partial_elsewhere_gives_a_callable():
+    block = {"_target_": "torch.nn.GroupNorm", "_partial_": True, "num_groups": 2}
+    assert repr(build(block, "model.norm")(num_channels=6)) == repr(torch.nn.GroupNorm(2, 6))
+
+
+def test_a_monitor_in_lightnings_spelling(cli):
+    file = extending(EARLY % ("lightning.pytorch", "val_loss"))
+    assert "Did you mean val/loss?" in cli("train", "--config", file, status=2).err
+
+
+def test_a_key_that_is_referred_to_is_a_variable(cli):
+    file = extending("data_dir: samples\ndata:\n  train:\n    root: ${data_dir}/train")
+    assert load_config(file).data.train["root"] == "samples/train"
+    assert load_config(file, ["data_dir=mine"]).data.train["root"] == "mine/train"
+    assert load_config(file, ["data.train.root=other"]).data.train["root"] == "other"
+    assert "data_dir" not in vars(load_config(file))
+    assert "unknown key spare" in cli("train", "--config", extending("spare: 1"), status=2).err
+
+
+def test_extends_takes_a_list(cli):
+    extending("seed: 1\nbatch_size: 2", "small")
+    extending("seed: 2\nworkers: 3", "busy")
+    config = load_config(extending("workers: 4", base="[small.yaml, busy.yaml]"))
+    assert (config.seed, config.batch_size, config.workers) == (2, 2, 4)
+    for base, message in (("[small.yaml, mine.yaml]", "extends itself"), ("{a: b}", "a list")):
+        assert message in cli("train", "--config", extending("", base=base), status=2).err
+
+
+def test_a_saved_config_keeps_text_that_looks_like_python(cli):
+    settings = ["trainer.max_steps=1", "data.test={_target_: a.b, c: 'None', d: '(1, 2)'}"]
+    cli("train", *settings)
+    assert load_config("run/config.yaml") == load_config(DEFAULT, settings)
+
+
+@pytest.mark.parametrize(
+    ("typed", "message"),
+    [
+        ("data.train.crop=[64,64]", "data.train.crop is [64, 64], but must be one int."),
+        ("data.train.root=None", "data.train.root is empty"),
+        ("model.width=", "model.width is empty"),
+    ],
+)
+def test_an_argument_of_the_wrong_kind(cli, typed, message):
+    assert message in cli("train", *own_config("denoise"), typed, status=2).err
+
+
+@pytest.mark.parametrize(
+    ("typed", "warning"),
+    [
+        ("data.train.root=MINE", "data.val.root is still"),
+        ("data.train.root=MINE data.val.root=MINE", "data that the network has trained on"),
+        ("data.train.root=. data.val.root=MINE", "data that the network has trained on"),
+        ("data.train.noise=25", "white is 1. Did you mean 0.098?"),
+        ("data.val.root=MINE", None),
+    ],
+)
+def test_settings_that_would_give_meaningless_scores(cli, typed, warning):
+    shutil.copytree(project("denoise") / "samples/val", "MINE")
+    printed = cli("train", *own_config("denoise"), *ONE_STEP, *typed.split()).err
+    assert warning in printed if warning else not printed
+
+
+def test_the_shipped_json_schema_is_current(cli):
+    """To renew it, run `python -m SLUG schema > config.schema.json` in a generated project."""
+    assert cli("schema").out == (project("denoise") / "config.schema.json").read_text()
+
+
+def test_the_json_schema_checks_configs(cli):
+    schema = json.loads(cli("schema").out)
+    jsonschema.Draft7Validator.check_schema(schema)
+    fits = jsonschema.Draft7Validator(schema).is_valid
+    for task in SLUGS:
+        text = (project(task) / "configs/default.yaml").read_text()
+        assert text.startswith("# yaml-language-server: $schema=../config.schema.json")
+        assert fits(parse(text, task))
+    assert fits(asdict(load_config(DEFAULT)))
+    for text in ("extends: [a, b]", "trainer: {precision: 16}", "seed: ${x}", "data_dir: a"):
+        assert fits(yaml.safe_load(text)), text
+    for text in ("sede: 1", "batch_size: 0", "model: unet", "trainer: {precision: bf17}"):
+        assert not fits(yaml.safe_load(text)), text
+    assert "over all devices" in schema["properties"]["batch_size"]["description"]

@@ -1,0 +1,71 @@
+"""The formats of `export`. Each writes its file and loads it again, so that it can be checked."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+# What each format needs beside torch.
+PACKAGES = {
+    ".safetensors": ["safetensors"],
+    ".pt2": [],
+    ".onnx": ["onnx", "onnxscript", "onnxruntime"],
+}
+
+
+def write_safetensors(network: nn.Module, twin: nn.Module, path: Path) -> None:
+    """Loads the file into `twin`."""
+    from safetensors.torch import load_file, save
+
+    # Copies, because the format refuses tied weights, which share their memory.
+    weights = {name: weight.contiguous().clone() for name, weight in network.state_dict().items()}
+    path.write_bytes(save(weights, metadata={"format": "pt"}))  # save_file ignores the umask
+    twin.load_state_dict(load_file(path))
+
+
+def write_pt2(network: nn.Module, example: Any, free_axes: Any, path: Path) -> Callable:
+    """`free_axes` has the example's structure, with {axis: name} in place of each tensor."""
+    shapes = tree_map_only(str, lambda _: torch.export.Dim.DYNAMIC, free_axes)
+    program = torch.export.export(network, (example,), dynamic_shapes=(shapes,))
+    program.example_inputs = None  # or the file would hold a piece of the validation set
+    torch.export.save(program, path)
+    return torch.export.load(path).module()
+
+
+def write_onnx(network: nn.Module, example: Any, free_axes: Any, path: Path) -> Callable:
+    import onnxruntime
+
+    input_names = _names("input", example)
+    program = torch.onnx.export(
+        network,
+        (example,),
+        dynamic_shapes=(free_axes,),
+        input_names=input_names,
+        output_names=_names("output", network(example)),
+        dynamo=True,
+        verbose=False,
+    )
+    assert program is not None
+    program.save(path)  # above 2 GB, with the weights in a second file
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # its errors are raised too
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+    def run(input: Any) -> list[Tensor]:
+        tensors = dict(zip(input_names, tensors_in(input), strict=True))
+        arrays = {node.name: tensors[node.name].numpy() for node in session.get_inputs()}
+        return [torch.from_numpy(array) for array in session.run(None, arrays)]
+
+    return run
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def _names(name: str, value: Any) -> list[str]:
+    count = len(tensors_in(value))
+    return [name] if count == 1 else [f"{name}_{number}" for number in range(count)]

@@ -1,0 +1,100 @@
+"""Finds, before the first step, what would otherwise spoil the first validation."""
+
+import contextlib
+import copy
+import time
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..config import Config
+from ..config.targets import LIBRARIES
+from ..errors import InputError, warn
+from ..training.calling import Output
+from ..training.devices.group import Group
+from ..training.devices.layout import Layout
+from ..training.engine import Parts
+from ..training.metric_scores import MetricScores
+from .parts import build_objective
+from .preflight import unobserved
+from .split_probe import SplitProbe
+
+METRIC_SECONDS = 30
+# Arguments in which two datasets can differ, and still read the same files.
+AUGMENTATION = {"root", "augment", "crop", "min_samples", "noise", "transform"}
+
+
+def warn_of_the_validation_folder(config: Config) -> None:
+    train, val = config.data.train, config.data.val
+    if config.trainer.overfit_batches or not (train.get("root") and val.get("root")):
+        return
+    train_root, val_root = (Path(str(each["root"])).expanduser().resolve() for each in (train, val))
+    shipped = val_root.parent.name == "samples" and (val_root.parent / "SOURCES.md").exists()
+    differing = {name for name in train | val if train.get(name) != val.get(name)}
+    if val_root.is_relative_to(train_root) and differing <= AUGMENTATION:
+        warn(
+            f"data.val.root={val['root']} is part of data.train.root, so the scores are of data "
+            "that the network has trained on. Keep the validation files in a separate folder."
+        )
+    elif shipped and not train_root.is_relative_to(val_root.parent):
+        warn(
+            f"data.val.root is still {val['root']}, so the scores are of the shipped samples. "
+            "Set it to a folder of your own."
+        )
+
+
+def try_metrics(config: Config, layout: Layout, parts: Parts) -> None:
+    """Scores a batch. A metric that cannot compute yet, as R2 of one sample, gets more."""
+    if not (parts.metrics and config.trainer.num_sanity_val_steps):
+        return
+    pending = {
+        name: MetricScores({name: each}, layout.device) for name, each in parts.metrics.items()
+    }
+    samples, deadline = 0, time.monotonic() + METRIC_SECONDS
+    for part, _, prediction in _outputs(config, layout, parts):
+        samples += part.rows
+        for name, scores in list(pending.items()):
+            with _blaming(name, parts.metrics[name]), torch.no_grad():
+                scores.add(prediction, part.target, part.rows)
+                try:
+                    scores.compute(Group())
+                    del pending[name]
+                except Exception:
+                    if samples == len(parts.val):
+                        raise
+        if not pending or time.monotonic() > deadline:
+            return
+
+
+def _outputs(config: Config, layout: Layout, parts: Parts) -> Iterator[Output]:
+    """From a copy of the objective, so that the run stays as it would be without this test."""
+    with unobserved():
+        try:
+            objective = copy.deepcopy(parts.objective)
+        except Exception:  # some modules, such as weight_norm's, refuse
+            objective = build_objective(config)
+        probe = SplitProbe(config, objective, parts.val, layout.device)
+    share = config.batch_size // (layout.total_devices * config.trainer.accumulate_grad_batches)
+    size = config.val_batch_size or config.micro_batch_size or share
+    for start in range(0, len(parts.val), size):
+        with unobserved():
+            output = probe.validate(list(range(start, min(start + size, len(parts.val)))))
+        if output is None:
+            return
+        yield output
+
+
+@contextlib.contextmanager
+def _blaming(name: str, metric: Any) -> Iterator[None]:
+    """A library's metric fails because of the config. The user's own keeps its traceback."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # they would be about so few samples
+            yield
+    except Exception as error:
+        if type(metric).__module__.partition(".")[0] not in LIBRARIES:
+            raise
+        reason = str(error).partition("\n")[0]
+        raise InputError(f"metrics.{name} cannot score the validation data: {reason}") from None

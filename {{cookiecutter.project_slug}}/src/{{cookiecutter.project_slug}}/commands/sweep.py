@@ -1,0 +1,126 @@
+"""Trains each combination of `key=a,b,c`. Every run has its own process, so it can fail alone."""
+
+import itertools
+import math
+import multiprocessing
+import os
+import re
+import signal
+import threading
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..config import Config, load_config
+from ..config.parsing import parse_override
+from ..config.saved import escape
+from ..errors import Failure, InputError, warn
+from ..training.records.siblings import readable
+from . import Outcome
+from .runs import read_runs, table
+
+MAX_RUNS = 10_000
+
+
+def sweep(config: str, overrides: Sequence[str] = (), fresh: bool = False) -> Outcome:
+    """`config` is the file. The same call again continues the sweep, and retries failed runs."""
+    if max(int(os.environ.get(name, 1)) for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS")) > 1:
+        raise InputError(
+            "sweep starts each run's ranks itself, so run it without torchrun, or as a single "
+            "SLURM task. To use more nodes, submit a job array."
+        )
+    grid = _grid(config, overrides)  # all of it, so that a typo shows before any training
+    share = grid[_own_share()]
+    from ..training.devices.launch import call_in_new_process
+
+    folders, failed = [], []
+    for number, run in enumerate(share, 1):
+        print(f"Run {number} of {len(share)}: {run.run_dir}", flush=True)
+        try:
+            folders.append(Path(call_in_new_process(_train, run, fresh)).expanduser())
+        except Failure as error:
+            if error.status > 128:  # a signal
+                raise
+            warn(f"{run.run_dir} has failed: {error}")
+            failed.append(run.run_dir)
+    lines = [table(read_runs(folders))] if folders else []
+    if failed:
+        lines += [f"{len(failed)} of {len(share)} runs failed: {', '.join(failed)}"]
+    return Outcome("\n".join(lines) or "This task of the job array has no run.", 1 if failed else 0)
+
+
+def _grid(file: str, overrides: Sequence[str]) -> list[Config]:
+    choices = [_choices(override) for override in overrides]
+    keys = [".".join(parse_override(options[0])[0]) for options in choices]
+    swept = [index for index, options in enumerate(choices) if len(options) > 1]
+    for index in swept:
+        if keys[index] == "run_dir" or keys.count(keys[index]) > 1:
+            raise InputError(f"{keys[index]} cannot be swept: give it once, and run_dir one value.")
+    # A grid of one is named after all that it sets.
+    if not (named := swept or [index for index, key in enumerate(keys) if key != "run_dir"]):
+        raise InputError("there is nothing to sweep. Give values such as optimizer.lr=1e-3,1e-4.")
+    if (size := math.prod(map(len, choices))) > MAX_RUNS:
+        raise InputError(f"the grid has {size:,} runs, and the limit is {MAX_RUNS:,}.")
+    grid = {}
+    for settings in itertools.product(*choices):
+        name = _folder_name([settings[index] for index in named])
+        run_dir = str(Path(load_config(file, settings).run_dir, name))
+        grid[run_dir] = config = load_config(file, [*settings, f"run_dir={escape(run_dir)}"])
+        config.default_run_dir = run_dir  # after a change to the file, it goes to a sibling
+    return list(grid.values())
+
+
+def _choices(override: str) -> list[str]:
+    """Splits at each comma that is in no brackets and no quotes."""
+    key, equals, text = override.partition("=")
+    values, depth = [""], 0
+    for token in re.findall(r"""(?<!\w)'[^']*'|"[^"]*"|.""", text, re.DOTALL):
+        depth += (token in ("[", "{", "(")) - (token in ("]", "}", ")"))
+        if token == "," and depth == 0:
+            values.append("")
+        else:
+            values[-1] += token
+    values = [value.strip() for value in values]
+    if len(values) > 1 and not all(values):
+        raise InputError(f"{override} has an empty value. Write no space or comma at its end.")
+    if re.fullmatch(r"(range|choice|interval|glob)\(.*\)", text):
+        raise InputError(f"{override}: list the values, as in {key}=1,2,3.")
+    return [f"{key}{equals}{value}" for value in values]
+
+
+def _folder_name(settings: list[str]) -> str:
+    """The same for 1e-3 and 0.001 and for any order of the keys, and different for other values."""
+    parts = sorted(f"{'.'.join(key)}={value}" for key, value in map(parse_override, settings))
+    exact, name = "__".join(parts), "__".join(map(readable, parts))[:150]
+    return name if name == exact else f"{name}-{zlib.crc32(os.fsencode(exact)):08x}"
+
+
+def _own_share() -> slice:
+    """In a SLURM job array of n tasks, each takes every n-th run."""
+    if "SLURM_ARRAY_TASK_ID" not in os.environ:
+        return slice(None)
+
+    def number(name: str, default: int) -> int:
+        return int(os.environ.get(f"SLURM_ARRAY_TASK_{name}", default))
+
+    count, first, step = number("COUNT", 1), number("MIN", 0), number("STEP", 1)
+    last = first + (count - 1) * step
+    if number("MAX", last) != last or not first <= number("ID", 0) <= last:
+        raise InputError("the job array must be one range without gaps, such as --array=0-3.")
+    return slice((number("ID", 0) - first) // step, None, count)
+
+
+def _train(config: Config, fresh: bool) -> str:
+    from .train import train
+
+    threading.Thread(target=_stop_with_the_sweep, daemon=True).start()
+    outcome = train(config, fresh=fresh)
+    print(outcome.text, flush=True)
+    return outcome.run_dir or config.run_dir
+
+
+def _stop_with_the_sweep() -> None:
+    """If the sweep is killed, this run saves and frees its folder, so that the sweep can go on."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os.kill(os.getpid(), signal.SIGTERM)

@@ -1,0 +1,34 @@
+"""Gives every logger the run's config, as dotted keys."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import asdict
+
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
+from torch.utils.tensorboard.summary import hparams
+
+from ...config import Config
+from ...config.saved import flatten
+from ...errors import warn
+
+
+def log_hyperparameters(config: Config, loggers: Iterable[Logger], scores: Iterable[str]) -> None:
+    """`scores` name the columns of TensorBoard's HParams table."""
+    settings = {
+        # MLflow refuses other characters in a name, such as the * of a parameter group.
+        re.sub(r"[^\w.-]", "_", key): value if isinstance(value, int | float) else str(value)
+        for key, value in flatten(asdict(config))
+        if not key.startswith("trainer.loggers")  # which may hold an API key
+    }
+    columns = {f"val/{name}": 0 for name in scores}
+    for logger in loggers:
+        if isinstance(logger, TensorBoardLogger):  # its own method would log a made-up score
+            logger.hparams = dict(settings)  # for hparams.yaml
+            for summary in hparams(settings, columns):
+                logger.experiment.file_writer.add_summary(summary)
+            continue
+        try:
+            logger.log_hyperparams(dict(settings))
+        except Exception as error:  # MLflow refuses a new max_steps for a run that it continues
+            reason = str(error).partition("\n")[0]
+            warn(f"{type(logger).__name__} did not take the hyperparameters: {reason:.300}")

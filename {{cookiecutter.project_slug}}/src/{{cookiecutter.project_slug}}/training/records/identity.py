@@ -1,0 +1,92 @@
+"""Whether a stored run is the same experiment as this one, even if its data has moved."""
+
+import contextlib
+import hashlib
+import itertools
+import math
+import os
+from dataclasses import asdict
+from typing import Any
+
+from ...config import Config
+from ...config.saved import changes
+
+# What a fingerprint looks at, so that a huge dataset does not delay the start.
+MAX_FOLDERS, MAX_FILES, MAX_BYTES = 5000, 1000, 64_000_000
+
+
+class Identity:
+    def __init__(self, config: Config, samples: int) -> None:
+        self.config, self.samples = config, samples
+        inputs = [asdict(config.data) | {"test": None}, config.model, config.init_from]
+        found = {text: fingerprint(text) for text in set(_texts(inputs))}
+        # Checkpoints keep these, to recognise the same files under another path.
+        self.fingerprints = {path: digest for path, digest in found.items() if digest}
+
+    def differences(self, state: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+        """The old and new value of whatever makes the stored run another experiment."""
+        found = {
+            key: (old, new)
+            for key, (old, new) in changes(state["config"], self.config).items()
+            if not self._same_files(old, new, state)
+        }
+        if state.get("samples", self.samples) != self.samples:
+            found["training samples"] = state["samples"], self.samples
+        return found
+
+    def remarks(self, state: dict[str, Any]) -> list[str]:
+        """For a stored run without differences: which of its files have moved or changed."""
+        moved = [
+            f"{key}={new} is taken for the files that were in {old}."
+            for key, (old, new) in changes(state["config"], self.config).items()
+            if os.path.normpath(str(old)) != os.path.normpath(str(new))
+        ]
+        return moved + [
+            f"the contents of {path} have changed since the run was saved."
+            for path, digest in state.get("fingerprints", {}).items()
+            if self.fingerprints.get(path, digest) != digest
+        ]
+
+    def _same_files(self, old: Any, new: Any, state: dict[str, Any]) -> bool:
+        if isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys():
+            old, new = list(old.values()), [new[name] for name in old]
+        if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+            return all(self._same_files(*pair, state) for pair in zip(old, new, strict=True))
+        if old == new or not (isinstance(old, str) and isinstance(new, str)):
+            return old == new
+        if os.path.normpath(old) == os.path.normpath(new):
+            return True
+        if new not in self.fingerprints:
+            return False
+        if "fingerprints" in state:
+            return state["fingerprints"].get(old) == self.fingerprints[new]
+        # The first release kept none. If its path is gone, only the number of samples can tell.
+        return fingerprint(old) in (None, self.fingerprints[new])
+
+
+def fingerprint(path: str) -> str | None:
+    """A hash of a file, or of a folder's file names and a spread of its contents.
+
+    None if the text is no path of any file.
+    """
+    root = os.path.expanduser(path)
+    names = [""] if os.path.isfile(root) else []
+    for folder, folders, files in itertools.islice(os.walk(root, followlinks=True), MAX_FOLDERS):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        prefix = os.path.relpath(folder, root)
+        names += [f"/{prefix}/{name}" for name in sorted(files) if not name.startswith(".")]
+    if not names:
+        return None
+    digest = hashlib.sha256(os.fsencode("\0".join(names)))
+    sampled = names[:: math.ceil(len(names) / MAX_FILES)]
+    for name in filter(os.path.isfile, (root + name for name in sampled)):  # a pipe would block
+        with contextlib.suppress(OSError), open(name, "rb") as file:
+            digest.update(b"%d " % os.path.getsize(name) + file.read(MAX_BYTES // len(sampled)))
+    return digest.hexdigest()
+
+
+def _texts(value: Any) -> list[str]:
+    if isinstance(value, dict | list):
+        items = value.values() if isinstance(value, dict) else value
+        return [text for item in items for text in _texts(item)]
+    return [value] if isinstance(value, str) and "\0" not in value else []

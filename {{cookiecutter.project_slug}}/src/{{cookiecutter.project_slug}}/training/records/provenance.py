@@ -1,0 +1,158 @@
+"""provenance.json: the command, packages, git commit and source files of each start of a run."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import platform
+import shlex
+import site
+import subprocess
+import sys
+import sysconfig
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from ...errors import warn
+from .atomic import replacing
+from .stored import read_json
+
+PACKAGE = Path(__file__).parents[2]
+LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+
+
+def record_start(folder: Path, step: int) -> None:
+    starts, sources = read_starts(folder), _source_files()
+    commit, diff = _git_state(list(sources.values()))
+    diff_name = f"uncommitted-{len(starts) + 1}.diff" if diff else None
+    if diff_name:
+        with replacing(folder / diff_name) as file:
+            file.write(diff)
+    start = {
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "step": step,
+        "command": shlex.join(_command()),
+        "directory": os.getcwd(),
+        "job": _job(),
+        "git_commit": commit,
+        "git_diff": diff_name,
+        "python": platform.python_version(),
+        "packages": _packages(),
+        "source": {name: _hash(path) for name, path in sorted(sources.items())},
+    }
+    with replacing(folder / "provenance.json") as file:
+        file.write(json.dumps([*starts, start], indent=2).encode() + b"\n")
+
+
+def read_starts(folder: Path) -> list[dict[str, Any]]:
+    starts = read_json(folder / "provenance.json")
+    return starts if isinstance(starts, list) else []
+
+
+def changed_source(folder: Path, step: int, seen: dict[str, Any] | None = None) -> list[str]:
+    """The files that are no longer as they were in some of the run's first `step` steps.
+
+    To ask about many runs, pass the same `seen` each time, and each file is read only once.
+    """
+    seen, changed = {} if seen is None else seen, set()
+    for start in reversed(read_starts(folder)):
+        if start["step"] >= step:
+            continue  # none of its steps were kept
+        step = start["step"]
+        for name, digest in start["source"].items():
+            if name not in seen:
+                places = (Path(root, name) for root in [str(PACKAGE.parent), *sys.path])
+                seen[name] = next(((p, _hash(p)) for p in places if p.is_file()), None)
+            if seen[name] and seen[name][1] != digest:
+                changed.add(seen[name][0].absolute())
+    here = Path.cwd()
+    return sorted(str(p.relative_to(here) if p.is_relative_to(here) else p) for p in changed)
+
+
+def warn_of_changed_source(folder: Path, step: int, remedy: str) -> None:
+    if files := changed_source(folder, step):
+        warn(f"the source has changed since the run in {folder}: {', '.join(files)}. {remedy}")
+
+
+def is_restart(folder: Path) -> bool:
+    """Whether SLURM or torchrun is repeating the very command that last started this run."""
+    job, starts = _job(), read_starts(folder)
+    counters = {"slurm": "SLURM_RESTART_COUNT", "torchrun": "TORCHELASTIC_RESTART_COUNT"}
+    return bool(starts) and any(
+        os.environ.get(counters[launcher], "0") != "0" and starts[-1]["job"].get(launcher) == name
+        for launcher, name in job.items()
+    )
+
+
+def _job() -> dict[str, str]:
+    job = {}
+    if "SLURM_JOB_ID" in os.environ:
+        job["slurm"] = os.environ["SLURM_JOB_ID"]
+    if "TORCHELASTIC_RUN_ID" in os.environ:  # which is "none", unless the user has set one
+        job["torchrun"] = f"{os.environ['TORCHELASTIC_RUN_ID']}/{os.getppid()}"
+    return job
+
+
+def _command() -> list[str]:
+    program, *arguments = sys.argv or [""]
+    if Path(program) == PACKAGE / "__main__.py":
+        return ["python", "-m", PACKAGE.name, *arguments]
+    return [program, *arguments]
+
+
+def _source_files() -> dict[str, Path]:
+    """The imported files that are the user's, by their path below a folder of `sys.path`."""
+    files = {}
+    for module in list(sys.modules.values()):
+        facts = getattr(module, "__dict__", {})  # getattr would make a lazy module import
+        file = facts.get("__file__")
+        if not (isinstance(file, str) and file.endswith(".py")):
+            continue
+        installed = file.startswith(LIBRARIES) or "site-packages" in file
+        if (installed and not file.startswith(f"{PACKAGE}{os.sep}")) or not os.path.isfile(file):
+            continue
+        package = (facts.get("__package__") or "").split(".")
+        if "devicesafe" not in package[1:]:
+            files[Path(*package, Path(file).name).as_posix()] = Path(file).absolute()
+    return files
+
+
+def _hash(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:16]
+
+
+def _packages() -> dict[str, str]:
+    """From the names of the metadata folders. Reading the metadata would take a second."""
+    versions: dict[str, str] = {}
+    for root in sys.path:
+        for path in Path(root).glob("*-*.*-info"):
+            name, version, *_ = path.stem.split("-")
+            versions.setdefault(name.lower(), version)
+    return dict(sorted(versions.items()))
+
+
+def _git_state(sources: list[Path]) -> tuple[str | None, bytes]:
+    """The commit, and a patch with all changes to it, source files that git does not track too."""
+    top = _git(PACKAGE, "rev-parse", "--show-toplevel") or _git(".", "rev-parse", "--show-toplevel")
+    if not top:
+        return None, b""
+    root = Path(os.fsdecode(top.removesuffix(b"\n")))
+    git = functools.partial(_git, root)
+    commit = git("rev-parse", "--quiet", "--verify", "HEAD").decode().strip()
+    as_patch = ["diff", "--no-color", "--no-ext-diff", "--src-prefix=a/", "--dst-prefix=b/"]
+    diff = git(*as_patch, commit or "--cached")
+    if inside := [path.resolve() for path in sources if path.resolve().is_relative_to(root)]:
+        untracked = git("ls-files", "-z", "--others", "--exclude-standard", "--", *inside)
+        for name in untracked.split(b"\0")[:-1]:
+            diff += git(*as_patch, "--no-index", "--", os.devnull, name)
+    return commit or None, diff
+
+
+def _git(folder: Path | str, *arguments: Any) -> bytes:
+    """Its output, which is empty if there is no git or no repository."""
+    command = ["git", "--no-optional-locks", "--literal-pathspecs", "-C", folder, *arguments]
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        return subprocess.run(command, capture_output=True, timeout=60).stdout
+    return b""

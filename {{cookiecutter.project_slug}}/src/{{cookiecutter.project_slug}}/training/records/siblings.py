@@ -1,0 +1,50 @@
+"""Finds a run's folder where the user has set none: runs/default, or runs/default+lr=0.001."""
+
+import glob
+import itertools
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from .identity import Identity
+from .stored import has_results, read_state
+
+
+def choose_folder(default: Path, identity: Identity, taken: Collection[Path] = ()) -> Path:
+    """The folder that holds this experiment, or else the first free one. It writes nothing.
+
+    `taken` are folders that looked free, but that another process has claimed since.
+    """
+    siblings = sorted(default.parent.glob(f"{glob.escape(default.name)}+*"))
+    states = {folder: state for folder in (default, *siblings) if (state := read_state(folder))}
+    same = [folder for folder, state in states.items() if not identity.differences(state)]
+    if same:
+        return max(same, key=has_results)
+    if default not in states:
+        return default
+    name = f"{default.name}+{_label(identity.differences(states[default]))}"
+    numbered = (default.with_name(f"{name}+{number}") for number in itertools.count(2))
+    candidates = itertools.chain([default, default.with_name(name)], numbered)
+    return next(path for path in candidates if path not in taken and not has_results(path))
+
+
+def readable(text: str) -> str:
+    """Text for a folder's name, which needs no quotes in a shell."""
+    return re.sub(r"[^\w.=-]+", "_", text, flags=re.ASCII).strip("_")
+
+
+def _label(differences: dict[str, tuple[Any, Any]]) -> str:
+    """The first few new values. The name need not be unique, since the contents decide."""
+    if len(differences) > 1:  # the length follows from the other settings
+        differences.pop("training samples", None)
+    new_blocks = tuple(key.removesuffix("_target_") for key in differences if "._target_" in key)
+    parts = []
+    for key, (_, new) in differences.items():
+        *block, name = key.split(".")
+        if name == "_target_":
+            name, new = block[-1], str(new).rpartition(".")[2]
+        elif key.startswith(new_blocks):
+            continue
+        parts.append(f"{readable(name)}={readable(str(new))[-40:]}")
+    return "+".join(list(dict.fromkeys(parts))[:3])[:100]

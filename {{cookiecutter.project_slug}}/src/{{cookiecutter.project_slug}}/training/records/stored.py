@@ -1,0 +1,57 @@
+"""Reads what a run folder holds, without importing torch and without reading any weights."""
+
+import contextlib
+import json
+import pickle
+import zipfile
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ...config.limits import FASTEST_LOADER
+from ...config.saved import HEADER
+
+
+def read_state(folder: Path) -> dict[str, Any] | None:
+    """The newest checkpoint without its tensors. If none can be read, only the run's `config`."""
+    for name in ("last", "best"):
+        # `train` says what is wrong with a damaged checkpoint, once it needs the file.
+        with (
+            contextlib.suppress(Exception),
+            zipfile.ZipFile(folder / f"checkpoints/{name}.ckpt") as archive,
+        ):
+            member = next(path for path in archive.namelist() if path.endswith("/data.pkl"))
+            with archive.open(member) as file:
+                state = _WithoutTensors(file).load()
+            if isinstance(state["config"], dict):
+                return state
+    with contextlib.suppress(OSError, yaml.YAMLError):
+        if (text := (folder / "config.yaml").read_bytes()).startswith(HEADER):
+            config = yaml.load(text, FASTEST_LOADER)
+            return {"config": config} if isinstance(config, dict) else None
+    return None
+
+
+def read_json(path: Path) -> Any:
+    """None if the file is missing or damaged."""
+    with contextlib.suppress(OSError, ValueError):
+        return json.loads(path.read_bytes())
+    return None
+
+
+def has_results(folder: Path) -> bool:
+    """A run that failed before its first checkpoint has none, and leaves its folder to the next."""
+    names = ("checkpoints/last.ckpt", "checkpoints/best.ckpt", "summary.json")
+    return any((folder / name).exists() for name in names)
+
+
+class _WithoutTensors(pickle.Unpickler):
+    """It imports and calls nothing that the file names."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        return OrderedDict if name == "OrderedDict" else lambda *arguments: None
+
+    def persistent_load(self, storage: Any) -> None:
+        return None

@@ -15,7 +15,7 @@ TAKEN = """
     numpy nvidia omegaconf packaging pandas pil pillow pip pluggy protobuf pygments pytest
     pytorch_lightning pyyaml rich ruff runs samples scipy scripts setuptools src sympy tensorboard
     test tests torch torchgen torchmetrics torchrun torchvision tqdm triton typing_extensions
-    werkzeug yaml conftest python xdist
+    werkzeug yaml conftest python xdist exported onnx onnxruntime onnxscript safetensors
 """
 
 

@@ -95,8 +95,8 @@ def test_an_input_of_several_tensors(cli):
     [
         ("DiffersWhenExported", "pt2", "differs from the network's by 1"),
         ("FixesItsBatch", "pt2", "cannot export"),
+        ("BranchesOnItsBatch", "onnx", "up to a size of 8"),
         pytest.param("DiffersWhenExported", "onnx", "differs", marks=exhaustive),
-        pytest.param("FixesItsBatch", "onnx", "cannot export", marks=exhaustive),
     ],
 )
 def test_a_wrong_export_is_not_kept(cli, workdir, model, suffix, message):
@@ -138,5 +138,8 @@ def test_predict_writes_a_csv_in_which_names_stay_text(cli):
     assert [(row["file"], row["folder"]) for row in rows] == [(n, "in") for n in names.values()]
     expected = demo.load_model(LAST)(torch.arange(5.0)[:, None].expand(5, 4))[:, 0]
     assert [float(row["value"]) for row in rows] == pytest.approx(expected.tolist(), abs=1e-5)
+    Path("a.csv").write_text(corrected := '"file","value"\n"007",5\n')
+    assert "a-1.csv" in cli("predict", LAST, "in", "--out=a.csv").err
+    assert Path("a-1.csv").read_text() == corrected
     Path("mine.csv").write_text("file,label\n")
     assert "would be overwritten" in cli("predict", LAST, "in", "--out=mine.csv", status=2).err

@@ -36,6 +36,8 @@ def extending(text, name="mine", base="default.yaml"):
         ("trainer.precision=bf16", "trainer.precision", "bf16-mixed"),
         ("trainer.precision=16", "trainer.precision", "16-mixed"),
         ("trainer.precision=FP32", "trainer.precision", "32-true"),
+        ("trainer.strategy=None", "trainer.strategy", "auto"),
+        ("trainer.max_steps=${oc.env:STEPS}", "trainer.max_steps", 1000),
         ("trainer.devices=-1", "trainer.devices", "auto"),
         ("trainer.devices=${oc.env:COUNT}", "trainer.devices", 2),
         ("trainer.max_epochs=-1", "trainer.max_steps", 30),
@@ -57,7 +59,7 @@ def extending(text, name="mine", base="default.yaml"):
     ],
 )
 def test_a_plain_meaning_is_accepted(monkeypatch, typed, key, value):
-    for name, text in {"LR": "1e-3", "WHERE": "gpu", "COUNT": "2"}.items():
+    for name, text in {"LR": "1e-3", "WHERE": "gpu", "COUNT": "2", "STEPS": "1e3"}.items():
         monkeypatch.setenv(name, text)
     found = dict(flatten(asdict(load_config(DEFAULT, [typed]))))[key]
     assert (found, type(found)) == (value, type(value))
@@ -96,6 +98,11 @@ def test_a_plain_meaning_is_accepted(monkeypatch, typed, key, value):
         ("optimizer={_target_: torch.optim.Adam, betas: (0.9, 0.99)}", "square brackets"),
         ("optimizer={_target_: torch.optim.Adam, betas: '0.9, 0.99'}", "betas must be a list"),
         ("--trainer.max_steps=3", "key=value, without dashes"),
+        ("trainer.strategy=deepspeed", "write fsdp"),
+        ("loss.reduction=None", "Write mean"),
+        ("optimizer.lr=None", "optimizer.lr is empty"),
+        ("model._partial_=true", "remove model._partial_"),
+        ("metrics={_target_: torch.nn.L1Loss, _partial_: true}", "remove metrics._partial_"),
         ("--multirun", "sweep key=a,b,c"),
     ],
 )
@@ -175,8 +182,9 @@ def test_a_saved_config_keeps_text_that_looks_like_python(cli):
 @pytest.mark.parametrize(
     ("typed", "message"),
     [
-        ("data.train.crop=[64,64]", "data.train.crop is [64, 64], but must be one int."),
+        ("data.train.crop=[64,64]", "data.train.crop must be one value, not [64, 64]."),
         ("data.train.root=None", "data.train.root is empty"),
+        ("loss.weights=[1,1]", "loss.weights must be names and values"),
         ("model.width=", "model.width is empty"),
     ],
 )

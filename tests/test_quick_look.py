@@ -48,7 +48,7 @@ def test_a_profile_of_a_few_steps(cli, steps, profiled):
 
 
 def test_a_broken_metric_shows_before_the_first_step(cli):
-    wrong = "metrics.a={_target_: torchmetrics.Accuracy, task: multiclass, num_classes: 3}"
+    wrong = "metrics.a={_target_: torchmetrics.Accuracy, task: multilabel, num_labels: 3}"
     assert "metrics.a cannot score the validation data" in cli("train", wrong, status=2).err
     with pytest.raises(ZeroDivisionError):
         cli("train", "metrics.mine._target_=troubles.BrokenMetric")
@@ -76,6 +76,14 @@ def test_a_damaged_validation_file_shows_before_the_first_step(cli):
     printed = cli("train", *own_config("denoise"), "data.val.root=val", "run_dir=run", status=2)
     assert "z.png" in printed.err
     assert not printed.out
+
+
+def test_a_breakpoint_before_a_fault_in_a_constructor(cli, monkeypatch):
+    stops = []
+    monkeypatch.setattr(sys, "breakpointhook", lambda: stops.append(True))
+    with pytest.raises(ZeroDivisionError):
+        cli("train", "model._target_=troubles.pauses_and_fails")
+    assert stops == [True]
 
 
 def test_a_breakpoint_stops_only_the_run_itself(cli, monkeypatch):

@@ -299,6 +299,11 @@ class Pauses(mine.Net):
         return super().forward(x)
 
 
+def pauses_and_fails():
+    breakpoint()
+    raise ZeroDivisionError("my own mistake")
+
+
 class BrokenMetric(nn.Module):
     def forward(self, prediction, target):
         raise ZeroDivisionError("my own mistake")
@@ -313,6 +318,11 @@ class TiedNet(nn.Sequential):
 class DiffersWhenExported(mine.Net):
     def forward(self, x):
         return super().forward(x) + torch.compiler.is_exporting()
+
+
+class BranchesOnItsBatch(mine.Net):
+    def forward(self, x):
+        return -super().forward(x) if x.shape[0] > 8 else super().forward(x)
 
 
 class FixesItsBatch(mine.Net):

@@ -30,6 +30,7 @@ def write_pt2(network: nn.Module, example: Any, free_axes: Any, path: Path) -> C
     """`free_axes` has the example's structure, with {axis: name} in place of each tensor."""
     shapes = tree_map_only(str, lambda _: torch.export.Dim.DYNAMIC, free_axes)
     program = torch.export.export(network, (example,), dynamic_shapes=(shapes,))
+    _require_no_limit(program)
     program.example_inputs = None  # or the file would hold a piece of the validation set
     torch.export.save(program, path)
     return torch.export.load(path).module()
@@ -42,6 +43,7 @@ def write_onnx(network: nn.Module, example: Any, free_axes: Any, path: Path) -> 
     program = torch.onnx.export(
         network,
         (example,),
+        kwargs={},  # or an input that is a dict would be taken for them
         dynamic_shapes=(free_axes,),
         input_names=input_names,
         output_names=_names("output", network(example)),
@@ -49,6 +51,7 @@ def write_onnx(network: nn.Module, example: Any, free_axes: Any, path: Path) -> 
         verbose=False,
     )
     assert program is not None
+    _require_no_limit(program.exported_program)
     program.save(path)  # above 2 GB, with the weights in a second file
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # its errors are raised too
@@ -64,6 +67,13 @@ def write_onnx(network: nn.Module, example: Any, free_axes: Any, path: Path) -> 
 
 def tensors_in(value: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def _require_no_limit(program: Any) -> None:
+    """A trace follows one side of `if len(x) > 8`, and ONNX would take it for any size."""
+    for symbol, sizes in program.range_constraints.items():
+        if str(symbol).startswith("s") and sizes.upper.is_Integer:  # u0 is a size in the data
+            raise ValueError(f"the trace holds only up to a size of {sizes.upper}")
 
 
 def _names(name: str, value: Any) -> list[str]:

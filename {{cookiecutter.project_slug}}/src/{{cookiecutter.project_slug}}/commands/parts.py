@@ -1,6 +1,7 @@
 """Builds what a config names. Each part is seeded, so every rank builds the same one."""
 
 import inspect
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -21,7 +22,7 @@ def build_dataset(config: Config, split: str) -> Any:
             f"or a block: {key}={{_target_: ...}}."
         )
     seed_all(config.seed, key)
-    dataset = build(block, key)
+    dataset = _build_now(block, key)
     if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
         raise InputError(f"{key} must be a map-style dataset, with __len__ and __getitem__.")
     if len(dataset) == 0:
@@ -44,7 +45,7 @@ def _collate(config: Config) -> Any:
     if config.data.collate is None:
         return None
     seed_all(config.seed, "data.collate")
-    collate = build(config.data.collate, "data.collate")
+    collate = _build_now(config.data.collate, "data.collate")
     if not callable(collate):
         raise InputError("data.collate must build a callable, such as a class with __call__.")
     return collate
@@ -52,7 +53,7 @@ def _collate(config: Config) -> Any:
 
 def build_module(config: Config, key: str) -> nn.Module:
     seed_all(config.seed, key)
-    module = build(getattr(config, key), key)
+    module = _build_now(getattr(config, key), key)
     if not isinstance(module, nn.Module):
         raise InputError(f"{key} must be a torch.nn.Module, not {type(module).__name__}.")
     return module
@@ -80,5 +81,13 @@ def build_metrics(config: Config) -> dict[str, Any]:
     if taken := {"loss", "samples"} & blocks.keys():
         raise InputError(f"a metric cannot be called {taken.pop()}.")
     if "_target_" in (config.metrics or {}):
-        return {name: build(block, "metrics") for name, block in blocks.items()}
-    return {name: build(block, f"metrics.{name}") for name, block in blocks.items()}
+        return {name: _build_now(block, "metrics") for name, block in blocks.items()}
+    return {name: _build_now(block, f"metrics.{name}") for name, block in blocks.items()}
+
+
+def _build_now(block: Any, key: str) -> Any:
+    """A function may be `_partial_`. A class would never be instantiated."""
+    built = build(block, key)
+    if isinstance(built, partial) and inspect.isclass(built.func):
+        raise InputError(f"remove {key}._partial_: nothing gives it further arguments.")
+    return built

@@ -13,12 +13,12 @@ from PIL import Image, PngImagePlugin
 from torch import Tensor
 
 from ..config import Config, locate
-from ..errors import InputError
+from ..errors import InputError, warn
 from ..training.devices.launch import launch
 from ..training.devices.layout import Layout, plan
 from ..training.global_state import restoring_global_state
 from ..training.numerics import cuda_numerics
-from ..training.records.atomic import replacing
+from ..training.records.atomic import replacing, reporting_os_errors, unused_name
 from . import Outcome
 from .trained import load_network, read_config
 
@@ -95,8 +95,12 @@ def _write_rows(
     writer = csv.DictWriter(text := io.StringIO(), columns, quoting=csv.QUOTE_NONNUMERIC)
     writer.writeheader()
     writer.writerows(rows)
+    content = text.getvalue().encode(errors="surrogateescape")
+    if table.exists() and table.read_bytes() != content:  # someone may have corrected its labels
+        with reporting_os_errors(table):
+            warn(f"the earlier {table} is now {table.rename(unused_name(table))}.")
     with replacing(table) as file:
-        file.write(text.getvalue().encode(errors="surrogateescape"))
+        file.write(content)
 
 
 def _as_text(file: Path) -> str:

@@ -52,14 +52,18 @@ def unobserved() -> Iterator[None]:
     with (
         contextlib.redirect_stdout(io.StringIO()),
         patch("sys.breakpointhook"),
-        patch("pdb.set_trace"),
+        patch("pdb.Pdb.set_trace"),
     ):
         yield
 
 
 def preflight(config: Config, samples: Samples, device: torch.device) -> list[Caution]:
-    with unobserved():
+    objective = None
+    with unobserved(), contextlib.suppress(Exception):
         objective = build_objective(config)
+    if objective is None:  # fail again, with the prints and breakpoints that lead up to the fault
+        objective = build_objective(config)
+    with unobserved():
         cautions = [*_left_in_eval_mode(objective), *_in_no_phase(objective)]
         cautions += _validates_one_sample_as_the_whole_batch(config, objective)
         if "split" in config.check.skip:

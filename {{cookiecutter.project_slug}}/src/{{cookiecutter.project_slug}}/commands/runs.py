@@ -111,7 +111,7 @@ def _folders(root: Path) -> Iterator[Path]:
 def _read(folder: Path, state: dict[str, Any], seen: dict[str, Any]) -> Run:
     summary = read_json(folder / "summary.json") or {}
     steps = state.get("global_step", summary.get("steps", 0))
-    val = summary["val"] if summary.get("steps") == steps else _logged_scores(folder, steps)
+    val = summary.get("val", {}) if summary.get("steps") == steps else _logged_scores(folder, steps)
     settings = DEFAULTS | dict(flatten(state["config"]))
     finished = state.get("finished", bool(summary))
     run = Run(folder, steps, finished, settings, val, False, changed_source(folder, steps, seen))

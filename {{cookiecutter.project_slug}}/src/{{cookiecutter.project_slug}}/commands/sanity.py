@@ -17,6 +17,7 @@ from ..training.calling import Output
 from ..training.devices.group import Group
 from ..training.devices.layout import Layout
 from ..training.engine import Parts
+from ..training.global_state import restoring_global_state
 from ..training.metric_scores import MetricScores
 from .parts import build_objective
 from .preflight import unobserved
@@ -46,6 +47,7 @@ def warn_of_the_validation_folder(config: Config) -> None:
         )
 
 
+@restoring_global_state()  # so that rank 0's generators stay like the others'
 def try_metrics(config: Config, layout: Layout, parts: Parts) -> None:
     """Scores a batch. A metric that cannot compute yet, as R2 of one sample, gets more."""
     if not (parts.metrics and config.trainer.num_sanity_val_steps):

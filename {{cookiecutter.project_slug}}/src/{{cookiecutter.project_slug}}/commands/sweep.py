@@ -33,7 +33,7 @@ def sweep(config: str, overrides: Sequence[str] = (), fresh: bool = False) -> Ou
     share = grid[_own_share()]
     from ..training.devices.launch import call_in_new_process
 
-    folders, failed = [], []
+    folders, failed = [], {}
     for number, run in enumerate(share, 1):
         print(f"Run {number} of {len(share)}: {run.run_dir}", flush=True)
         try:
@@ -42,11 +42,12 @@ def sweep(config: str, overrides: Sequence[str] = (), fresh: bool = False) -> Ou
             if error.status > 128:  # a signal
                 raise
             warn(f"{run.run_dir} has failed: {error}")
-            failed.append(run.run_dir)
+            failed[run.run_dir] = error.status
     lines = [table(read_runs(folders))] if folders else []
     if failed:
         lines += [f"{len(failed)} of {len(share)} runs failed: {', '.join(failed)}"]
-    return Outcome("\n".join(lines) or "This task of the job array has no run.", 1 if failed else 0)
+    status = 1 if failed and folders else min(failed.values(), default=0)
+    return Outcome("\n".join(lines) or "This task of the job array has no run.", status)
 
 
 def _grid(file: str, overrides: Sequence[str]) -> list[Config]:

@@ -1,5 +1,7 @@
 """Checks a config's keys before OmegaConf reads them, and its values afterwards."""
 
+import os
+import re
 import typing
 from dataclasses import fields, is_dataclass
 from types import NoneType
@@ -7,7 +9,7 @@ from typing import Any
 
 from ..errors import InputError, suggest
 from .habits import advice_for, translate
-from .parsing import as_numbers
+from .parsing import as_numbers, parse
 from .saved import flatten
 from .schema import Block, Config
 
@@ -25,7 +27,10 @@ def check_keys(values: Any, schema: Any, prefix: str = "") -> dict[str, Any]:
         key = f"{prefix}{name}"
         if name not in types:
             raise InputError(f"unknown key {key}. {_hint(str(name), list(types))}")
-        kind, value = types[name], translate(key, value)
+        kind = types[name]
+        if kind in (int, int | None, float | None):
+            value = _from_environment(value)
+        value = translate(key, value)
         if is_dataclass(kind):
             value = check_keys(value, kind, f"{key}.")
         elif NoneType in typing.get_args(kind) and value in ("none", ""):
@@ -33,8 +38,8 @@ def check_keys(values: Any, schema: Any, prefix: str = "") -> dict[str, Any]:
         elif kind in (Block, Block | None) and not isinstance(value, dict | None):
             if "${" not in str(value):
                 raise InputError(
-                    f"{key} must be a block with a _target_, not {value!r}. Write "
-                    f"{key}._target_=CLASS, or choose a file with --config."
+                    f"{key} must be a block with a _target_, not {value!r}. Set the keys below "
+                    "it, or choose a file with --config."
                 )
         elif kind == list[str] and isinstance(value, str) and "${" not in value:
             value = [value]
@@ -56,15 +61,27 @@ def check_values(config: Config) -> None:
     if devices != "auto" and (type(devices) is not int or devices < 1):
         raise InputError(f"trainer.devices must be auto or a count of 1 or more, not {devices}.")
     trainer.deterministic = _deterministic(trainer.deterministic)
-    for key, value in flatten({"run_dir": config.run_dir, "data": vars(config.data)}):
-        if (key == "run_dir" or key.endswith(".root")) and not str(value).strip():
-            raise InputError(f"{key} is empty. For the working directory, write a dot.")
     if trainer.max_steps is None and trainer.max_epochs is None:
         raise InputError("set trainer.max_steps or trainer.max_epochs.")
 
 
+def check_folders(config: Config) -> None:
+    """Python would take an empty name for the working directory."""
+    for key, value in flatten({"run_dir": config.run_dir, "data": vars(config.data)}):
+        if (key == "run_dir" or key.endswith(".root")) and not str(value).strip():
+            raise InputError(f"{key} is empty. For the working directory, write a dot.")
+
+
 def sweep_hint(value: Any) -> str:
     return " To try several values, use `sweep`." if isinstance(value, str) and "," in value else ""
+
+
+def _from_environment(value: Any) -> Any:
+    """Reads a variable as if its text were typed here. OmegaConf would refuse 1e3 and None."""
+    reference = re.fullmatch(r"\$\{oc\.env:(\w+)(,[^{}]*)?\}", str(value))
+    if reference and os.environ.get(reference[1]):
+        return parse(os.environ[reference[1]], f"${reference[1]}")
+    return value
 
 
 def _hint(name: str, siblings: list[str]) -> str:

@@ -8,6 +8,7 @@ from ..errors import InputError, warn
 # Other spellings of a value, by key.
 ALIASES: dict[str, dict[str, Any]] = {
     "trainer.accelerator": {"gpu": "cuda"},
+    "trainer.strategy": {"none": "auto"},
     "trainer.devices": {"-1": "auto"},
     "trainer.max_steps": {"-1": None},
     "trainer.max_epochs": {"-1": None},
@@ -46,7 +47,7 @@ ADVICE = {
     "logger": "Write trainer.loggers, which holds blocks. CSV and TensorBoard are always on.",
     "default_root_dir output_dir log_dir dirpath hydra name task_name": "Write run_dir.",
     "defaults": "Write extends: [one.yaml, other.yaml].",
-    "experiment config": "Choose a file with --config configs/NAME.yaml.",
+    "experiment config extends": "Choose a file with --config configs/NAME.yaml.",
     "fast_dev_run debug": "Write trainer.max_steps=1 trainer.limit_val_batches=1.",
     "limit_train_batches": "Write trainer.max_steps, or trainer.overfit_batches.",
     "limit_test_batches": "Give trainer.limit_val_batches to `evaluate --split test`.",
@@ -87,6 +88,8 @@ def translate(key: str, value: Any) -> Any:
         )
     if key == "trainer.accelerator" and text.startswith("cuda:"):
         raise InputError(f"{key} takes no index: set CUDA_VISIBLE_DEVICES={text[5:]} to pick GPUs.")
+    if key == "trainer.strategy" and text.startswith("deepspeed"):
+        raise InputError(f"{key} cannot be {text}. To shard the network, write fsdp.")
     if key == "trainer.precision" and text == "16-true":
         raise InputError(f"{key} cannot be 16-true. For float16, write 16-mixed.")
     if key in ("trainer.accelerator", "trainer.precision") and isinstance(value, str):
@@ -110,7 +113,7 @@ def translate_blocks(value: Any, key: str = "") -> Any:
         raise InputError(f"remove {key}_recursive_: a block inside a block is always built.")
     if "_args_" in block:
         raise InputError(f"{key}_args_ is not supported: give each argument by its name.")
-    if "class_path" in block and block.keys() <= {"class_path", "init_args", "_target_"}:
+    if "." in str(block.get("class_path")) and ("init_args" in block or "_target_" not in block):
         raise InputError(f"{key}class_path: write _target_, with the arguments beside it.")
     target = str(block.get("_target_"))
     if key.startswith("trainer.") and target.startswith("pytorch_lightning."):

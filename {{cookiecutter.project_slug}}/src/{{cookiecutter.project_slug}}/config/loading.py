@@ -11,7 +11,7 @@ from omegaconf import OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from ..errors import InputError
-from .checks import check_keys, check_values, sweep_hint
+from .checks import check_folders, check_keys, check_values, sweep_hint
 from .habits import translate_blocks
 from .limits import MAX_BYTES, MAX_DEPTH, check_references
 from .parsing import Key, as_numbers, parse, parse_override
@@ -31,7 +31,7 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     check_references(values)
     referred_to = re.findall(r"\$\{\s*(?:oc\.select:\s*)?\.*([\w-]+)", f"{files}{overrides}")
     variables = (values.keys() & referred_to) - {field.name for field in fields(Config)}
-    config = _finish(values, variables)
+    check_folders(config := _finish(values, variables))
     config.default_run_dir, config.unresolved = config.run_dir if is_default else None, values
     return config
 
@@ -41,10 +41,11 @@ def restore_config(saved: dict[str, Any], overrides: Sequence[str] = ()) -> Conf
     dropped = [field.name for field in fields(TrainerConfig) if "training_only" in field.metadata]
     trainer = {key: value for key, value in saved["trainer"].items() if key not in dropped}
     values = _override(escape({**saved, "trainer": trainer}), overrides)
-    if overrides:
-        values = translate_blocks(values)
-        check_references(values)
-    return _finish(values)
+    if not overrides:
+        return _finish(values)
+    check_references(values := translate_blocks(values))
+    check_folders(config := _finish(values))
+    return config
 
 
 def in_folder(config: Config, run_dir: str) -> Config:

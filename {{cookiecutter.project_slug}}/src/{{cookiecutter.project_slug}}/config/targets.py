@@ -6,7 +6,7 @@ import inspect
 import math
 import pkgutil
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from types import NoneType, UnionType
 from typing import Any
 
@@ -18,6 +18,13 @@ from .parsing import as_numbers, parse
 LIBRARIES = {"torch", "torchmetrics", "lightning"}
 # The values that fit an argument, by its annotation. Other annotations are not checked.
 FITS = {int: (int,), float: (int, float), bool: (bool,), str: (str,), NoneType: (NoneType,)}
+# How a config spells an argument, by its annotation.
+SHAPES: dict[Any, str] = {
+    **dict.fromkeys([int, float, bool, str], "one value"),
+    **dict.fromkeys([list, tuple, Sequence], "a list in [...]"),
+    **dict.fromkeys([dict, Mapping], "names and values in {...}"),
+    NoneType: "null",
+}
 # Settings that other projects give to the model or to the dataset.
 ELSEWHERE = {
     **dict.fromkeys(["lr", "learning_rate"], "optimizer.lr"),
@@ -39,7 +46,7 @@ def build(block: Any, key: str, *args: Any) -> Any:
     except InputError as error:
         raise InputError(f"{key}: {error}") from None
     except Exception as error:
-        if isinstance(error, TypeError):
+        if isinstance(error, TypeError | AttributeError):
             _blame_an_argument(target, kwargs, key)
         if block["_target_"].partition(".")[0] not in LIBRARIES:
             raise
@@ -52,7 +59,7 @@ def build(block: Any, key: str, *args: Any) -> Any:
 
 def locate(block: Any, key: str) -> Any:
     if not isinstance(block, dict) or not isinstance(path := block.get("_target_"), str):
-        raise InputError(f"{key} needs a _target_, such as torch.nn.L1Loss; it holds {block!r}.")
+        raise InputError(f"{key} needs a _target_, the dotted name of a class; it holds {block!r}.")
     found: Any = None
     parts = path.split(".")
     for depth, name in enumerate(parts, 1):
@@ -97,6 +104,8 @@ def _check_arguments(
     known = {name: p for name, p in signature.parameters.items() if p.kind != p.VAR_KEYWORD}
     for name, value in kwargs.items():
         if name in known:
+            if name == "reduction" and value is None and known[name].annotation is str:
+                raise InputError(f"{key}.reduction is empty. Write mean, or none in lower case.")
             value = _as_root(value, known[name]) if name == "root" else value
             value = _from_text(value, known[name])
             kwargs[name] = _check_type(value, known[name].annotation, f"{key}.{name}")
@@ -136,16 +145,24 @@ def _from_text(value: Any, parameter: inspect.Parameter) -> Any:
 
 
 def _blame_an_argument(target: Callable, kwargs: dict[str, Any], key: str) -> None:
-    """After a TypeError. Asking earlier would refuse what works in spite of its annotation."""
-    for name, parameter in inspect.signature(target).parameters.items():
-        kinds, value = _kinds(parameter.annotation), kwargs.get(name)
-        if name not in kwargs or value is parameter.default or type(value) in kinds:
+    """Once the target has failed. Asking earlier would refuse what works despite its annotation."""
+    try:
+        parameters = inspect.signature(target).parameters
+    except ValueError:  # written in C
+        return
+    for name, value in kwargs.items():
+        if name not in parameters or value is parameters[name].default:
             continue
-        if isinstance(value, list | dict | None) and all(kind in FITS for kind in kinds):
-            problem = "is empty, but must be" if value is None else f"is {value}, but must be one"
-            raise InputError(f"{key}.{name} {problem} {kinds[0].__name__}.") from None
-        if type(value) in FITS and all(typing.get_origin(kind) in (tuple, list) for kind in kinds):
-            raise InputError(f"{key}.{name} must be a list in [...], not {value!r}.") from None
+        kinds = [typing.get_origin(kind) or kind for kind in _kinds(parameters[name].annotation)]
+        shapes = [SHAPES.get(kind) for kind in kinds if not _is_tensor(kind)] or [None]
+        if value is None and NoneType not in kinds and (all(shapes) or name == "root"):
+            raise InputError(f"{key}.{name} is empty, but needs a value.") from None
+        if all(shapes) and SHAPES.get(type(value), shapes[0]) not in shapes:
+            raise InputError(f"{key}.{name} must be {shapes[0]}, not {value!r}.") from None
+
+
+def _is_tensor(kind: Any) -> bool:
+    return getattr(kind, "__name__", "") == "Tensor"  # by name, to import no torch
 
 
 def _kinds(annotation: Any) -> tuple[Any, ...]:
@@ -156,7 +173,7 @@ def _kinds(annotation: Any) -> tuple[Any, ...]:
 def _check_type(value: Any, annotation: Any, key: str) -> Any:
     kinds = _kinds(annotation)
     # A config cannot spell a tensor, so `float | Tensor` means float here, and `Tensor` a list.
-    tensors = [kind for kind in kinds if getattr(kind, "__name__", "") == "Tensor"]
+    tensors = [kind for kind in kinds if _is_tensor(kind)]
     kinds = tuple(kind for kind in kinds if kind not in tensors)
     numbers = isinstance(value, list) and all(type(item) in FITS[float] for item in value)
     if tensors and numbers and set(kinds) <= {NoneType}:

@@ -2,6 +2,8 @@
 
 import contextlib
 import logging
+import math
+import time
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -28,6 +30,7 @@ from .devices.group import Group, process_group
 from .devices.layout import Layout
 from .devices.strategies import choose_strategy, timeout_and_backend
 from .devices.sync_batchnorm import convert_batchnorm
+from .global_state import restoring_global_state
 from .lightning_internals import take_over, validate_when
 from .loading import Loader
 from .module import Experiment
@@ -193,9 +196,13 @@ def _load_validation_set(config: Config, layout: Layout, group: Group, parts: Pa
     """So that a damaged file ends the run before its first step, and not after hours."""
     plans, count = _val_plans(config, layout, parts), config.trainer.num_sanity_val_steps
     loader = Loader(parts.val, plans if count == -1 else plans[:count], config, layout)
-    with contextlib.closing(loader):
+    explain_at = time.monotonic() + 5 if layout.rank == 0 else math.inf
+    with contextlib.closing(loader), restoring_global_state():
         for _batch in loader:
             group.barrier()  # as in a validation, so that no rank waits long for another
+            if time.monotonic() > explain_at:
+                print("Testing the validation files. trainer.num_sanity_val_steps=2 shortens that.")
+                explain_at = math.inf
 
 
 def validate(config: Config, layout: Layout, parts: Parts, checkpoint: str) -> dict[str, float]:

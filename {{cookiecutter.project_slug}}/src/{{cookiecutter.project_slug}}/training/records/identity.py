@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import math
 import os
+import re
 from dataclasses import asdict
 from typing import Any
 
@@ -89,4 +90,5 @@ def _texts(value: Any) -> list[str]:
     if isinstance(value, dict | list):
         items = value.values() if isinstance(value, dict) else value
         return [text for item in items for text in _texts(item)]
-    return [value] if isinstance(value, str) and "\0" not in value else []
+    may_be_a_path = isinstance(value, str) and re.search(r"\w", value) and "\0" not in value
+    return [value] if may_be_a_path else []  # a lone / is more likely a separator

@@ -25,7 +25,7 @@ def read_state(folder: Path) -> dict[str, Any] | None:
             member = next(path for path in archive.namelist() if path.endswith("/data.pkl"))
             with archive.open(member) as file:
                 state = _WithoutTensors(file).load()
-            if isinstance(state["config"], dict):
+            if "format_version" in state and isinstance(state["config"], dict):
                 return state
     with contextlib.suppress(OSError, yaml.YAMLError):
         if (text := (folder / "config.yaml").read_bytes()).startswith(HEADER):

@@ -42,8 +42,7 @@ def write_onnx(network: nn.Module, example: Any, free_axes: Any, path: Path) -> 
     input_names = _names("input", example)
     program = torch.onnx.export(
         network,
-        (example,),
-        kwargs={},  # or an input that is a dict would be taken for them
+        (example, {}),  # a dict in the last place is taken for keyword arguments
         dynamic_shapes=(free_axes,),
         input_names=input_names,
         output_names=_names("output", network(example)),

@@ -121,6 +121,7 @@ def test_a_test_set_is_read_as_the_validation_set_is(cli):
     assert "data.test.root=FOLDER" in cli("evaluate", LAST, "--split=test", status=2).err
     on_test = cli("evaluate", LAST, "--json", "--split=test", "data.test.count=5").out
     assert json.loads(on_test)["samples"] == 5
+    assert "files of data.val" in cli("evaluate", LAST, "--split=test", "data.test.count=7").err
     assert on_test == cli("evaluate", LAST, "--json", "data.val.count=5").out
 
 

@@ -1,18 +1,17 @@
-"""Finds, before the first step, what would otherwise spoil the first validation."""
+"""Tries the metrics before the first step, so that a broken one does not cost any training."""
 
 import contextlib
 import copy
 import time
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..config import Config
 from ..config.targets import LIBRARIES
-from ..errors import InputError, warn
+from ..errors import InputError
 from ..training.calling import Output
 from ..training.devices.group import Group
 from ..training.devices.layout import Layout
@@ -24,27 +23,6 @@ from .preflight import unobserved
 from .split_probe import SplitProbe
 
 METRIC_SECONDS = 30
-# Arguments in which two datasets can differ, and still read the same files.
-AUGMENTATION = {"root", "augment", "crop", "min_samples", "noise", "transform"}
-
-
-def warn_of_the_validation_folder(config: Config) -> None:
-    train, val = config.data.train, config.data.val
-    if config.trainer.overfit_batches or not (train.get("root") and val.get("root")):
-        return
-    train_root, val_root = (Path(str(each["root"])).expanduser().resolve() for each in (train, val))
-    shipped = val_root.parent.name == "samples" and (val_root.parent / "SOURCES.md").exists()
-    differing = {name for name in train | val if train.get(name) != val.get(name)}
-    if val_root.is_relative_to(train_root) and differing <= AUGMENTATION:
-        warn(
-            f"data.val.root={val['root']} is part of data.train.root, so the scores are of data "
-            "that the network has trained on. Keep the validation files in a separate folder."
-        )
-    elif shipped and not train_root.is_relative_to(val_root.parent):
-        warn(
-            f"data.val.root is still {val['root']}, so the scores are of the shipped samples. "
-            "Set it to a folder of your own."
-        )
 
 
 @restoring_global_state()  # so that rank 0's generators stay like the others'

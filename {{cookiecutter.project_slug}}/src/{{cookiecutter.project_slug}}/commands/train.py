@@ -7,6 +7,7 @@ from ..training.global_state import restoring_global_state
 from ..training.numerics import cuda_numerics
 from ..training.records.console import forgiving_output
 from . import Outcome
+from .held_out import warn_of_the_validation_set
 from .parts import build_metrics, build_objective, build_samples
 from .rehearsal import rehearse
 
@@ -39,7 +40,7 @@ def _train_rank(
     # Imported here, because a process that only starts others needs no Lightning.
     from ..training.engine import Parts, fit
     from .preflight import preflight
-    from .sanity import try_metrics, warn_of_the_validation_folder
+    from .sanity import try_metrics
 
     with rehearse(virtual_gpus, config), cuda_numerics(config.trainer):
         train_set, val_set = build_samples(config, "train"), build_samples(config, "val")
@@ -47,7 +48,7 @@ def _train_rank(
         parts = Parts(build_objective(config), build_metrics(config), val_set)
         if layout.rank == 0:
             try_metrics(config, layout, parts)
-            warn_of_the_validation_folder(config)
+            warn_of_the_validation_set(config)
         warnings = [f"{caution.message} {caution.fix}" for caution in cautions]
         result = fit(config, layout, parts, train_set, warnings, fresh)
     return tuple(result) if result else None

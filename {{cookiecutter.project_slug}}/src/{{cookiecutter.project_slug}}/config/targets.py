@@ -132,8 +132,10 @@ def _as_root(value: Any, parameter: inspect.Parameter) -> Any:
 
 def _from_text(value: Any, parameter: inspect.Parameter) -> Any:
     """Reads text, which is all that `${oc.env:...}` gives, for an argument that takes none."""
-    annotated = parameter.annotation is not parameter.empty
-    kinds = set(_kinds(parameter.annotation if annotated else type(parameter.default)))
+    annotation = parameter.annotation
+    kinds = set(_kinds(type(parameter.default) if annotation is parameter.empty else annotation))
+    if isinstance(annotation, str):  # as under `from __future__ import annotations`
+        kinds = {kind for kind in FITS if kind.__name__ in annotation.split(" | ")}
     if isinstance(value, list | dict):  # dict[str, float] and list[int] hold numbers
         items = {typing.get_args(kind)[-1] for kind in kinds if typing.get_args(kind)}
         return as_numbers(value) if items and items <= {int, float} else value

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import pickle
-import zipfile
+import struct
 from collections import OrderedDict
 from pathlib import Path
 from typing import Any
@@ -18,13 +18,8 @@ def read_state(folder: Path) -> dict[str, Any] | None:
     """The newest checkpoint without its tensors. If none can be read, only the run's `config`."""
     for name in ("last", "best"):
         # `train` says what is wrong with a damaged checkpoint, once it needs the file.
-        with (
-            contextlib.suppress(Exception),
-            zipfile.ZipFile(folder / f"checkpoints/{name}.ckpt") as archive,
-        ):
-            member = next(path for path in archive.namelist() if path.endswith("/data.pkl"))
-            with archive.open(member) as file:
-                state = _WithoutTensors(file).load()
+        with contextlib.suppress(Exception):
+            state = _read_without_tensors(folder / f"checkpoints/{name}.ckpt")
             if "format_version" in state and isinstance(state["config"], dict):
                 return state
     with contextlib.suppress(OSError, yaml.YAMLError):
@@ -45,6 +40,18 @@ def has_results(folder: Path) -> bool:
     """A run that failed before its first checkpoint has none, and leaves its folder to the next."""
     names = ("checkpoints/last.ckpt", "checkpoints/best.ckpt", "summary.json")
     return any((folder / name).exists() for name in names)
+
+
+def _read_without_tensors(checkpoint: Path) -> Any:
+    """torch.save writes a zip file whose first member is the pickle, uncompressed.
+
+    zipfile would first read an entry for every tensor, which takes longer than all the rest.
+    """
+    with checkpoint.open("rb") as file:
+        name_length, padding = struct.unpack("<26xHH", file.read(30))
+        if not file.read(name_length + padding)[:name_length].endswith(b"/data.pkl"):
+            raise ValueError("no file of torch.save")
+        return _WithoutTensors(file).load()
 
 
 class _WithoutTensors(pickle.Unpickler):

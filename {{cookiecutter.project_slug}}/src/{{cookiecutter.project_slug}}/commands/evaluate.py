@@ -9,7 +9,7 @@ from ..training.global_state import restoring_global_state
 from ..training.numerics import cuda_numerics
 from ..training.records.logs import describe, strict_json
 from . import Outcome
-from .held_out import warn_of_the_test_set
+from .held_out import test_set_warnings
 from .parts import build_metrics, build_objective, build_samples
 from .rehearsal import rehearse
 from .trained import read_config
@@ -26,8 +26,8 @@ def evaluate(
     if split not in ("val", "test"):
         raise InputError(f"the split must be val or test, not {split}.")
     config = read_config(checkpoint, overrides)
-    if split == "test":
-        warn_of_the_test_set(config)
+    for text in test_set_warnings(config) if split == "test" else []:
+        warn(text)
     keys = {override.partition("=")[0].lstrip("+") for override in overrides}
     for key in keys:
         if key.startswith("data.train.") and (twin := key.replace("train", split, 1)) not in keys:

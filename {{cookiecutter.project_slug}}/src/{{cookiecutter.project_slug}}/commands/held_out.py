@@ -4,34 +4,36 @@ from pathlib import Path
 from typing import Any
 
 from ..config import Config
-from ..errors import warn
 
 # Arguments in which two datasets can differ, and still read the same files.
 AUGMENTATION = {"augment", "crop", "min_samples", "noise", "transform"}
 
 
-def warn_of_the_validation_set(config: Config) -> None:
+def validation_set_warnings(config: Config) -> list[str]:
     train, val = config.data.train, config.data.val
     if config.trainer.overfit_batches or not (train.get("root") and val.get("root")):
-        return
-    samples = _root(val).parent
-    shipped = samples.name == "samples" and (samples / "SOURCES.md").exists()
+        return []
     if _is_part_of(val, train):
-        warn(
+        return [
             f"data.val.root={val['root']} is part of data.train.root, so the scores are of data "
             "that the network has trained on. Keep the validation files in a separate folder."
-        )
-    elif shipped and not _root(train).is_relative_to(samples):
-        warn(
+        ]
+    samples = _root(val).parent
+    shipped = samples.name == "samples" and (samples / "SOURCES.md").exists()
+    if shipped and not _root(train).is_relative_to(samples):
+        return [
             f"data.val.root is still {val['root']}, so the scores are of the shipped samples. "
             "Set it to a folder of your own."
-        )
+        ]
+    return []
 
 
-def warn_of_the_test_set(config: Config) -> None:
-    for split in ("train", "val"):
-        if config.data.test and _is_part_of(config.data.test, getattr(config.data, split)):
-            warn(f"data.test reads the files of data.{split}. Give data.test.root its own folder.")
+def test_set_warnings(config: Config) -> list[str]:
+    return [
+        f"data.test reads the files of data.{split}. Give data.test.root its own folder."
+        for split in ("train", "val")
+        if config.data.test and _is_part_of(config.data.test, getattr(config.data, split))
+    ]
 
 
 def _is_part_of(part: dict[str, Any], whole: dict[str, Any]) -> bool:

@@ -7,7 +7,7 @@ from ..training.global_state import restoring_global_state
 from ..training.numerics import cuda_numerics
 from ..training.records.console import forgiving_output
 from . import Outcome
-from .held_out import warn_of_the_validation_set
+from .held_out import validation_set_warnings
 from .parts import build_metrics, build_objective, build_samples
 from .rehearsal import rehearse
 
@@ -48,7 +48,7 @@ def _train_rank(
         parts = Parts(build_objective(config), build_metrics(config), val_set)
         if layout.rank == 0:
             try_metrics(config, layout, parts)
-            warn_of_the_validation_set(config)
         warnings = [f"{caution.message} {caution.fix}" for caution in cautions]
+        warnings += validation_set_warnings(config)
         result = fit(config, layout, parts, train_set, warnings, fresh)
     return tuple(result) if result else None

@@ -243,6 +243,15 @@ def test_the_data_and_the_run_folder_may_move(cli):
     assert_same_weights("moved", "whole")
 
 
+def test_fresh_leaves_the_data_in_a_run_folder(cli):
+    Path("run").mkdir()
+    data = write_points("run/data")
+    for _ in range(2):
+        cli("train", data, SHORT, "--fresh")
+    assert len(os.listdir("run/data")) == 9
+    assert checkpoint("run/earlier-1")["global_step"] == 3
+
+
 def test_other_data_of_the_same_size_is_another_experiment(cli):
     cli("train", UNSET, SHORT, data := write_points("clean"))
     noisy = write_points("noisy", shift=1)

@@ -58,14 +58,24 @@ class RunFolder:
             return
         if Path.cwd().is_relative_to(self.path.resolve()):
             raise InputError(f"--fresh would move the whole project out of run_dir={self.path}.")
-        # Other runs stay where they are: those of a sweep, and those set aside before.
-        entries = [path for path in self.path.glob("[!.]*") if not _holds_runs(path)]
+        entries = [path for path in self.path.glob("[!.]*") if not self._stays(path)]
         earlier = unused_name(self.path / "earlier")
         with reporting_os_errors(earlier):
             earlier.mkdir()
             for path in sorted(entries, key=lambda path: path.name == "config.yaml"):
                 path.rename(earlier / path.name)
         print(f"Moved the earlier run to {earlier}", flush=True)
+
+    def _stays(self, entry: Path) -> bool:
+        """Whether it holds the new run's input, or other runs: a sweep's, or earlier ones."""
+        if entry == self.last.parent:
+            return False
+        inputs = (Path(name).expanduser().resolve() for name in self.identity.fingerprints)
+        if any(path.is_relative_to(entry.resolve()) for path in inputs):
+            return True
+        return entry.is_dir() and any(
+            read_state(file.parent) for file in entry.rglob("config.yaml")
+        )
 
     def _position(self) -> Position:
         checkpoint, scores = None, []
@@ -120,8 +130,3 @@ class RunFolder:
                 f"Add --fresh to move it aside, or set a new run_dir. There, init_from={path} "
                 "starts from these weights."
             )
-
-
-def _holds_runs(path: Path) -> bool:
-    configs = path.rglob("config.yaml") if path.is_dir() else ()
-    return any(read_state(config.parent) for config in configs)

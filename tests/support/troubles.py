@@ -304,3 +304,40 @@ class AddsCpuOnes(nn.Linear):
     def forward(self, x):
         ones = torch.ones(self.out_features)
         return super().forward(x) + ones
+
+
+class Pauses(mine.Net):
+    def forward(self, x):
+        breakpoint()
+        return super().forward(x)
+
+
+def pauses_and_fails():
+    breakpoint()
+    raise ZeroDivisionError("my own mistake")
+
+
+class BrokenMetric(nn.Module):
+    def forward(self, prediction, target):
+        raise ZeroDivisionError("my own mistake")
+
+
+class TiedNet(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4), nn.Linear(4, 1))
+        self[2].weight = self[0].weight
+
+
+class DiffersWhenExported(mine.Net):
+    def forward(self, x):
+        return super().forward(x) + torch.compiler.is_exporting()
+
+
+class BranchesOnItsBatch(mine.Net):
+    def forward(self, x):
+        return -super().forward(x) if x.shape[0] > 8 else super().forward(x)
+
+
+class FixesItsBatch(mine.Net):
+    def forward(self, x):
+        return super().forward(x) / len(x)

@@ -1,33 +1,53 @@
 """Builds objects from `_target_` blocks."""
 
+import functools
 import importlib
 import inspect
 import math
 import pkgutil
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from types import NoneType, UnionType
 from typing import Any
 
 from ..errors import InputError, suggest
-from .parsing import parse
+from .checks import sweep_hint
+from .parsing import as_numbers, parse
 
 # What these raise about their arguments is bad input. Users' own classes keep their tracebacks.
 LIBRARIES = {"torch", "torchmetrics", "lightning"}
 # The values that fit an argument, by its annotation. Other annotations are not checked.
 FITS = {int: (int,), float: (int, float), bool: (bool,), str: (str,), NoneType: (NoneType,)}
+# How a config spells an argument, by its annotation.
+SHAPES: dict[Any, str] = {
+    **dict.fromkeys([int, float, bool, str], "one value"),
+    **dict.fromkeys([list, tuple, Sequence], "a list in [...]"),
+    **dict.fromkeys([dict, Mapping], "names and values in {...}"),
+    NoneType: "null",
+}
+# Settings that other projects give to the model or to the dataset.
+ELSEWHERE = {
+    **dict.fromkeys(["lr", "learning_rate"], "optimizer.lr"),
+    **{name: name for name in ("optimizer", "scheduler", "batch_size")},
+    "num_workers": "workers",
+}
 
 
 def build(block: Any, key: str, *args: Any) -> Any:
     """Calls the block's target with `args` and its other keys. `key` names it in messages."""
     target = locate(block, key)
     kwargs = {name: _nested(v, f"{key}.{name}") for name, v in block.items() if name != "_target_"}
-    _check_arguments(target, args, kwargs, key)
+    called_later = kwargs.pop("_partial_", False) and not args
+    _check_arguments(target, args, kwargs, key, complete=not called_later)
+    if called_later:
+        return functools.partial(target, **kwargs)
     try:
         return target(*args, **kwargs)
     except InputError as error:
         raise InputError(f"{key}: {error}") from None
     except Exception as error:
+        if isinstance(error, TypeError | AttributeError):
+            _blame_an_argument(target, kwargs, key)
         if block["_target_"].partition(".")[0] not in LIBRARIES:
             raise
         reason = str(error).partition("\n")[0]
@@ -39,7 +59,7 @@ def build(block: Any, key: str, *args: Any) -> Any:
 
 def locate(block: Any, key: str) -> Any:
     if not isinstance(block, dict) or not isinstance(path := block.get("_target_"), str):
-        raise InputError(f"{key} needs a _target_, such as torch.nn.L1Loss; it holds {block!r}.")
+        raise InputError(f"{key} needs a _target_, the dotted name of a class; it holds {block!r}.")
     found: Any = None
     parts = path.split(".")
     for depth, name in enumerate(parts, 1):
@@ -74,7 +94,9 @@ def _nested(value: Any, key: str) -> Any:
     return value
 
 
-def _check_arguments(target: Callable, args: tuple, kwargs: dict[str, Any], key: str) -> None:
+def _check_arguments(
+    target: Callable, args: tuple, kwargs: dict[str, Any], key: str, complete: bool
+) -> None:
     try:
         signature = inspect.signature(target)
     except ValueError:  # written in C
@@ -82,12 +104,20 @@ def _check_arguments(target: Callable, args: tuple, kwargs: dict[str, Any], key:
     known = {name: p for name, p in signature.parameters.items() if p.kind != p.VAR_KEYWORD}
     for name, value in kwargs.items():
         if name in known:
+            if name == "reduction" and value is None and known[name].annotation is str:
+                raise InputError(f"{key}.reduction is empty. Write mean, or none in lower case.")
             value = _as_root(value, known[name]) if name == "root" else value
+            value = _from_text(value, known[name])
             kwargs[name] = _check_type(value, known[name].annotation, f"{key}.{name}")
+        elif str(name).endswith(")"):  # inside {...}, the comma has cut a tuple in two
+            raise InputError(f"{key}: write a list in square brackets, such as [0.9, 0.999].")
         elif len(known) == len(signature.parameters):
-            raise InputError(f"unknown argument {key}.{name}. {suggest(str(name), known)}")
+            hint = suggest(str(name), known, likeness=0.75)
+            if not hint.startswith("Did") and name in ELSEWHERE:
+                hint = f"Write {ELSEWHERE[name]}."
+            raise InputError(f"unknown argument {key}.{name}. {hint}")
     try:
-        signature.bind(*args, **kwargs)
+        (signature.bind if complete else signature.bind_partial)(*args, **kwargs)
     except TypeError as error:
         raise InputError(f"{key}: {error}.") from None
 
@@ -100,11 +130,52 @@ def _as_root(value: Any, parameter: inspect.Parameter) -> Any:
     return str(value) if type(value) is int and str in kinds else value
 
 
-def _check_type(value: Any, annotation: Any, key: str) -> Any:
+def _from_text(value: Any, parameter: inspect.Parameter) -> Any:
+    """Reads text, which is all that `${oc.env:...}` gives, for an argument that takes none."""
+    annotation = parameter.annotation
+    kinds = set(_kinds(type(parameter.default) if annotation is parameter.empty else annotation))
+    if isinstance(annotation, str):  # as under `from __future__ import annotations`
+        kinds = {kind for kind in FITS if kind.__name__ in annotation.split(" | ")}
+    if isinstance(value, list | dict):  # dict[str, float] and list[int] hold numbers
+        items = {typing.get_args(kind)[-1] for kind in kinds if typing.get_args(kind)}
+        return as_numbers(value) if items and items <= {int, float} else value
+    if not isinstance(value, str) or not kinds & {int, float, bool} or str in kinds:
+        return value
+    words: dict[str, Any] = {"true": True, "false": False} if bool in kinds else {}
+    words |= {"none": None, "null": None} if NoneType in kinds else {}
+    return words.get(value.lower(), as_numbers(value))
+
+
+def _blame_an_argument(target: Callable, kwargs: dict[str, Any], key: str) -> None:
+    """Once the target has failed. Asking earlier would refuse what works despite its annotation."""
+    try:
+        parameters = inspect.signature(target).parameters
+    except ValueError:  # written in C
+        return
+    for name, value in kwargs.items():
+        if name not in parameters or value is parameters[name].default:
+            continue
+        kinds = [typing.get_origin(kind) or kind for kind in _kinds(parameters[name].annotation)]
+        shapes = [SHAPES.get(kind) for kind in kinds if not _is_tensor(kind)] or [None]
+        if value is None and NoneType not in kinds and (all(shapes) or name == "root"):
+            raise InputError(f"{key}.{name} is empty, but needs a value.") from None
+        if all(shapes) and SHAPES.get(type(value), shapes[0]) not in shapes:
+            raise InputError(f"{key}.{name} must be {shapes[0]}, not {value!r}.") from None
+
+
+def _is_tensor(kind: Any) -> bool:
+    return getattr(kind, "__name__", "") == "Tensor"  # by name, to import no torch
+
+
+def _kinds(annotation: Any) -> tuple[Any, ...]:
     is_union = typing.get_origin(annotation) in (UnionType, typing.Union)
-    kinds = typing.get_args(annotation) if is_union else (annotation,)
+    return typing.get_args(annotation) if is_union else (annotation,)
+
+
+def _check_type(value: Any, annotation: Any, key: str) -> Any:
+    kinds = _kinds(annotation)
     # A config cannot spell a tensor, so `float | Tensor` means float here, and `Tensor` a list.
-    tensors = [kind for kind in kinds if getattr(kind, "__name__", "") == "Tensor"]
+    tensors = [kind for kind in kinds if _is_tensor(kind)]
     kinds = tuple(kind for kind in kinds if kind not in tensors)
     numbers = isinstance(value, list) and all(type(item) in FITS[float] for item in value)
     if tensors and numbers and set(kinds) <= {NoneType}:
@@ -115,5 +186,6 @@ def _check_type(value: Any, annotation: Any, key: str) -> Any:
         return int(value)
     plain = type(value) in FITS and all(kind in FITS for kind in kinds)
     if plain and not any(type(value) in FITS[kind] for kind in kinds):
-        raise InputError(f"{key} must be of type {kinds[0].__name__}, not {value!r}.")
+        expected = kinds[0].__name__
+        raise InputError(f"{key} must be of type {expected}, not {value!r}.{sweep_hint(value)}")
     return value

@@ -51,6 +51,9 @@ def test_from_our_own_package(template, kind):
     case = REPO / "tests/devicesafe/cases/forum_gradient_filters.py"
     command = ["devicesafe", "check", f"{case}:Broken", "--inputs", f"{case}:inputs"]
     assert ".cuda()" in run(command, status=1, env=env).stdout
+    shutil.copy(REPO / "tests/devicesafe/scripts/marked_tests.py", "test_marked.py")
+    command = ["python", "-m", "pytest", "--strict-markers", "test_marked.py", "-k", "fixture"]
+    assert "1 passed" in run(command, env=env).stdout  # the wheel has registered its plugin
 
 
 @pytest.mark.parametrize(

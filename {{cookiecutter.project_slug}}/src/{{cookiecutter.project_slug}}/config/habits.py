@@ -48,7 +48,7 @@ ADVICE = {
     "default_root_dir output_dir log_dir dirpath hydra name task_name": "Write run_dir.",
     "defaults": "Write extends: [one.yaml, other.yaml].",
     "experiment config extends": "Choose a file with --config configs/NAME.yaml.",
-    "fast_dev_run debug": "Write trainer.max_steps=1 trainer.limit_val_batches=1.",
+    "fast_dev_run debug": "Write trainer.limit_val_batches=1 and trainer.max_steps=1 for that.",
     "limit_train_batches": "Write trainer.max_steps, or trainer.overfit_batches.",
     "limit_test_batches": "Give trainer.limit_val_batches to `evaluate --split test`.",
     "check_val_every_n_epoch": "Write trainer.val_check_interval, in optimizer steps.",

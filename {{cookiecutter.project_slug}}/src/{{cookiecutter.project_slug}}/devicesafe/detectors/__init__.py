@@ -14,6 +14,7 @@ from .overlap import OverlapJudge
 from .parameters import ParameterProbe
 from .races import RaceJudge
 from .replicas import ReplicaJudge
+from .signalling import SignallingProbe
 from .strays import OriginProbe
 from .training import Training
 from .waits import CollectiveProbe
@@ -46,5 +47,6 @@ def make_probes() -> list[object]:
         NoiseProbe(training),
         GradientProbe(training),
         FileProbe(),
+        SignallingProbe(),
         CrashProbe(),  # last, so that the others have spoken when it says that the process ends
     ]

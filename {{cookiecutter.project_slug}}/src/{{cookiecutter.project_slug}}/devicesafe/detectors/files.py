@@ -1,4 +1,4 @@
-"""Tells the monitor which files a rank touches, and how it waits other than in collectives."""
+"""Tells the monitor which files a rank looks for, opens, locks, moves and removes."""
 
 import contextlib
 import importlib.util
@@ -7,7 +7,7 @@ import stat
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from ..places import Place, owner, stack, user_line
@@ -15,6 +15,7 @@ from ..watching.hooks import around
 from ..watching.link import link
 from .audit import Audited, start_auditing
 from .crashes import Crashing
+from .signalling import Synchronizes
 
 # To make a folder fails if it is there. To create is any harmless way to bring a path into being.
 Mode = Literal["read", "write", "append", "update", "replace", "remove", "make", "create"]
@@ -27,29 +28,6 @@ NOT_THE_SCRIPTS = tuple(
 )
 CACHES = tuple(os.sep + name for name in ("__pycache__", ".cache", "site-packages", "pymp-"))
 LOCKS = ("fcntl:flock", "fcntl:lockf") if importlib.util.find_spec("fcntl") else ()
-PLUMBING = ("python", "devicesafe")
-STORE_METHODS = (
-    "set",
-    "get",
-    "add",
-    "append",
-    "wait",
-    "check",
-    "compare_set",
-    "multi_set",
-    "multi_get",
-)
-PRIMITIVES = {
-    "synchronize": (
-        "Barrier.wait",
-        "Event.wait",
-        "Event.set",
-        "SemLock.__enter__",
-        "SemLock.__exit__",
-    ),
-    "queues": ("Queue.put", "Queue.get", "JoinableQueue.put", "SimpleQueue.put", "SimpleQueue.get"),
-}
-STORE = "torch.distributed:Store"
 
 
 class Access(NamedTuple):
@@ -66,12 +44,6 @@ class TestsPath(NamedTuple):
     path: str
     is_there: bool
     place: Place
-
-
-class Synchronizes(NamedTuple):
-    """The rank uses a lock, a store's key or the like, after whoever used it before."""
-
-    name: str
 
 
 class FileProbe:
@@ -128,31 +100,9 @@ class FileProbe:
                 if os.path.samestat(locked, os.lstat(path)):
                     link.send(Synchronizes(path), wait=True)
 
-    @around(*(f"{STORE}.{name}" for name in STORE_METHODS))
-    def use_store(self, original: Callable, store: Any, *args: Any, **kwargs: Any) -> Any:
-        keys = (*args, *kwargs.values())[0]
-        with self._meeting([keys] if isinstance(keys, str | bytes) else keys):
-            return original(store, *args, **kwargs)
-
-    @around(*(f"multiprocessing.{file}:{name}" for file in PRIMITIVES for name in PRIMITIVES[file]))
-    def use_primitive(self, original: Callable, primitive: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._meeting([type(primitive).__name__]):
-            return original(primitive, *args, **kwargs)
-
     def on_crash(self, event: Crashing) -> None:
         if event.place == self.latest:
             time.sleep(3)  # if it has lost a race, the writer must get there before the run ends
-
-    @contextlib.contextmanager
-    def _meeting(self, names: list) -> Iterator[None]:
-        owners = (owner(frame.f_code.co_filename) for frame, _ in stack())
-        if link.rank is None or next((o for o in owners if o not in PLUMBING), "torch") == "torch":
-            names = []  # such as a DataLoader's queues
-        for name in names:
-            link.send(Synchronizes(f"key {name}"), wait=True)
-        yield
-        for name in names:
-            link.send(Synchronizes(f"key {name}"), wait=True)
 
     def _look(self, file: Any, is_there: bool) -> None:
         if path := _watched_path(file):

@@ -69,7 +69,7 @@ class History:
     name: str
     wrapper: Wrapper | None = None
     is_averaged: bool = False  # by its wrapper, which leaves out what was frozen
-    updater: OptimizerHistory | None = None
+    optimizer: OptimizerHistory | None = None
     made: Place | None = None
     is_broadcast: bool = False  # by the script, which so makes it a replica
 
@@ -94,7 +94,7 @@ class ParameterProbe:
         self.training = training
         self.histories: WeakIdKeyDictionary = WeakIdKeyDictionary()
         self.wrappers: WeakIdKeyDictionary = WeakIdKeyDictionary()
-        self.updaters: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self.optimizers: WeakIdKeyDictionary = WeakIdKeyDictionary()
         self.numbers: dict[object, itertools.count] = defaultdict(itertools.count)
         # Collectives are a clock that the ranks share, even where they take unequally many steps.
         self.collectives: Counter[tuple[int, ...]] = Counter()
@@ -109,15 +109,14 @@ class ParameterProbe:
         for name, parameter in ddp.module.named_parameters():
             known = self.histories.pop(parameter, None)
             if name not in ddp.parameters_to_ignore:
-                updater = known.updater if known else None
-                self._track(
-                    parameter,
-                    History((number, name), f"`{name}`", wrapper, parameter.requires_grad, updater),
-                )
+                record = known.optimizer if known else None
+                is_averaged = parameter.requires_grad
+                history = History((number, name), f"`{name}`", wrapper, is_averaged, record)
+                self._track(parameter, history)
 
     def on_optimizer(self, event: Optimizes) -> None:
         place = user_line()
-        updater = self.updaters.setdefault(event.optimizer, OptimizerHistory(place))
+        record = self.optimizers.setdefault(event.optimizer, OptimizerHistory(place))
         ignored = {
             id(parameter)
             for ddp in self.wrappers
@@ -126,17 +125,13 @@ class ParameterProbe:
         }
         for parameter in event.parameters:
             if parameter in self.histories:
-                self.histories[parameter].updater = updater
+                self.histories[parameter].optimizer = record
             elif isinstance(parameter, nn.Parameter) and id(parameter) not in ignored:
                 shape = tuple(parameter.shape)
                 key = (place, shape, next(self.numbers[place, shape]))
                 made = chosen_at(parameter) or place
-                self._track(
-                    parameter,
-                    History(
-                        key, f"a parameter of shape {shape} from {made}", updater=updater, made=made
-                    ),
-                )
+                name = f"a parameter of shape {shape} from {made}"
+                self._track(parameter, History(key, name, optimizer=record, made=made))
 
     def on_call(self, event: ModelCalled) -> None:
         if wrapper := self.wrappers.get(event.module):
@@ -151,12 +146,12 @@ class ParameterProbe:
 
     def on_step(self, event: OptimizerSteps) -> None:
         self.awaits_step = False
-        if updater := self.updaters.get(event.optimizer):
-            updater.steps, updater.stepped_at = updater.steps + 1, user_line()
+        if record := self.optimizers.get(event.optimizer):
+            record.steps, record.stepped_at = record.steps + 1, user_line()
             first = [p.grad for group in event.optimizer.param_groups for p in group["params"][:1]]
             edits = (notes(gradient).get("_edited_at") for gradient in filter(is_plain, first))
-            updater.gradient_edited_at = next(edits, None)
-            updater.settings = [
+            record.gradient_edited_at = next(edits, None)
+            record.settings = [
                 {key: value for key, value in group.items() if isinstance(value, float)}
                 for group in event.optimizer.param_groups
             ]
@@ -165,8 +160,8 @@ class ParameterProbe:
     def load_state(
         self, original: Callable, optimizer: Optimizer, *args: Any, **kwargs: Any
     ) -> Any:
-        if updater := self.updaters.get(optimizer):
-            updater.loaded_at = user_line()
+        if record := self.optimizers.get(optimizer):
+            record.loaded_at = user_line()
         return original(optimizer, *args, **kwargs)
 
     @around(
@@ -174,8 +169,8 @@ class ParameterProbe:
         "torch.optim.lr_scheduler:ReduceLROnPlateau.step",
     )
     def schedule(self, original: Callable, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
-        if updater := self.updaters.get(scheduler.optimizer):
-            updater.scheduled_at = user_line()
+        if record := self.optimizers.get(scheduler.optimizer):
+            record.scheduled_at = user_line()
         return original(scheduler, *args, **kwargs)
 
     def on_op(self, event: OpRan) -> None:
@@ -202,7 +197,7 @@ class ParameterProbe:
         is_aside = self.awaits_step and any(wrapper.skipped for wrapper in wrappers)
         if not is_aside:
             self._send(is_last=False)
-            self.awaits_step = bool(self.updaters) and not any(each.skipped for each in wrappers)
+            self.awaits_step = bool(self.optimizers) and not any(each.skipped for each in wrappers)
         for wrapper in self.wrappers.values():
             wrapper.skipped_in_step = wrapper.skipped
 
@@ -239,6 +234,6 @@ def _read(parameter: Tensor, history: History) -> Reading:
     values = values.float() if values.itemsize < 4 else values
     history.is_broadcast = notes(parameter).get("_is_broadcast", False)
     edited = notes(parameter).pop("_edited_at", None)
-    if history.updater and edited == history.updater.stepped_at:
+    if history.optimizer and edited == history.optimizer.stepped_at:
         edited = None
     return Reading(history, values.sum().item(), torch.linalg.vector_norm(values).item(), edited)

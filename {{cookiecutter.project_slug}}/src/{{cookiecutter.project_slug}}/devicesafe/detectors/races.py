@@ -11,9 +11,10 @@ from typing import NamedTuple
 from ..checker.report import Finding
 from ..watching.report import error, warning
 from ..watching.run import Judge, Process, Run, RunEnded, World
-from .files import Access, Mode, Synchronizes, TestsPath
+from .files import Access, Mode, TestsPath
 from .matching import Joined, Unpaired
 from .parting import polls
+from .signalling import Synchronizes
 
 VERBS = {"write": "writes", "append": "appends to", "update": "changes"}
 VERBS |= {"replace": "replaces", "remove": "removes", "make": "makes"}
@@ -47,7 +48,7 @@ class Files:
             self.clocks[rank] |= self.clocks[other]
 
     def forget(self, ranks: list[int]) -> None:
-        """Drops what every rank is past, and the oldest reads, so that the memory is bounded."""
+        """Drops what every rank is past, and data that is only read, to bound the memory."""
         for path, table in list(self.accesses.items()):
             is_past = all(self.clocks[r][p.rank] >= p.time for p in table.values() for r in ranks)
             is_data = (
@@ -75,7 +76,7 @@ class RaceJudge(Judge):
     def on_unpaired(self, event: Unpaired, sender: Process) -> None:
         self.files[sender.world].follow(event.receiver, set(sender.world.members))
 
-    def on_meeting(self, event: Synchronizes, sender: Process) -> None:
+    def on_synchronizing(self, event: Synchronizes, sender: Process) -> None:
         files = self.files[sender.world]
         files.follow(sender.rank, files.users[event.name])
         files.users[event.name].add(sender.rank)
@@ -96,15 +97,15 @@ class RaceJudge(Judge):
         files, rank, path = self.files[sender.world], sender.rank, event.path
         clock = files.clocks[rank]
         if event.mode == "create" and path.endswith(".lock"):
-            self.on_meeting(Synchronizes(path), sender)
+            self.on_synchronizing(Synchronizes(path), sender)
         if path.endswith(".lock") or path in files.users:
             return
         before = clock.copy()
         clock[rank] += 1
         if event.mode != "read":  # only a file that is moved into place is whole once it is there
-            sign = clock.copy() if event.mode == "replace" else before
+            known = clock.copy() if event.mode == "replace" else before
             for seen in (path, os.path.dirname(path)):
-                files.published[seen] = files.published.get(seen, Counter()) | sign
+                files.published[seen] = files.published.get(seen, Counter()) | known
         table, now = files.accesses.setdefault(path, {}), TimedAccess(event, rank, clock[rank])
         for past in table.values():
             self._compare(past, now, clock, table)

@@ -53,8 +53,8 @@ class ReplicaJudge(Judge):
             replicas.is_data_parallel |= event.is_data_parallel
             for gone in replicas.comparisons.keys() - tables[0].keys():
                 history = replicas.comparisons[gone].first.history
-                if history.updater and not history.wrapper:
-                    replicas.temporary.add(history.updater.place)
+                if history.optimizer and not history.wrapper:
+                    replicas.temporary.add(history.optimizer.place)
                     del replicas.comparisons[gone]
         for name in filter(lambda name: all(name in table for table in tables), tables[0]):
             readings = [table[name] for table in tables]
@@ -109,8 +109,8 @@ def _explain(comparison: Comparison, replicas: Replicas) -> Finding | None:
         report = warning if may_be_meant else error
         return report("unaveraged", place, f"{differs}: {why}", fix)
     edited = next(filter(None, (reading.edited_at for reading in readings)), None)
-    updater = history.updater or OptimizerHistory(wrapper.place)
-    place = edited or updater.gradient_edited_at or updater.stepped_at or wrapper.place
+    optimizer = history.optimizer or OptimizerHistory(wrapper.place)
+    place = edited or optimizer.gradient_edited_at or optimizer.stepped_at or wrapper.place
     message = f"{differs} after this line, so each trains a model of its own."
     fix = "Change parameters and averaged gradients only by values that are equal on every rank."
     return warning("diverged", place, message, fix)
@@ -135,19 +135,19 @@ def _one_rank_differs(comparison: Comparison, differs: str) -> tuple | None:
     if len(set(edits)) > 1:
         fix = "Do it on every rank, or before DDP wraps the model and copies rank 0's weights."
         return next(filter(None, edits)), f"{differs}: not every rank changes it here.", fix
-    updaters = [reading.history.updater for reading in readings if reading.history.updater]
-    if len(updaters) < len(readings):
+    optimizers = [reading.history.optimizer for reading in readings if reading.history.optimizer]
+    if len(optimizers) < len(readings):
         return None
-    if len(loads := {updater.loaded_at for updater in updaters}) > 1:
+    if len(loads := {optimizer.loaded_at for optimizer in optimizers}) > 1:
         message = f"{differs}: not every rank loads the optimizer's state."
         return next(filter(None, loads)), message, "Load it on every rank."
-    stepped = next(filter(None, (updater.stepped_at for updater in updaters)), None)
-    if len({updater.steps for updater in updaters}) > 1:
+    stepped = next(filter(None, (optimizer.stepped_at for optimizer in optimizers)), None)
+    if len({optimizer.steps for optimizer in optimizers}) > 1:
         message = f"{differs}: not every rank takes every optimizer step."
         return stepped, message, "Let the ranks agree, with an all_reduce, before one skips a step."
-    if any(updater.settings != updaters[0].settings for updater in updaters):
-        rates = [[group.get("lr") for group in updater.settings] for updater in updaters]
-        scheduled = next(filter(None, (updater.scheduled_at for updater in updaters)), None)
+    if any(optimizer.settings != optimizers[0].settings for optimizer in optimizers):
+        rates = [[group.get("lr") for group in optimizer.settings] for optimizer in optimizers]
+        scheduled = next(filter(None, (optimizer.scheduled_at for optimizer in optimizers)), None)
         message = f"{differs}: their optimizers' settings do, with learning rates {rates}."
         fix = "Step the scheduler on every rank, and all_reduce any score that it follows."
         return scheduled or stepped, message, fix
@@ -159,8 +159,8 @@ def _outside_ddp(comparison: Comparison, replicas: Replicas) -> Finding | None:
     history, comparisons = comparison.latest[0].history, replicas.comparisons.values()
     is_split = replicas.steps_with_exchange >= 0.75 * (replicas.steps - 1)
     if (
-        not (comparison.is_trained and history.updater)
-        or history.updater.place in replicas.temporary
+        not (comparison.is_trained and history.optimizer)
+        or history.optimizer.place in replicas.temporary
     ):
         return None
     if is_split and not history.is_broadcast:
@@ -175,11 +175,13 @@ def _outside_ddp(comparison: Comparison, replicas: Replicas) -> Finding | None:
     if has_ddp:
         message = f"{differs}: this optimizer trains it, but no DDP wrapper holds it."
         fix = "Make it part of the module before DDP wraps that, or wrap its own module too."
-        return warning("outside_ddp", history.updater.place, message, fix)
+        return warning("outside_ddp", history.optimizer.place, message, fix)
     if not comparison.started_equal:
         message = f"{differs} from the start, and nothing makes them equal."
         fix = "Wrap the model in DDP, or broadcast rank 0's weights and average every gradient."
-        return warning("diverged", history.made or history.updater.place, message, fix)
+        return warning("diverged", history.made or history.optimizer.place, message, fix)
     message = f"{differs} after this step, because its gradient is not averaged."
     fix = "Wrap the model in DDP, or all_reduce every gradient before the step."
-    return warning("unaveraged", history.updater.stepped_at or history.updater.place, message, fix)
+    return warning(
+        "unaveraged", history.optimizer.stepped_at or history.optimizer.place, message, fix
+    )

@@ -2,7 +2,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 
@@ -13,7 +13,7 @@ class Row(NamedTuple):
     target: str = ""
 
 
-def take_turns(contenders: dict[str, Callable[[], Any]], rounds: int) -> dict[str, list[Any]]:
+def take_turns(contenders: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, list[Any]]:
     """In alternating order, so that a machine's drift hits all alike."""
     results: dict[str, list[Any]] = {name: [] for name in contenders}
     for turn in range(rounds):

@@ -61,6 +61,7 @@ WAYS = [
         2,
         [ON_CPU, "trainer.strategy=ddp_spawn", "trainer.devices=2", "workers=1"],
         id="ddp_spawn",
+        marks=exhaustive,
     ),
     pytest.param(
         "ddp", 8, [ON_CPU, "trainer.devices=8"], id="a rank that never validates", marks=exhaustive
@@ -91,6 +92,7 @@ WAYS = [
             "trainer.devices=2",
         ],
         id="by target",
+        marks=exhaustive,
     ),
 ]
 

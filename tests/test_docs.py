@@ -39,14 +39,8 @@ def prepare(folder):
     return env
 
 
-@pytest.mark.parametrize(
-    "task",
-    [
-        "denoise",
-        pytest.param("frames", marks=exhaustive),
-        pytest.param("segment", marks=exhaustive),
-    ],
-)
+@exhaustive
+@pytest.mark.parametrize("task", SLUGS)
 def test_both_readmes(tmp_path, monkeypatch, task):
     monkeypatch.chdir(tmp_path)
     copy_repo(tmp_path / "OWNER/cookiecutter-devicesafe")
@@ -90,6 +84,7 @@ def test_the_readme_shows_what_the_checker_prints(tmp_path, monkeypatch):
     )
 
 
+@exhaustive
 def test_the_readmes_checker_commands(tmp_path):
     (tmp_path / "model.py").write_text(
         "import torch\nNet = torch.nn.PReLU\ndef inputs():\n    return (torch.rand(4, 2),)\n"
@@ -103,6 +98,7 @@ def test_the_readmes_checker_commands(tmp_path):
     assert out.count("cuda:1") == 2
 
 
+@exhaustive
 def test_the_classifier_example(tmp_path, monkeypatch):
     page = REPO / "docs/your-own-task.md"
     monkeypatch.chdir(render(tmp_path))

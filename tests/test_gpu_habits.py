@@ -20,7 +20,9 @@ WAITS = "trainer.callbacks.waits={_target_: mine.CountWaits}"
         ("denoise", ["--virtual-gpus=1", "trainer.gradient_clip_val=1"]),
         ("frames", ["--virtual-gpus=1", "trainer.accumulate_grad_batches=2"]),
         ("segment", ["--virtual-gpus=1", "trainer.precision=bf16-mixed"]),
-        ("denoise", ["--virtual-gpus=2", "trainer.strategy=ddp"]),
+        pytest.param(
+            "denoise", ["--virtual-gpus=2", "trainer.strategy=ddp"], marks=pytest.mark.exhaustive
+        ),
     ],
 )
 def test_no_step_waits_for_the_gpu_between_log_points(cli, task, way):

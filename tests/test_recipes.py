@@ -66,7 +66,7 @@ def test_one_process_equals_a_plain_loop(cli, name, way):
     [
         pytest.param(2, [], id="ddp", marks=exhaustive),
         pytest.param(2, [ACCUMULATE], id="ddp accumulating"),
-        pytest.param(2, [FSDP, ACCUMULATE], id="fsdp accumulating"),
+        pytest.param(2, [FSDP, ACCUMULATE], id="fsdp accumulating", marks=exhaustive),
         pytest.param(2, [FSDP], id="fsdp", marks=exhaustive),
         pytest.param(4, [], id="ddp on four", marks=exhaustive),
         pytest.param(4, [FSDP], id="fsdp on four", marks=exhaustive),

@@ -24,11 +24,8 @@ def run(folder, *arguments):
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=240)
 
 
-@pytest.mark.parametrize(
-    "launcher",
-    [[], pytest.param([*TORCHRUN, *LOOPBACK], marks=exhaustive)],
-    ids=["spawn", "torchrun"],
-)
+@exhaustive
+@pytest.mark.parametrize("launcher", [[], [*TORCHRUN, *LOOPBACK]], ids=["spawn", "torchrun"])
 def test_ddp_trains_like_the_cpu(tmp_path, launcher):
     done = run(tmp_path, *launcher, SCRIPTS / "ranks.py")
     assert done.returncode == 0, done.stderr

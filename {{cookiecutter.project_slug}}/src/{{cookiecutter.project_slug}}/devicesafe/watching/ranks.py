@@ -11,7 +11,7 @@ from ..places import Place, stack, user_lines
 from ..simulator.events import WorldConnects, stream
 from .hooks import around
 from .link import link
-from .run import Judge, Process, World
+from .run import Judge, Process, Run, World
 
 CLAIMED = "DEVICESAFE_CLAIMED_RANK"  # a rank's own children inherit its RANK, but are no ranks
 
@@ -66,6 +66,10 @@ class RankProbe:
 
 
 class RankJudge(Judge):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.worlds: list[World] = []
+
     def on_launched(self, event: Launched, sender: Process) -> None:
         if self.run.is_started_by_python(sender):  # a shell may run several scripts for one rank
             self._join(sender, event)
@@ -81,11 +85,13 @@ class RankJudge(Judge):
 
     def _join(self, process: Process, event: Launched | WorldConnects) -> None:
         """Takes a free seat in the latest world of this size and rendezvous, or starts another."""
-        world = World(event.size, event.rendezvous)
-        for other in self.run.processes:
-            is_alike = (other.world.size, other.world.rendezvous) == (world.size, world.rendezvous)
-            can_meet = isinstance(event, Launched) or not other.ended
-            if is_alike and can_meet and event.rank not in other.world.members:
-                world = other.world
+        for world in reversed(self.worlds):
+            is_alike = (world.size, world.rendezvous) == (event.size, event.rendezvous)
+            is_live = any(not member.ended for member in world.members.values())
+            has_seat = is_alike and event.rank not in world.members
+            if has_seat and (is_live or isinstance(event, Launched)):
+                break
+        else:
+            self.worlds.append(world := World(event.size, event.rendezvous))
         process.rank, process.world, process.generation = event.rank, world, 0
         world.members[event.rank] = process

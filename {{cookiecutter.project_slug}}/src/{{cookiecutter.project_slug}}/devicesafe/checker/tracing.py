@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..errors import DeviceError
 from ..places import Place, model_lines, owner, stack
 from ..simulator.events import OpRan, stream
-from ..simulator.placement import holder, where
+from ..simulator.placement import notes, where
 from ..simulator.simulation import setting
 from .state import ASSIGNMENTS, Slot
 
@@ -55,7 +55,7 @@ class View(NamedTuple):
 
 
 def origin_of(tensor: Tensor) -> Origin:
-    return vars(holder(tensor)).setdefault("_origin", Origin())
+    return notes(tensor).setdefault("_origin", Origin())
 
 
 def last_assignment(layer: nn.Module, key: str) -> Assignment | None:
@@ -120,7 +120,7 @@ class Tracer:
         # Backward formulas have no line, and their ancestry would only take up memory.
         parents = [Parent(origin_of(t), where(t), t.dtype, not t.dim()) for t in inputs if lines]
         for tensor in outputs:
-            vars(holder(tensor)).setdefault("_origin", Origin(lines, self.call, parents))
+            notes(tensor).setdefault("_origin", Origin(lines, self.call, parents))
         if lines and self.call != BUILDING:
             # Autograd numbers an op's node just before the op gets here.
             if (node := torch.autograd._get_sequence_nr() - 1) != self.latest_node:

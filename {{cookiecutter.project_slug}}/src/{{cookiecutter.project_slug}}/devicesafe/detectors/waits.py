@@ -21,6 +21,7 @@ from ..simulator.events import (
     TensorAwaited,
     WorldConnects,
 )
+from ..simulator.gloo import work_of
 from ..simulator.gradients import in_backward
 from ..simulator.placement import notes, tensors_in
 from ..simulator.simulation import CPU
@@ -90,10 +91,9 @@ class CollectiveProbe:
             notes(tensor)["_ticket"] = call.ticket
 
     def on_issued(self, event: CollectiveIssued) -> None:
-        boxed = event.result[-1] if isinstance(event.result, tuple) else event.result
-        if boxed is not None and self.latest.ticket is not None:
+        if event.result is not None and self.latest.ticket is not None:
             # While this object lives, torch hands the same one to the caller.
-            self.latest.work = dist.Work.unbox(boxed)
+            self.latest.work = work_of(event.result)
             self.works[self.latest.work] = self.latest.ticket
 
     def on_op(self, event: OpRan) -> None:

@@ -21,6 +21,11 @@ def reduction(call: Operation) -> str | None:
     return None if boxed is None else REDUCTIONS[boxed.op()]
 
 
+def work_of(outcome: Any) -> dist.Work:
+    """The Work in what one of c10d's ops has returned, alone or after its tensors."""
+    return dist.Work.unbox(outcome[-1] if isinstance(outcome, tuple) else outcome)
+
+
 def as_nccl_would(call: Operation, group: Any) -> Any:
     arguments = dict(zip((a.name for a in call.op._schema.arguments), call.args, strict=False))
     arguments |= call.kwargs
@@ -49,7 +54,7 @@ def as_nccl_would(call: Operation, group: Any) -> Any:
         arguments["reduce_op"] = torch.classes.c10d.ReduceOp()  # a sum
     outcome = call.op(**arguments)
     if by_hand or (kind == "SUM" and results[0].dtype == torch.bool):
-        dist.Work.unbox(outcome[-1] if isinstance(outcome, tuple) else outcome).wait()
+        work_of(outcome).wait()
         is_root = call.argument("root_rank") in (None, group.rank())
         for result in results if is_root else ():
             if kind == "PREMUL_SUM":

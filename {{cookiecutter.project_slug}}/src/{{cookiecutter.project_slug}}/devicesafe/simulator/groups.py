@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from .distributed import Nccl, nccl_groups
+from .gloo import work_of
 from .simulation import thread
 
 _REAL = dict(vars(dist.ProcessGroup))
@@ -31,7 +32,7 @@ class Batch(dist.Work):
 def add_to_batch(nccl: Nccl | None, outcome: Any) -> None:
     """Keeps a collective's work, if a coalesced block is open."""
     if nccl and nccl.batch is not None:
-        nccl.batch.append(dist.Work.unbox(outcome[-1] if isinstance(outcome, tuple) else outcome))
+        nccl.batch.append(work_of(outcome))
 
 
 def _start_coalescing(nccl: Nccl, device: torch.device) -> None:

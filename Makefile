@@ -14,7 +14,7 @@ demo: $(VENV)/installed
 	test -d build/my_experiment || $(BIN)/cookiecutter . --no-input --output-dir build
 	cd build/my_experiment && PYTHONPATH=src $(BIN)/python -m my_experiment train
 
-# The template's own code is linted and typed as rendered, in tests/test_template.py.
+# The template's own code is linted and typed as rendered, in tests/template/test_template.py.
 lint: $(VENV)/installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -24,12 +24,12 @@ test: lint
 	$(PYTEST) -m "not exhaustive"
 
 test-all: lint test-recipes test-cuda
-	$(PYTEST) --ignore=tests/test_recipe_pages.py --ignore=tests/cuda
+	$(PYTEST) --ignore=tests/template/test_recipe_pages.py --ignore=tests/cuda
 
 # The recipes' packages need torchvision, and with it a torch of their own.
 test-recipes: .venv-recipes/installed
-	.venv-recipes/bin/python -m pytest --numprocesses=2 tests/test_recipe_pages.py \
-		tests/test_loggers.py tests/devicesafe/test_published_models.py \
+	.venv-recipes/bin/python -m pytest --numprocesses=2 tests/template/test_recipe_pages.py \
+		tests/commands/test_loggers.py tests/devicesafe/test_published_models.py \
 		tests/devicesafe/test_rehearsal.py::test_a_librarys_training_gets_no_error
 
 # torch's CUDA build on the null driver. It needs gcc, and no GPU.

@@ -15,8 +15,8 @@ from ..devicesafe.places import owner
 from ..errors import InputError, suggest
 from ..objective import Objective
 from ..training.global_state import restoring_global_state
-from ..training.optimizers import build_phases, with_run_length
-from ..training.schedule import Schedule
+from ..training.step.optimizers import build_phases, with_run_length
+from ..training.supervision.schedule import Schedule
 from . import Outcome
 from .checked_phase import CheckedPhase, sample_numbers
 from .parts import build_metrics, build_objective, build_samples

@@ -10,11 +10,11 @@ from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 
 from ..config import Config
-from ..training.batches import MicroBatch
-from ..training.calling import call_objective
 from ..training.devices.group import Group
-from ..training.optimizers import parameters_by_phase
-from ..training.whole_batch import WholeBatch
+from ..training.loading.batches import MicroBatch
+from ..training.step.calling import call_objective
+from ..training.step.optimizers import parameters_by_phase
+from ..training.step.whole_batch import WholeBatch
 from .parts import build_objective
 
 PLUGINS = {

@@ -10,7 +10,7 @@ from ..config import Config, build
 from ..config.saved import metrics_by_name
 from ..errors import InputError
 from ..objective import Objective
-from ..training.samples import Samples
+from ..training.loading.samples import Samples
 from ..training.seeding import seed_all
 
 

@@ -17,9 +17,9 @@ from torch.nn.modules.dropout import _DropoutNd
 
 from ..config import Config
 from ..objective import Objective
-from ..training.optimizers import parameters_by_phase
-from ..training.samples import Samples
-from ..training.whole_batch import wants_whole_batch
+from ..training.loading.samples import Samples
+from ..training.step.optimizers import parameters_by_phase
+from ..training.step.whole_batch import wants_whole_batch
 from .parts import build_metrics, build_objective
 from .split_probe import SplitProbe
 

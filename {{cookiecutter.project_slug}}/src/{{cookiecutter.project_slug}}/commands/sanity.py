@@ -12,12 +12,12 @@ import torch
 from ..config import Config
 from ..config.targets import LIBRARIES
 from ..errors import InputError
-from ..training.calling import Output
 from ..training.devices.group import Group
 from ..training.devices.layout import Layout
 from ..training.engine import Parts
 from ..training.global_state import restoring_global_state
-from ..training.metric_scores import MetricScores
+from ..training.scoring.metric_scores import MetricScores
+from ..training.step.calling import Output
 from .parts import build_objective
 from .preflight import unobserved
 from .split_probe import SplitProbe

@@ -18,14 +18,19 @@ from torch.utils._pytree import tree_leaves
 
 from ..config import Config
 from ..objective import Objective
-from ..training.batches import MicroBatch
-from ..training.buffers import saved_buffers, scratch_buffers
-from ..training.calling import Output, call_objective, weigh
 from ..training.devices.group import Group
-from ..training.metric_scores import MetricScores, is_torchmetric
-from ..training.samples import Samples
+from ..training.loading.batches import MicroBatch
+from ..training.loading.samples import Samples
+from ..training.scoring.metric_scores import MetricScores, is_torchmetric
 from ..training.seeding import seed_all, seeds
-from ..training.whole_batch import WholeBatch, WholeBatchError, install_hooks, wants_whole_batch
+from ..training.step.buffers import saved_buffers, scratch_buffers
+from ..training.step.calling import Output, call_objective, weigh
+from ..training.step.whole_batch import (
+    WholeBatch,
+    WholeBatchError,
+    install_hooks,
+    wants_whole_batch,
+)
 
 T = TypeVar("T")
 PROBED_SAMPLES = 8

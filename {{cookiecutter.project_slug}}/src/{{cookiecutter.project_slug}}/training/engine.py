@@ -22,7 +22,6 @@ from ..config import Config
 from ..config.loading import in_folder
 from ..errors import InputError
 from ..objective import Objective
-from .batches import BatchPlan, TrainingPlans, validation_plans
 from .callbacks import build_callbacks, build_loggers, monitors, take_time_limit
 from .checkpoints import load_fitting_weights, load_weights, write_checkpoint
 from .devices.gpus import ask_the_cuda_runtime
@@ -32,10 +31,10 @@ from .devices.strategies import choose_strategy, timeout_and_backend
 from .devices.sync_batchnorm import convert_batchnorm
 from .global_state import restoring_global_state
 from .lightning_internals import take_over, validate_when
-from .loading import Loader
+from .loading.batches import BatchPlan, TrainingPlans, validation_plans
+from .loading.loader import Loader
+from .loading.samples import Samples
 from .module import Experiment
-from .monitoring import check_monitors, monitor_mode
-from .optimizers import with_run_length
 from .profiling import Profile
 from .records.atomic import reporting_a_full_disk
 from .records.identity import Identity
@@ -43,12 +42,13 @@ from .records.lock import FolderTaken
 from .records.report import Report, Result, tensorboard_logger
 from .records.run_folder import Position, RunFolder
 from .records.siblings import choose_folder
-from .samples import Samples
-from .schedule import Schedule
-from .stopping import Reason, StopRequests, TimeIsUp, handling_stop_signals
-from .supervisor import Supervisor
-from .validation import Validation
-from .whole_batch import wants_whole_batch
+from .scoring.monitoring import check_monitors, monitor_mode
+from .scoring.validation import Validation
+from .step.optimizers import with_run_length
+from .step.whole_batch import wants_whole_batch
+from .supervision.schedule import Schedule
+from .supervision.stopping import Reason, StopRequests, TimeIsUp, handling_stop_signals
+from .supervision.supervisor import Supervisor
 
 
 @dataclass

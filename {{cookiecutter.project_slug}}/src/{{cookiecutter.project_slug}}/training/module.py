@@ -13,15 +13,15 @@ from torch.optim import Optimizer
 
 from ..config import Config
 from ..objective import Objective
-from .calling import Output, weigh
 from .checkpoints import FORMAT_VERSION, explaining_a_misfit
 from .devices.group import Group
 from .lightning_internals import count_step, restart_loop_at
-from .loading import Batch
-from .means import Means
-from .optimizers import Phase, build_phases
-from .runner import Runner
-from .step import optimizer_step
+from .loading.loader import Batch
+from .scoring.means import Means
+from .step.calling import Output, weigh
+from .step.optimizer_step import optimizer_step
+from .step.optimizers import Phase, build_phases
+from .step.runner import Runner
 
 
 class Experiment(LightningModule):

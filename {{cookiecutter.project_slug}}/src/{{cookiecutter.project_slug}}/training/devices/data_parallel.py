@@ -10,9 +10,9 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.utilities import move_data_to_device
 from torch import nn
 
-from ..batches import MicroBatch
-from ..calling import Output
+from ..loading.batches import MicroBatch
 from ..seeding import SeedKey, seed_replica
+from ..step.calling import Output
 from .usage import ParameterUsage
 
 

@@ -20,7 +20,7 @@ import torch
 from ...errors import Failure, HungUp, Interrupted, Terminated
 from ..allocator import keep_freed_memory
 from ..records.console import forgiving_output
-from ..stopping import handling_stop_signals
+from ..supervision.stopping import handling_stop_signals
 from .group import LostContact
 from .layout import Layout, launched
 

@@ -9,7 +9,7 @@ from lightning.pytorch.loggers import Logger, TensorBoardLogger
 
 from ...errors import warn
 from ..devices.layout import Layout
-from ..validation import Validation
+from ..scoring.validation import Validation
 from .atomic import replacing, reporting_os_errors
 from .hyperparameters import log_hyperparameters
 from .logs import MetricsFile, describe, strict_json, write_preview

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ...config.saved import HEADER, to_yaml
 from ...errors import InputError, warn
 from ..checkpoints import read_checkpoint
-from ..schedule import Schedule, total_steps
+from ..supervision.schedule import Schedule, total_steps
 from .atomic import replacing, reporting_os_errors, unused_name
 from .identity import Identity
 from .lock import FolderTaken, lock_folder

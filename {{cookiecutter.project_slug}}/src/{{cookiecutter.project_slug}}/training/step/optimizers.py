@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau, SequentialLR
 
-from ..config import Config, build, locate
-from ..errors import InputError, suggest
-from ..objective import Objective
+from ...config import Config, build, locate
+from ...errors import InputError, suggest
+from ...objective import Objective
 
 
 @dataclass

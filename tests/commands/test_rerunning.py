@@ -29,7 +29,7 @@ from running import (
 )
 
 exhaustive = pytest.mark.exhaustive
-RELEASE = Path(__file__).with_name("releases") / "1"
+RELEASE = Path(__file__).parents[1] / "releases" / "1"
 UNSET = "run_dir=null"
 SHORT = "trainer.max_steps=3"
 CSV_LOGGER = (

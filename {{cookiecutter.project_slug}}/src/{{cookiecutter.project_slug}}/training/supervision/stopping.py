@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable, Iterator
 from enum import Enum
 
-from ..errors import Failure, HungUp, Interrupted, Terminated
-from .devices.group import Group
+from ...errors import Failure, HungUp, Interrupted, Terminated
+from ..devices.group import Group
 
 REPEAT_SECONDS = 5  # launchers pass a Ctrl-C on, so one press arrives twice at once
 

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from ..errors import Failure
-from .buffers import saved_buffers
-from .devices.group import Group
+from ...errors import Failure
+from ..devices.group import Group
+from ..step.buffers import saved_buffers
 
 
 class FiniteCheck:

@@ -9,10 +9,10 @@ from lightning.pytorch.utilities import move_data_to_device
 from torch import nn
 from torchmetrics import Metric, MetricCollection
 
-from ..counting import count_items
-from ..errors import InputError
-from .calling import as_number
-from .devices.group import Group
+from ...counting import count_items
+from ...errors import InputError
+from ..devices.group import Group
+from ..step.calling import as_number
 from .means import Means
 
 

@@ -15,7 +15,7 @@ from demo.config import Config
 from demo.config.saved import flatten
 from running import checkpoint, logged, python, run, summary
 
-RELEASE = Path(__file__).with_name("releases") / "1"
+RELEASE = Path(__file__).parents[1] / "releases" / "1"
 INTERFACE = json.loads((RELEASE / "interface.json").read_text())
 
 

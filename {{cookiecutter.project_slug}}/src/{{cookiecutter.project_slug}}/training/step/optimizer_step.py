@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.optim import LBFGS
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from ..loading.loader import Batch
+from ..scoring.means import Means
 from .buffers import scratch_buffers
 from .calling import weigh
-from .loading import Batch
-from .means import Means
 from .optimizers import Phase
 from .runner import Runner
 

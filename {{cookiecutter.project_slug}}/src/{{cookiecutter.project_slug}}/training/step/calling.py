@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..errors import InputError
-from ..objective import Objective
-from .batches import MicroBatch
-from .devices.group import Group
+from ...errors import InputError
+from ...objective import Objective
+from ..devices.group import Group
+from ..loading.batches import MicroBatch
 from .whole_batch import WholeBatch
 
 

@@ -10,20 +10,20 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from ..errors import InputError
-from ..objective import Objective
-from .batches import MicroBatch
+from ...errors import InputError
+from ...objective import Objective
+from ..devices.data_parallel import DataParallelStrategy
+from ..devices.ddp import GradientSync
+from ..devices.group import Group
+from ..devices.sharded import ShardedStrategy
+from ..devices.sync_batchnorm import ignore_stand_ins
+from ..devices.usage import ParameterUsage
+from ..loading.batches import MicroBatch
+from ..loading.loader import Batch
+from ..seeding import seed_all
 from .buffers import broadcast_buffers, scratch_buffers
 from .calling import Output, call_objective
-from .devices.data_parallel import DataParallelStrategy
-from .devices.ddp import GradientSync
-from .devices.group import Group
-from .devices.sharded import ShardedStrategy
-from .devices.sync_batchnorm import ignore_stand_ins
-from .devices.usage import ParameterUsage
 from .graphs import discard_nan_gradients
-from .loading import Batch
-from .seeding import seed_all
 from .whole_batch import WholeBatch, install_hooks, wants_whole_batch
 
 

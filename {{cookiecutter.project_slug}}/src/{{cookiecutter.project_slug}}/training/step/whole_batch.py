@@ -17,9 +17,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-from ..errors import InputError
-from .batches import MicroBatch
-from .devices.group import Group
+from ...errors import InputError
+from ..devices.group import Group
+from ..loading.batches import MicroBatch
 
 
 class WholeBatchError(InputError):

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..config import Config
+from ...config import Config
 
 
 def steps_per_epoch(config: Config, samples: int) -> int:

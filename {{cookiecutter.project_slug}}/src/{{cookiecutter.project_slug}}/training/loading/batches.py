@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from ..config import Config
-from .devices.layout import Layout
-from .schedule import steps_per_epoch
-from .seeding import SeedKey, seeds
+from ...config import Config
+from ..devices.layout import Layout
+from ..seeding import SeedKey, seeds
+from ..supervision.schedule import steps_per_epoch
 
 
 @dataclass

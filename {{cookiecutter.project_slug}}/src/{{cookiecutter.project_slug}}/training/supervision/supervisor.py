@@ -13,17 +13,17 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from ..errors import InputError, suggest
+from ...errors import InputError, suggest
+from ..loading.loader import Batch
+from ..module import Experiment
+from ..records.report import Report
+from ..records.rows import logged_by_callbacks, training_row
+from ..records.run_folder import Position, RunFolder
+from ..records.stopwatch import Stopwatch
+from ..scoring.validation import Validation
 from .finite import FiniteCheck
-from .loading import Batch
-from .module import Experiment
-from .records.report import Report
-from .records.rows import logged_by_callbacks, training_row
-from .records.run_folder import Position, RunFolder
-from .records.stopwatch import Stopwatch
 from .schedule import Due
 from .stopping import Reason, StopRequests
-from .validation import Validation
 
 SLOW_VALIDATION_SECONDS = 5
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from lightning.pytorch import Callback
 
-from ..config import Config
-from ..errors import InputError, suggest
-from .callbacks import may_log, monitors
+from ...config import Config
+from ...errors import InputError, suggest
+from ..callbacks import may_log, monitors
 from .metric_scores import higher_is_better, source_of
 from .validation import require_logged
 

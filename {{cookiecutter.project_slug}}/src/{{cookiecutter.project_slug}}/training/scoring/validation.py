@@ -7,11 +7,11 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from ..errors import InputError, suggest
-from .devices.group import Group
+from ...errors import InputError, suggest
+from ..devices.group import Group
+from ..loading.samples import Samples
 from .means import Means
 from .metric_scores import MetricScores
-from .samples import Samples
 
 
 class Validation(Callback):

@@ -10,12 +10,12 @@ from typing import Any
 from torch.utils.data import DataLoader, Dataset
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from ..config import Config
+from ...config import Config
+from ..devices.layout import Layout
+from ..seeding import SeedKey
+from ..supervision.stopping import STOP_SIGNALS
 from .batches import BatchPlan, MicroBatch, TrainingPlans
-from .devices.layout import Layout
 from .samples import Samples
-from .seeding import SeedKey
-from .stopping import STOP_SIGNALS
 
 
 class Batch:

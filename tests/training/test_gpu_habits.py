@@ -7,8 +7,8 @@ import pytest
 
 from demo.config import load_config
 from demo.training.devices.layout import Layout
-from demo.training.loading import Loader
-from demo.training.samples import Samples
+from demo.training.loading.loader import Loader
+from demo.training.loading.samples import Samples
 from rendering import SLUGS, own_config
 
 WAITS = "trainer.callbacks.waits={_target_: mine.CountWaits}"

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from .devices.group import Group
+from ..devices.group import Group
 
 
 class Means:

@@ -8,9 +8,9 @@ import torch
 import mine
 from demo.config import Config
 from demo.config.schema import TrainerConfig
-from demo.training.batches import TrainingPlans
 from demo.training.devices.layout import Layout
-from demo.training.samples import Samples
+from demo.training.loading.batches import TrainingPlans
+from demo.training.loading.samples import Samples
 
 
 @pytest.fixture

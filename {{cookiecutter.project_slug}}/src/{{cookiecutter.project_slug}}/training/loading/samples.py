@@ -6,8 +6,8 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
-from ..errors import InputError
-from .seeding import SeedKey, seed_all
+from ...errors import InputError
+from ..seeding import SeedKey, seed_all
 
 
 @dataclass

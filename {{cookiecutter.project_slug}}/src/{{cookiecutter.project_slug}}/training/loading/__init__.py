@@ -1,0 +1,1 @@
+"""Which samples each step gets, and how they are loaded."""

@@ -1,0 +1,1 @@
+"""Validation: loss terms and metrics, reduced over all ranks."""

@@ -1,0 +1,1 @@
+"""One optimizer step. Start with `optimizer_step.py`."""

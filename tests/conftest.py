@@ -27,8 +27,8 @@ def pytest_configure(config):
     # make hands its variables down, and they would reach a generated project's own Makefile.
     for name in ("MAKEFLAGS", "ARGS", "PYTHON", "VENV"):
         os.environ.pop(name, None)
-    if sys.platform == "linux":
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    if sys.platform in ("linux", "darwin"):
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
 
 
 @pytest.fixture
@@ -43,11 +43,12 @@ def workdir(tmp_path, monkeypatch):
 @pytest.fixture
 def cli(workdir, monkeypatch, capfd):
     """Runs a command in this process, which saves importing Lightning again."""
+    from demo.training.supervision.signals import STOP_SIGNALS
 
     def run(*arguments, package="demo", status=0):
         monkeypatch.setattr(sys, "argv", [package, *map(str, arguments)])
         monkeypatch.setattr(sys, "path", list(sys.path))
-        handlers = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+        handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
         capfd.readouterr()
         try:
             found = import_module(f"{package}.__main__").main()

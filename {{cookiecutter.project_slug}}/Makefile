@@ -1,6 +1,11 @@
 # To use an environment of your own: pip install -e ".[dev]", then run the commands below directly.
+ifeq ($(OS),Windows_NT) # run make from Git Bash
+PYTHON ?= python
+BIN = .venv/Scripts
+else
 PYTHON ?= python3
 BIN = .venv/bin
+endif
 
 .PHONY: train check test
 train: .venv/installed

@@ -9,7 +9,7 @@ from torch import nn
 
 
 class NoisyTiles(torch.utils.data.Dataset):
-    """Pairs of (noisy, clean) pictures of four coloured squares."""
+    """Pairs of (noisy, clean) images of four coloured squares."""
 
     def __init__(self, count):
         self.colours = torch.rand(count, 3, 2, 2)
@@ -31,6 +31,8 @@ class SmallDenoiser(nn.Sequential):
 
 
 class Terminate(Callback):
+    """Sends this process SIGTERM during the given step, as a job scheduler would."""
+
     def __init__(self, step):
         self.step = step
 

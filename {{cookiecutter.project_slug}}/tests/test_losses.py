@@ -6,8 +6,8 @@ from {{ cookiecutter.project_slug }} import losses
 
 @pytest.mark.parametrize("loss", [losses.GradientLoss(), losses.FusedGradientLoss()])
 def test_a_brightness_shift_costs_only_at_the_padded_edges(loss):
-    picture = torch.rand(2, 3, 64, 64)
-    assert loss(picture + 0.1, picture).item() == pytest.approx(0.1 * 2 / 64, rel=1e-3)
+    image = torch.rand(2, 3, 64, 64)
+    assert loss(image + 0.1, image).item() == pytest.approx(0.1 * 2 / 64, rel=1e-3)
 
 
 def test_fused_loss_has_the_same_value_and_gradients():

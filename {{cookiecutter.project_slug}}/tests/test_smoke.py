@@ -1,6 +1,7 @@
 """Trains `GradientLoss` end to end, on real GPUs where there are some."""
 
 import csv
+import sys
 
 import pytest
 import torch
@@ -8,25 +9,26 @@ import torch
 from tests.parts import SmallDenoiser
 
 needs_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two real GPUs")
-SETTINGS = {
-    "one process": (["trainer.strategy=single"], None),
-    "torchrun with two": ([], 2),
-    "dp on four virtual GPUs": (["--virtual-gpus=4", "trainer.strategy=dp"], None),
-    "ddp on two virtual GPUs": (["--virtual-gpus=2", "trainer.strategy=ddp"], None),
-}
+needs_torchrun = pytest.mark.skipif(
+    sys.platform == "win32", reason="torchrun needs libuv, which torch's Windows builds may lack"
+)
+DP, DDP = "trainer.strategy=dp", "trainer.strategy=ddp"
 
 
 @pytest.mark.parametrize(
     ("arguments", "ranks"),
     [
-        *(pytest.param(*setting, id=name) for name, setting in SETTINGS.items()),
-        pytest.param(["trainer.strategy=dp", "trainer.devices=2"], None, id="dp", marks=needs_gpus),
+        pytest.param(["trainer.strategy=single", "workers=1"], None, id="one process"),
+        pytest.param([], 2, id="torchrun with two", marks=needs_torchrun),
+        pytest.param([DP, "--virtual-gpus=4"], None, id="dp on four virtual GPUs"),
+        pytest.param([DDP, "--virtual-gpus=2"], None, id="ddp on two virtual GPUs"),
+        pytest.param([DP, "trainer.devices=2"], None, id="dp", marks=needs_gpus),
     ],
 )
 def test_gradient_loss_trains(train, tmp_path, arguments, ranks):
     checkpoint = train("smoke", "--config=tests/smoke.yaml", *arguments, ranks=ranks)
 
-    with open(tmp_path / "smoke/metrics.csv") as file:
+    with open(tmp_path / "smoke/metrics.csv", encoding="utf-8", newline="") as file:
         losses = [float(row["val/loss"]) for row in csv.DictReader(file)]
     assert losses[-1] < 0.8 * losses[0]
 

@@ -15,4 +15,8 @@ jobs:
         with:
           python-version: "3.11"
           cache: pip
+      - name: Install torch's CPU build, which spares gigabytes of CUDA libraries
+        run: |
+          python -m venv .venv
+          .venv/bin/pip install torch --index-url https://download.pytorch.org/whl/cpu
       - run: make test

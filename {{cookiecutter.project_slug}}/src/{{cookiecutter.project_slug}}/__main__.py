@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import importlib
 import os
-import signal
 import sys
 import traceback
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from types import FrameType
 from .errors import Failure, InputError
 from .training.allocator import keep_freed_memory
 from .training.records.console import forgiving_output
+from .training.supervision.signals import install_stop_handler
 
 SUMMARIES = {
     "train": "train, or continue the run in run_dir",
@@ -90,6 +90,7 @@ def stdout_to_stderr() -> Iterator[None]:
     finally:
         sys.stdout.flush()
         os.dup2(saved, 1)
+        os.close(saved)
 
 
 def exit_on_signal(number: int, frame: FrameType | None) -> None:
@@ -100,10 +101,7 @@ def exit_on_signal(number: int, frame: FrameType | None) -> None:
 
 
 def main() -> int:
-    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
-        number = getattr(signal, name, None)
-        if number and (name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN):  # nohup
-            signal.signal(number, exit_on_signal)
+    install_stop_handler(exit_on_signal)
     with forgiving_output():
         try:
             return run(*parse_arguments())

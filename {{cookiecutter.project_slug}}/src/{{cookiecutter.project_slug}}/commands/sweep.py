@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import re
 import signal
+import sys
 import threading
 import zlib
 from collections.abc import Sequence
@@ -124,4 +125,7 @@ def _stop_with_the_sweep() -> None:
     """If the sweep is killed, this run saves and frees its folder, so that the sweep can go on."""
     if parent := multiprocessing.parent_process():
         parent.join()
-        os.kill(os.getpid(), signal.SIGTERM)
+        if sys.platform == "win32":  # where os.kill would end the process unsaved
+            signal.raise_signal(signal.SIGTERM)
+        else:  # to the process and not to this thread, so that it wakes a waiting main thread
+            os.kill(os.getpid(), signal.SIGTERM)

@@ -88,6 +88,8 @@ def translate(key: str, value: Any) -> Any:
         )
     if key == "trainer.accelerator" and text.startswith("cuda:"):
         raise InputError(f"{key} takes no index: set CUDA_VISIBLE_DEVICES={text[5:]} to pick GPUs.")
+    if key == "trainer.accelerator" and text == "mps":
+        raise InputError(f"{key} cannot be mps: Apple's GPUs are not supported. Write cpu or auto.")
     if key == "trainer.strategy" and text.startswith("deepspeed"):
         raise InputError(f"{key} cannot be {text}. To shard the network, write fsdp.")
     if key == "trainer.precision" and text == "16-true":

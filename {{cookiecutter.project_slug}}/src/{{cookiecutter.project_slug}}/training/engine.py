@@ -47,7 +47,8 @@ from .scoring.validation import Validation
 from .step.optimizers import with_run_length
 from .step.whole_batch import wants_whole_batch
 from .supervision.schedule import Schedule
-from .supervision.stopping import Reason, StopRequests, TimeIsUp, handling_stop_signals
+from .supervision.signals import handling_stop_signals
+from .supervision.stopping import Reason, StopRequests, TimeIsUp
 from .supervision.supervisor import Supervisor
 
 

@@ -19,7 +19,7 @@ from ...errors import Failure, HungUp, InputError, Interrupted, Terminated
 from .layout import Layout
 from .network import SET_THE_INTERFACE, refuse_loopback
 
-GLOO_ERRORS = "gloo/transport|pair closure"  # gloo raises plain RuntimeErrors
+GLOO_ERRORS = r"gloo[/\\]transport|pair closure"  # gloo raises plain RuntimeErrors
 
 
 class LostContact(Failure):
@@ -83,7 +83,9 @@ def process_group(layout: Layout, seconds: int, backend: str | None = None) -> I
         yield Group()
         return
     cuda, timeout = layout.accelerator == "cuda", timedelta(seconds=seconds)
-    backend = backend or ("nccl" if cuda else "gloo")
+    backend = backend or (
+        "nccl" if cuda and dist.is_nccl_available() else "gloo"
+    )  # Windows lacks it
     shape: dict[str, Any] = {
         "rank": layout.rank,
         "world_size": layout.processes,

@@ -7,10 +7,11 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from multiprocessing import resource_tracker
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,11 +21,12 @@ import torch
 from ...errors import Failure, HungUp, Interrupted, Terminated
 from ..allocator import keep_freed_memory
 from ..records.console import forgiving_output
-from ..supervision.stopping import handling_stop_signals
+from ..supervision.signals import handling_stop_signals
 from .group import LostContact
 from .layout import Layout, launched
 
 T = TypeVar("T")
+Connection = Any  # the end of a pipe, whose class differs on Windows
 GRACE = 10  # seconds for the other ranks to end by themselves once one has failed
 STOPS = {kind.status - 128: kind for kind in (HungUp, Interrupted, Terminated)}  # by signal
 
@@ -34,8 +36,10 @@ def launch(function: Callable[..., T], layout: Layout, *args: Any) -> T | None:
     if launched() or not layout.distributed:
         result = function(layout, *args)
         return result if layout.rank == 0 else None
-    with tempfile.TemporaryDirectory() as folder:
-        shared = {"WORLD_SIZE": layout.devices, "RENDEZVOUS": Path(folder, "store").as_uri()}
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        # Not Path.as_uri(), which escapes spaces: torch unescapes them only on Windows.
+        store = "file:///" + Path(folder, "store").as_posix().lstrip("/")
+        shared = {"WORLD_SIZE": layout.devices, "RENDEZVOUS": store}
         envs = [shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(layout.devices)]
         results, _signals = _spawn(function, (layout, *args), envs)
     if failures := [result for result in results if isinstance(result, Failure)]:
@@ -60,9 +64,12 @@ def _spawn(function: Callable, args: tuple, envs: list[dict]) -> tuple[list[Any]
     threads = int(os.environ.get("OMP_NUM_THREADS", 0)) or torch.get_num_threads() // len(envs)
     ranks: dict[Connection, BaseProcess] = {}
     received: list[int] = []
+    start_method = multiprocessing.get_start_method(allow_none=True)
 
     def forward(number: int, frame: object = None) -> None:
         received.append(number)
+        if sys.platform == "win32":
+            return  # Ctrl-C has reached the whole console, and os.kill would end them unsaved
         for process in ranks.values():
             if process.pid and process.is_alive():
                 os.kill(process.pid, number)
@@ -71,7 +78,7 @@ def _spawn(function: Callable, args: tuple, envs: list[dict]) -> tuple[list[Any]
         with _holding_ctrl_c():
             for env in envs:
                 receiver, sender = context.Pipe(duplex=False)
-                call = (env, threads, sender, function, *args)
+                call = (env, threads, start_method, sender, function, *args)
                 ranks[receiver] = context.Process(target=_run_rank, args=call)
                 ranks[receiver].start()
                 sender.close()
@@ -88,7 +95,11 @@ def _collect(ranks: dict[Connection, BaseProcess]) -> list[Any]:
         return GRACE if any(isinstance(result, Failure) for result in results.values()) else None
 
     while pending := [receiver for receiver in ranks if receiver not in results]:
-        if not (ready := wait(pending, patience())):
+        try:
+            ready = wait(pending, patience())
+        except InterruptedError:  # by Ctrl-C, on Windows. The ranks are saving
+            continue
+        if not ready:
             break
         for receiver in filter(ready.__contains__, pending):
             try:
@@ -109,7 +120,7 @@ def _died(rank: int, status: int | None) -> Failure:
 @contextlib.contextmanager
 def _holding_ctrl_c() -> Iterator[None]:
     """New processes inherit the block, so that Ctrl-C prints no traceback while they import."""
-    if not hasattr(signal, "pthread_sigmask"):
+    if sys.platform == "win32":  # which has no signal mask
         yield
         return
     resource_tracker.ensure_running()  # starting it later would lift the block
@@ -120,14 +131,21 @@ def _holding_ctrl_c() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 
-def _run_rank(env: dict, threads: int, sender: Connection, function: Callable, *args: Any) -> None:
+def _run_rank(
+    env: dict,
+    threads: int,
+    start_method: str | None,
+    sender: Connection,
+    function: Callable,
+    *args: Any,
+) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    if hasattr(signal, "pthread_sigmask"):
+    if sys.platform != "win32":
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     os.environ.update({name: str(value) for name, value in env.items()})
     torch.set_num_threads(max(threads, 1))
     keep_freed_memory()
-    multiprocessing.set_start_method(None, force=True)  # data workers start as they do elsewhere
+    multiprocessing.set_start_method(start_method, force=True)  # the launcher's, for data workers
     with forgiving_output():
         try:
             result = function(*args)

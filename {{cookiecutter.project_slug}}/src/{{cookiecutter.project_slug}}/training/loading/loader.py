@@ -1,7 +1,9 @@
 """Loads the samples that a plan names, and collates each micro-batch."""
 
 import itertools
+import pickle
 import signal
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,11 +13,16 @@ from torch.utils.data import DataLoader, Dataset
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from ...config import Config
+from ...errors import InputError
 from ..devices.layout import Layout
 from ..seeding import SeedKey
-from ..supervision.stopping import STOP_SIGNALS
+from ..supervision.signals import STOP_SIGNALS
 from .batches import BatchPlan, MicroBatch, TrainingPlans
 from .samples import Samples
+
+
+class CannotPickle(InputError):
+    """Workers that are spawned, and not forked, cannot receive the dataset."""
 
 
 class Batch:
@@ -102,8 +109,8 @@ class Loader:
                     loaded += 1
                     yield batch
                 return
-            except Exception:
-                if self.data_loader.num_workers == 0:
+            except Exception as error:
+                if self.data_loader.num_workers == 0 or isinstance(error, CannotPickle):
                     raise
             self.workers_failed = True
             self.close()
@@ -121,7 +128,20 @@ class Loader:
         """Starts the workers without torch's SIGCHLD handler, which would raise in mid-step."""
         number = getattr(signal, "SIGCHLD", None)
         handler = signal.getsignal(number) if number else None
-        self.iterator = iter(self.data_loader)
+        try:
+            self.iterator = iter(self.data_loader)
+        except (
+            pickle.PicklingError,
+            AttributeError,
+            TypeError,
+        ) as error:  # pickle raises all three
+            if not self.data_loader.num_workers:
+                raise
+            raise CannotPickle(
+                f"{type(self.batches.samples.dataset).__name__} or data.collate cannot be pickled, "
+                f"which spawned data workers need ({error}). Replace lambdas and local functions "
+                "with module-level ones, open files in __getitem__, or set workers=0."
+            ) from None
         if number and signal.getsignal(number) is not handler:
             signal.signal(number, handler)
         return self.iterator
@@ -135,4 +155,5 @@ def _outlive_signals(seconds: int, worker: int) -> None:
     """Launchers signal workers too, but the rank needs them until it has saved."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, lambda *_: signal.alarm(seconds))
+    if sys.platform != "win32":  # where no other process can send SIGTERM
+        signal.signal(signal.SIGTERM, lambda *_: signal.alarm(seconds))

@@ -5,6 +5,7 @@ import errno
 import itertools
 import os
 import threading
+import time
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import BinaryIO
 from ...errors import Failure
 
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+RENAME_SECONDS = 5
 
 
 @contextlib.contextmanager
@@ -28,9 +30,22 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(path)
+            _rename_over(partial, path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def _rename_over(source: Path, target: Path) -> None:
+    """Renames, and retries briefly: Windows refuses while any program is reading either file."""
+    deadline = time.monotonic() + RENAME_SECONDS
+    while True:
+        try:
+            source.replace(target)
+            return
+        except PermissionError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.05)
 
 
 def unused_name(path: Path) -> Path:

@@ -42,5 +42,5 @@ class _ForgivingStream:
         try:
             yield
         except OSError:  # what is still buffered would fail again, when Python exits
-            with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:
+            with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:
                 os.dup2(nowhere.fileno(), self.stream.fileno())

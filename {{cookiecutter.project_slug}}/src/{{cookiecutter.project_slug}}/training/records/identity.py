@@ -74,7 +74,7 @@ def fingerprint(path: str) -> str | None:
     names = [""] if os.path.isfile(root) else []
     for folder, folders, files in itertools.islice(os.walk(root, followlinks=True), MAX_FOLDERS):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
-        prefix = os.path.relpath(folder, root)
+        prefix = os.path.relpath(folder, root).replace(os.sep, "/")  # the same hash on Windows
         names += [f"/{prefix}/{name}" for name in sorted(files) if not name.startswith(".")]
     if not names:
         return None

@@ -33,7 +33,7 @@ def record_start(folder: Path, step: int) -> None:
     start = {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "step": step,
-        "command": shlex.join(_command()),
+        "command": _command(),
         "directory": os.getcwd(),
         "job": _job(),
         "git_commit": commit,
@@ -95,11 +95,12 @@ def _job() -> dict[str, str]:
     return job
 
 
-def _command() -> list[str]:
+def _command() -> str:
+    """The command line, quoted for this system's shell."""
     program, *arguments = sys.argv or [""]
-    if Path(program) == PACKAGE / "__main__.py":
-        return ["python", "-m", PACKAGE.name, *arguments]
-    return [program, *arguments]
+    as_module = Path(program) == PACKAGE / "__main__.py"
+    words = ["python", "-m", PACKAGE.name, *arguments] if as_module else [program, *arguments]
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
 
 
 def _source_files() -> dict[str, Path]:

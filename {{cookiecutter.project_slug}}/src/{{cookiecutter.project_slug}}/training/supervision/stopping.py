@@ -4,9 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
 from enum import Enum
 
 from ...errors import Failure, HungUp, Interrupted, Terminated
@@ -37,38 +35,22 @@ class Reason(Enum):
 
 
 REASONS = list(Reason)
-STOP_SIGNALS = [getattr(signal, reason.name) for reason in REASONS if hasattr(signal, reason.name)]
-
-
-@contextlib.contextmanager
-def handling_stop_signals(handler: Callable[[int, object], None]) -> Iterator[None]:
-    """Only the main thread can handle signals. An ignored SIGHUP, as under nohup, stays so."""
-    previous = {}
-    for number in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else []:
-        if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:
-            previous[number] = signal.signal(number, handler)
-    try:
-        yield
-    finally:
-        for number, earlier in previous.items():
-            signal.signal(number, earlier)
 
 
 class StopRequests:
+    """Collects this process's reasons to stop, until the ranks vote on them between two steps."""
+
     def __init__(self) -> None:
         self.since: dict[Reason, float] = {}
-        parent = multiprocessing.parent_process()
-        under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
-        self.launcher = os.getppid() if under_torchrun else None
-        if parent and "RENDEZVOUS" in os.environ:
-            self.launcher = parent.pid
+        self.torchrun_pid = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
+        self.own_launcher = multiprocessing.parent_process() if "RENDEZVOUS" in os.environ else None
 
     def request(self, reason: Reason) -> None:
         self.since.setdefault(reason, time.monotonic())
 
     def agree(self, group: Group, finish: bool, after: float = 0) -> tuple[Reason | None, bool]:
         """Any rank's request that is `after` seconds old, and whether any rank wants to finish."""
-        if self.launcher not in (None, os.getppid()):
+        if self._launcher_has_died():
             self.request(Reason.SIGTERM)  # nobody is left to stop this rank
         now = time.monotonic()
         due = [reason in self.since and now - self.since[reason] >= after for reason in REASONS]
@@ -84,3 +66,8 @@ class StopRequests:
         if reason is Reason.SIGINT and time.monotonic() - self.since[reason] > REPEAT_SECONDS:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
+
+    def _launcher_has_died(self) -> bool:
+        if self.own_launcher:  # on Windows, an orphan's getppid() does not change
+            return not self.own_launcher.is_alive()
+        return self.torchrun_pid not in (None, os.getppid())

@@ -1,8 +1,6 @@
-"""Taking the network away: `load_model`, `export`, a test set, and predictions as a CSV."""
+"""Using the network elsewhere: `load_model` and `export`."""
 
-import csv
 import importlib.util
-import json
 import os
 import shutil
 from importlib import import_module
@@ -14,12 +12,11 @@ import torch
 from safetensors.torch import load_file
 
 import demo
-import troubles
+import unusual
 from rendering import SLUGS, own_config
-from running import checkpoint
+from running import LAST, checkpoint
 
 exhaustive = pytest.mark.exhaustive
-LAST = "run/checkpoints/last.ckpt"
 SHORT = "trainer.max_steps=2"
 
 
@@ -47,11 +44,12 @@ def test_load_model_needs_only_the_checkpoint(cli, precision, dtype):
 
 
 def test_each_format_gives_the_networks_output(cli):
-    cli("train", SHORT, "model._target_=troubles.TiedNet")
+    cli("train", SHORT, "model._target_=unusual.TiedNet")
     for suffix in ("safetensors", "pt2", "onnx"):
         assert "differs from the network's" in cli("export", LAST, f"--out=out/net.{suffix}").out
     assert sorted(os.listdir("out")) == ["net.onnx", "net.pt2", "net.safetensors"]
-    (rebuilt := troubles.TiedNet().eval()).load_state_dict(load_file("out/net.safetensors"))
+    rebuilt = unusual.TiedNet().eval()
+    rebuilt.load_state_dict(load_file("out/net.safetensors"))
     program = torch.export.load("out/net.pt2").module()
     for x in (torch.randn(1, 4), torch.randn(11, 4)):
         outputs = [rebuilt(x), program(x), *run_onnx("out/net.onnx", x)]
@@ -100,47 +98,18 @@ def test_an_input_of_several_tensors(cli):
     ],
 )
 def test_a_wrong_export_is_not_kept(cli, workdir, model, suffix, message):
-    cli("train", SHORT, f"model._target_=troubles.{model}")
-    (file := Path(f"net.{suffix}")).write_text("earlier")
+    cli("train", SHORT, f"model._target_=mistakes.{model}")
+    file = Path(f"net.{suffix}")
+    file.write_text("earlier")
     (line,) = cli("export", LAST, "--out", file, status=1).err.splitlines()
     assert message in line
     assert file.read_text() == "earlier"
     assert sorted(os.listdir()) == ["configs", file.name, "run"]
 
 
-def test_what_export_cannot_do_is_said(cli, monkeypatch):
+def test_export_explains_a_missing_input_format_or_package(cli, monkeypatch):
     cli("train", SHORT, "model._target_=mine.OwnLoss", "loss=null")
     assert "no input to compare" in cli("export", LAST, "--out=net.safetensors").out
     assert ".safetensors, .pt2, .onnx" in cli("export", LAST, "--out=net.pt", status=2).err
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     assert 'pip install -e ".[export]"' in cli("export", LAST, "--out=a.onnx", status=2).err
-
-
-def test_a_test_set_is_read_as_the_validation_set_is(cli):
-    cli("train", SHORT)
-    assert "data.test.root=FOLDER" in cli("evaluate", LAST, "--split=test", status=2).err
-    on_test = cli("evaluate", LAST, "--json", "--split=test", "data.test.count=5").out
-    assert json.loads(on_test)["samples"] == 5
-    assert "files of data.val" in cli("evaluate", LAST, "--split=test", "data.test.count=7").err
-    assert on_test == cli("evaluate", LAST, "--json", "data.val.count=5").out
-
-
-def test_predict_writes_a_csv_in_which_names_stay_text(cli):
-    names = {"007": "./007", "1e3": "./1e3", "=1+1.txt": "./=1+1.txt", 'a,"b".txt': 'a,"b".txt'}
-    names |= {"ß\n.txt": "ß\n.txt"}
-    Path("in").mkdir()
-    for number, name in enumerate(names):
-        Path("in", name).write_text(str(number))
-    cli("train", SHORT, "data.val={_target_: mine.PointFiles, folder: in}")
-    for out, file in [("out", "out/predictions.csv")] * 2 + [("a.csv", "a.csv")]:
-        assert f"5 row(s) to {file}" in cli("predict", LAST, "in", "--out", out).out
-    with open("a.csv", newline="", encoding="utf-8") as table:
-        rows = list(csv.DictReader(table))
-    assert [(row["file"], row["folder"]) for row in rows] == [(n, "in") for n in names.values()]
-    expected = demo.load_model(LAST)(torch.arange(5.0)[:, None].expand(5, 4))[:, 0]
-    assert [float(row["value"]) for row in rows] == pytest.approx(expected.tolist(), abs=1e-5)
-    Path("a.csv").write_text(corrected := '"file","value"\n"007",5\n')
-    assert "a-1.csv" in cli("predict", LAST, "in", "--out=a.csv").err
-    assert Path("a-1.csv").read_text() == corrected
-    Path("mine.csv").write_text("file,label\n")
-    assert "would be overwritten" in cli("predict", LAST, "in", "--out=mine.csv", status=2).err

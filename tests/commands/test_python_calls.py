@@ -45,8 +45,10 @@ def global_state():
 def test_training_returns_its_summary():
     outcome = train(config())
     text, status = outcome
-    assert (text.startswith("Finished 30 steps"), status) == (True, 0)
-    assert outcome.summary == summary() == train(config()).summary
+    assert text.startswith("Finished 30 steps")
+    assert status == 0
+    assert outcome.summary == summary()
+    assert train(config()).summary == summary()  # of the run that has already finished
     assert train(config("run_dir=other")).summary["val"] == summary()["val"]
 
 

@@ -30,7 +30,7 @@ from running import (
 
 exhaustive = pytest.mark.exhaustive
 RELEASE = Path(__file__).parents[1] / "releases" / "1"
-UNSET = "run_dir=null"
+NO_RUN_DIR = "run_dir=null"
 SHORT = "trainer.max_steps=3"
 CSV_LOGGER = (
     "trainer.loggers={_target_: lightning.pytorch.loggers.CSVLogger, save_dir: '${run_dir}'}"
@@ -48,9 +48,9 @@ def starts(folder="run"):
 
 
 def test_another_experiment_goes_to_a_sibling_and_is_found_again(cli):
-    cli("train", UNSET, SHORT)
+    cli("train", NO_RUN_DIR, SHORT)
     before = contents("runs/default")
-    other = ["train", UNSET, "optimizer.lr=1e-2", CSV_LOGGER]
+    other = ["train", NO_RUN_DIR, "optimizer.lr=1e-2", CSV_LOGGER]
     cli(*other, fault("SIGTERM", 8), status=143)
     assert "Continuing from step 8" in cli(*other).out
     assert sorted(os.listdir("runs")) == ["default", "default+lr=0.01"]
@@ -62,8 +62,8 @@ def test_another_experiment_goes_to_a_sibling_and_is_found_again(cli):
 
 
 def test_experiments_with_one_name_get_two_folders(cli):
-    three = ["train", UNSET, SHORT, "seed=1", "batch_size=4", "drop_last=true"]
-    cli("train", UNSET, SHORT)
+    three = ["train", NO_RUN_DIR, SHORT, "seed=1", "batch_size=4", "drop_last=true"]
+    cli("train", NO_RUN_DIR, SHORT)
     for rate in (0.1, 0.2):
         cli(*three, f"optimizer.lr={rate}")
     name = "runs/default+seed=1+batch_size=4+drop_last=True"
@@ -74,7 +74,7 @@ def test_experiments_with_one_name_get_two_folders(cli):
 @pytest.mark.usefixtures("workdir")
 def test_python_code_is_told_the_folder():
     def config(*settings):
-        return load_config("configs/default.yaml", [UNSET, SHORT, ON_CPU, *settings])
+        return load_config("configs/default.yaml", [NO_RUN_DIR, SHORT, ON_CPU, *settings])
 
     assert train(config()).run_dir == "runs/default"
     assert train(config("model._target_=mine.Net")).run_dir == "runs/default+model=Net"
@@ -82,33 +82,37 @@ def test_python_code_is_told_the_folder():
 
 def test_a_start_that_saved_nothing_leaves_the_default_folder_free(cli):
     with pytest.raises(ZeroDivisionError):
-        cli("train", UNSET, "seed=1", fault("raise", 1))
-    assert cli("train", UNSET, SHORT).out.endswith("runs/default\n")
+        cli("train", NO_RUN_DIR, "seed=1", fault("raise", 1))
+    assert cli("train", NO_RUN_DIR, SHORT).out.endswith("runs/default\n")
 
 
-def test_a_live_run_that_has_saved_nothing_keeps_it(cli):
+def test_a_live_run_that_has_saved_nothing_keeps_the_default_folder(cli):
     with pytest.raises(ZeroDivisionError):
-        cli("train", UNSET, "seed=1", fault("raise", 1))
+        cli("train", NO_RUN_DIR, "seed=1", fault("raise", 1))
     lock = lock_folder(Path("runs/default"))
-    assert cli("train", UNSET, SHORT).out.endswith("runs/default+seed=0\n")
+    assert cli("train", NO_RUN_DIR, SHORT).out.endswith("runs/default+seed=0\n")
     lock.release()
 
 
 def test_fresh_spares_an_experiment_that_arrives_after_the_choice(cli, monkeypatch):
-    cli("train", UNSET, SHORT)
-    before, choose = contents("runs/default"), engine.choose_folder
-    monkeypatch.setattr(
-        engine, "choose_folder", lambda *args: choose(*args) if args[2] else args[0]
+    cli("train", NO_RUN_DIR, SHORT)
+    before, choose_folder = contents("runs/default"), engine.choose_folder
+
+    def choose_as_if_empty_at_first(default, identity, taken):
+        return choose_folder(default, identity, taken) if taken else default
+
+    monkeypatch.setattr(engine, "choose_folder", choose_as_if_empty_at_first)
+    assert cli("train", NO_RUN_DIR, SHORT, "seed=1", "--fresh").out.endswith(
+        "runs/default+seed=1\n"
     )
-    assert cli("train", UNSET, SHORT, "seed=1", "--fresh").out.endswith("runs/default+seed=1\n")
     assert contents("runs/default") == before
 
 
 @exhaustive
 @pytest.mark.usefixtures("workdir")
 def test_jobs_that_start_together_get_a_folder_each():
-    first, second = (python("train", UNSET, slow(0.3), f"seed={seed}") for seed in (1, 2))
-    third = torchrun(2, "train", UNSET, slow(0.3), "seed=3", "--fresh")
+    first, second = (python("train", NO_RUN_DIR, slow(0.3), f"seed={seed}") for seed in (1, 2))
+    third = torchrun(2, "train", NO_RUN_DIR, slow(0.3), "seed=3", "--fresh")
     with started(first) as one, started(second) as two, started(third) as three:
         for process in (one, two, three):
             finish(process)
@@ -204,7 +208,8 @@ def test_a_run_records_how_to_repeat_it(cli, own_model):
     for arguments in (["init"], ["add", "."], ["commit", "-m", "Start"]):
         run([*git, *arguments])
     config = Path("configs/default.yaml")
-    config.write_text(edited := config.read_text() + "drop_last: true\n")
+    edited = config.read_text() + "drop_last: true\n"
+    config.write_text(edited)
     cli("train", own_model(3), SHORT)
     (start,) = starts()
     assert start["command"] == f"demo train model._target_=own.net {SHORT}"
@@ -253,21 +258,25 @@ def test_fresh_leaves_the_data_in_a_run_folder(cli):
 
 
 def test_other_data_of_the_same_size_is_another_experiment(cli):
-    cli("train", UNSET, SHORT, data := write_points("clean"))
+    data = write_points("clean")
+    cli("train", NO_RUN_DIR, SHORT, data)
     noisy = write_points("noisy", shift=1)
     shutil.rmtree("clean")
-    assert cli("train", UNSET, SHORT, noisy).out.endswith("runs/default+folder=noisy\n")
+    assert cli("train", NO_RUN_DIR, SHORT, noisy).out.endswith("runs/default+folder=noisy\n")
     shutil.copytree("noisy", "clean")
-    assert "contents of clean have changed" in cli("train", UNSET, SHORT, data).err
+    assert "contents of clean have changed" in cli("train", NO_RUN_DIR, SHORT, data).err
 
 
 def test_a_released_run_in_the_default_folder_is_found_listed_and_spared(cli):
     shutil.copytree(RELEASE / "one_process", "runs/config")
     shutil.copy(RELEASE / "one_process/config.yaml", "config.yaml")
     (listed,) = json.loads(cli("runs", "--json").out)["runs"]
-    assert (listed["steps"], listed["finished"], list(listed["val"])[-1]) == (8, False, "mae")
-    assert cli("train", "--config=config.yaml", UNSET, "seed=9").out.endswith("config+seed=9\n")
-    assert "Continuing from step 8" in cli("train", "--config=config.yaml", UNSET).out
+    assert (listed["steps"], listed["finished"]) == (8, False)
+    assert "mae" in listed["val"]
+    assert cli("train", "--config=config.yaml", NO_RUN_DIR, "seed=9").out.endswith(
+        "config+seed=9\n"
+    )
+    assert "Continuing from step 8" in cli("train", "--config=config.yaml", NO_RUN_DIR).out
 
 
 def test_init_from_loads_what_fits_on_request(cli):

@@ -12,7 +12,7 @@ exhaustive = pytest.mark.exhaustive
 
 def test_a_collective_on_one_rank_ends_the_run_with_its_line(cli):
     model = [
-        "model={_target_: troubles.ReducesOnOneRank, in_features: 4, out_features: 1}",
+        "model={_target_: mistakes.ReducesOnOneRank, in_features: 4, out_features: 1}",
         "check.skip=[split]",
     ]
     error = cli("train", "--virtual-gpus=2", *model, status=1).err
@@ -21,7 +21,7 @@ def test_a_collective_on_one_rank_ends_the_run_with_its_line(cli):
 
 
 def test_a_stray_tensor_is_one_finding_and_still_a_device_error(cli):
-    model = "model={_target_: troubles.AddsCpuOnes, in_features: 4, out_features: 1}"
+    model = "model={_target_: mistakes.AddsCpuOnes, in_features: 4, out_features: 1}"
     error = cli("train", "--virtual-gpus=2", "trainer.strategy=dp", model, status=1).err
     assert "error [device_mix]\n      ones = torch.ones(self.out_features)" in error
     with pytest.raises(DeviceError):

@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from demo.config import build, load_config
-from running import python, run
+from demo.errors import InputError
+from running import imports_of
 
 DEFAULT = Path("configs/default.yaml")
 pytestmark = pytest.mark.usefixtures("workdir")
@@ -139,8 +140,7 @@ def test_a_fault_in_the_users_code_keeps_its_traceback(cli):
 
 @pytest.mark.parametrize(("arguments", "status"), [(["--help"], 0), (["train", "sede=1"], 2)])
 def test_help_and_typos_need_no_torch(arguments, status):
-    command = python(*arguments)
-    imports = run([command[0], "-X", "importtime", *command[1:]], status).stderr
+    imports = imports_of(*arguments, status=status)
     assert "argparse" in imports
     assert "torch" not in imports
 
@@ -176,9 +176,9 @@ def test_a_deep_override_is_refused(cli):
 
 
 def test_only_a_folder_called_root_is_text():
-    config = load_config(DEFAULT, ["loss={_target_: troubles.Root, root: false}"])
+    config = load_config(DEFAULT, ["loss={_target_: unusual.Root, root: false}"])
     assert build(config.loss, "loss").root is False
-    config = load_config(DEFAULT, ["data.train={_target_: troubles.Root, root: false}"])
+    config = load_config(DEFAULT, ["data.train={_target_: unusual.Root, root: false}"])
     assert build(config.data.train, "data.train").root is False
 
 
@@ -186,3 +186,17 @@ def test_a_path_that_looks_like_a_reference(cli):
     cli("train", r"run_dir=a\${b}", "trainer.max_steps=1")
     assert "samples 7" in cli("evaluate", "a${b}/checkpoints/last.ckpt").out
     assert "already finished" in cli("train", "--config=a${b}/config.yaml").out
+
+
+@pytest.mark.parametrize(
+    ("text", "value"), [("true", True), ("no", False), ("'true'", True), ("warn", "warn")]
+)
+def test_deterministic_is_a_truth_value_or_warn(text, value):
+    found = load_config(DEFAULT, [f"trainer.deterministic={text}"]).trainer
+    assert (found.deterministic, type(found.deterministic)) == (value, type(value))
+
+
+@pytest.mark.parametrize("setting", ["deterministic=warm", "deterministic=1", "tf32=2"])
+def test_a_value_that_is_not_true_or_false_is_refused(setting):
+    with pytest.raises(InputError, match=r"trainer\.\w+ must be true"):
+        load_config(DEFAULT, [f"trainer.{setting}"])

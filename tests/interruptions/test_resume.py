@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from running import (
     HARD,
     ON_CPU,
+    TWO_RANKS,
     assert_same_weights,
     checkpoint,
     fault,
@@ -75,7 +76,7 @@ def test_a_stop_does_not_wait_for_a_long_validation(cli, step, way):
     command += ["val_batch_size=1", f"trainer.val_check_interval={step}"]
     cli(*command, "run_dir=whole")
     long = "trainer.callbacks.long={_target_: mine.LongValidation, seconds: 3}"
-    stop = fault("SIGTERM", step, rank=len(way), during="validation")
+    stop = fault("SIGTERM", step, rank=1 if way else 0, during="validation")
     assert f"saved at step {step - 1}." in cli(*command, stop, long, status=143).err
     assert checkpoint()["global_step"] == step - 1
     cli(*command)
@@ -147,11 +148,8 @@ def test_another_experiment_is_refused_and_can_start_from_the_weights(cli):
 
 
 def flip_a_weight(path):
-    data, weight = (
-        path.read_bytes(),
-        torch.load(path)["state_dict"]["model.weight"].numpy().tobytes(),
-    )
-    path.write_bytes(data.replace(weight, weight[::-1]))
+    weight = torch.load(path)["state_dict"]["model.weight"].numpy().tobytes()
+    path.write_bytes(path.read_bytes().replace(weight, weight[::-1]))
 
 
 @pytest.mark.parametrize("name", ["last", "best"])
@@ -167,7 +165,8 @@ def flip_a_weight(path):
 )
 def test_a_bad_checkpoint_is_reported_and_kept(cli, name, damage, message):
     cli("train", "trainer.max_steps=5")
-    damage(path := LAST.with_stem(name))
+    path = LAST.with_stem(name)
+    damage(path)
     before = snapshot()
     assert message in cli("train", status=2).err
     assert message in cli("evaluate", path, status=2).err
@@ -189,24 +188,26 @@ def test_a_live_run_holds_its_folder_and_a_killed_one_does_not(cli):
         cli("train")
 
 
-TWO = [ON_CPU, "trainer.devices=2"]
-FSDP = [*TWO, "trainer.strategy=fsdp"]
+FSDP = [*TWO_RANKS, "trainer.strategy=fsdp"]
 
 
 @pytest.mark.parametrize(
     ("first", "others"),
     [
         pytest.param(
-            TWO,
+            TWO_RANKS,
             [
                 [ON_CPU, "trainer.accumulate_grad_batches=2"],
                 ["--virtual-gpus=4", "trainer.strategy=dp"],
-                FSDP,
             ],
             id="ddp",
         ),
+        pytest.param(TWO_RANKS, [FSDP], id="ddp to fsdp", marks=pytest.mark.exhaustive),
         pytest.param(
-            FSDP, [[ON_CPU], TWO, ["--virtual-gpus=4"]], id="fsdp", marks=pytest.mark.exhaustive
+            FSDP,
+            [[ON_CPU], TWO_RANKS, ["--virtual-gpus=4"]],
+            id="fsdp",
+            marks=pytest.mark.exhaustive,
         ),
     ],
 )

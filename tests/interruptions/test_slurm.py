@@ -68,9 +68,8 @@ def tracking():
 @pytest.fixture
 def submit(workdir, monkeypatch, tracking):
     with contextlib.ExitStack() as stack:
-        folder = Path(
-            stack.enter_context(tempfile.TemporaryDirectory())
-        )  # sockets need a short path
+        # Not tmp_path, because a socket needs a short path.
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         host, ports = socket.gethostname().partition(".")[0], [free_port(), free_port()]
         config = CONFIG.format(host=host, ports=ports, folder=folder, tracking=tracking)
         (folder / "slurm.conf").write_text(config)
@@ -111,7 +110,8 @@ def test_a_warned_job_requeues_and_ends_on_the_same_weights(submit, cli):
     wait_for(Path("training").exists)
     run(["scancel", "--batch", "--signal=USR1", job])
     wait_for(lambda: state(job) == "PENDING")
-    assert 0 < (step := checkpoint()["global_step"]) < 30
+    step = checkpoint()["global_step"]
+    assert 0 < step < 30
     wait_for(lambda: state(job) in ("COMPLETED", "FAILED"))
     assert state(job) == "COMPLETED", Path("log").read_text()
     assert f"Continuing from step {step}: strategy ddp, 1 node(s), 2 cpu" in Path("log").read_text()
@@ -176,7 +176,8 @@ def test_a_cancelled_job_saves_and_is_not_requeued(submit, options):
     run(["scancel", *options, job])
     wait_for(lambda: state(job) in ("CANCELLED", "FAILED"))
     log = Path("log").read_text()
-    assert Path("run/checkpoints/last.ckpt").exists() and Path("uploaded").exists(), log
+    assert Path("run/checkpoints/last.ckpt").exists(), log
+    assert Path("uploaded").exists(), log
     assert f"Stopped and saved at step {checkpoint()['global_step']}" in log
 
 

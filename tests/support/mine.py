@@ -17,10 +17,8 @@ class Points(torch.utils.data.Dataset):
     """Augments from all three global generators, if asked to."""
 
     def __init__(self, count: int, jitter: float = 0.0):
-        self.x, self.jitter = (
-            torch.randn(count, 4, generator=torch.Generator().manual_seed(count)),
-            jitter,
-        )
+        self.x = torch.randn(count, 4, generator=torch.Generator().manual_seed(count))
+        self.jitter = jitter
 
     def __len__(self):
         return len(self.x)
@@ -61,7 +59,7 @@ class Buggy(nn.Module):
 
 
 class Fault(Callback):
-    """Does `action` on one rank at one step, and only once for each working directory."""
+    """Does `action` on one rank at one step. The file `struck` keeps it from doing so again."""
 
     def __init__(self, action, step, rank=0, during="training"):
         self.action, self.when = action, (during, step, rank)
@@ -102,6 +100,8 @@ class Slow(Callback):
 
 
 class LongValidation(Callback):
+    """Sleeps after each validation batch."""
+
     def __init__(self, seconds):
         self.seconds = seconds
 
@@ -138,6 +138,8 @@ class CountWaits(Callback):
 
 
 class Terminate(Callback):
+    """Sends rank 0 SIGTERM during the given step."""
+
     def __init__(self, step):
         self.step = step
 
@@ -147,11 +149,15 @@ class Terminate(Callback):
 
 
 class OwnLoss(Net):
+    """A model that takes the target and returns its loss."""
+
     def forward(self, x, y):
         return {"loss": (super().forward(x) - y).square().mean()}
 
 
 class GrownNet(Net):
+    """A `Net(width=4)` with a reshaped last layer and a further one."""
+
     def __init__(self):
         super().__init__(width=4)
         self[3] = nn.Linear(4, 2)

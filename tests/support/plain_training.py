@@ -5,8 +5,8 @@ from torch.utils.data import default_collate
 
 from demo.commands.parts import build_dataset, build_objective
 from demo.config import load_config
-from demo.training.batches import TrainingPlans
 from demo.training.devices.layout import Layout
+from demo.training.loading.batches import TrainingPlans
 from recipes import Pad, settings
 
 

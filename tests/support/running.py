@@ -22,6 +22,8 @@ HARD = [
     "trainer.log_every_n_steps=1",
 ]
 ON_CPU = "trainer.accelerator=cpu"
+TWO_RANKS = [ON_CPU, "trainer.devices=2"]
+LAST = "run/checkpoints/last.ckpt"
 
 
 def python(*arguments, package="demo"):
@@ -34,12 +36,25 @@ def torchrun(ranks, *arguments, options=(), port=0, package="demo"):
     return [sys.executable, "-m", *launcher, "-m", package, *map(str, arguments), ON_CPU]
 
 
+def imports_of(*arguments, status=0):
+    """Runs the command, and returns Python's list of all that it imported."""
+    executable, *command = python(*arguments)
+    return run([executable, "-X", "importtime", *command], status).stderr
+
+
+def target(key, name, arguments=""):
+    """The override that sets `key` to a block."""
+    return f"{key}={{_target_: {name}, {arguments}}}"
+
+
 def fault(action, step, rank=0, during="training"):
+    """The override that adds `mine.Fault`: a signal's name, nan, hang or raise, at one step."""
     block = f"_target_: mine.Fault, action: {action}, step: {step}, rank: {rank}, during: {during}"
     return f"trainer.callbacks.fault={{{block}}}"
 
 
 def slow(seconds=0.05):
+    """The override that slows each step, and touches the file `training` once it has begun."""
     return f"trainer.callbacks.slow={{_target_: mine.Slow, seconds: {seconds}}}"
 
 
@@ -50,6 +65,7 @@ def free_port():
 
 @contextlib.contextmanager
 def started(command, **options):
+    """Runs the command in the background, and kills what is left of it after the block."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, start_new_session=True, **pipes, **options) as process:
         try:
@@ -67,6 +83,7 @@ def kill_tree(process):
 
 
 def finish(process, status=0, timeout=300):
+    """Waits for the process, checks its exit status, and returns its output."""
     out, err = process.communicate(timeout=timeout)
     assert process.returncode == status, out + err
     return subprocess.CompletedProcess(process.args, status, out, err)
@@ -86,6 +103,13 @@ def wait_for(condition, seconds=120):
 
 def checkpoint(folder="run", name="last"):
     return torch.load(Path(folder, "checkpoints", f"{name}.ckpt"), "cpu", weights_only=True)
+
+
+def model_weights(folder="run"):
+    """The network's own state dict, from last.ckpt."""
+    return {
+        key.removeprefix("model."): value for key, value in checkpoint(folder)["state_dict"].items()
+    }
 
 
 def summary(folder="run"):

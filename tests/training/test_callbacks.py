@@ -9,7 +9,7 @@ from recipes import EMA, NET
 from running import ON_CPU, assert_same_weights, checkpoint, fault, logged, summary, train_many
 
 VALIDATE = "trainer.val_check_interval=6"
-LOGS = "trainer.callbacks.logs={_target_: troubles.Logs}"
+LOGS = "trainer.callbacks.logs={_target_: user_callbacks.Logs}"
 
 
 def builtin(name, arguments=""):
@@ -42,17 +42,35 @@ REFUSED = {
 }
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
-def test_callbacks_leave_training_alone_through_a_stop(workdir, ranks):
-    stop = "trainer.callbacks.stop={_target_: mine.Terminate, step: 8}"
-    runs = [[VALIDATE, "run_dir=without"]]
-    for name, arguments in WORKING.items():
-        runs += [[VALIDATE, builtin(name, arguments), f"run_dir={name}", *s] for s in ([stop], [])]
-    train_many(ranks, runs)
+STOP = "trainer.callbacks.stop={_target_: mine.Terminate, step: 8}"
+
+
+def with_callback(name):
+    return [VALIDATE, builtin(name, WORKING[name]), f"run_dir={name}"]
+
+
+def assert_trained_as_without_callbacks(name):
+    saved = checkpoint(name)
+    trained = saved.get("current_model_state", saved["state_dict"])  # not the average
+    torch.testing.assert_close(trained, checkpoint("without")["state_dict"], rtol=0, atol=0)
+
+
+def test_callbacks_leave_training_alone_through_a_stop(cli):
+    cli("train", VALIDATE, ON_CPU, "run_dir=without")
     for name in WORKING:
-        saved = checkpoint(name)
-        trained = saved.get("current_model_state", saved["state_dict"])
-        torch.testing.assert_close(trained, checkpoint("without")["state_dict"], rtol=0, atol=0)
+        cli("train", *with_callback(name), ON_CPU, STOP, status=143)
+        cli("train", *with_callback(name), ON_CPU)
+        assert_trained_as_without_callbacks(name)
+
+
+@pytest.mark.exhaustive
+def test_callbacks_leave_two_ranks_alone_through_a_stop(workdir):
+    runs = [[VALIDATE, "run_dir=without"]]
+    for name in WORKING:
+        runs += [[*with_callback(name), STOP], with_callback(name)]
+    train_many(2, runs)
+    for name in WORKING:
+        assert_trained_as_without_callbacks(name)
 
 
 @pytest.mark.parametrize(("name", "arguments"), REFUSED.items())
@@ -93,7 +111,7 @@ def test_a_timer_interrupts_and_does_not_finish(cli):
 
 @pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
 def test_a_callback_on_one_rank_finishes_an_accumulating_run(cli, devices):
-    finish = "trainer.callbacks.finish={_target_: troubles.FinishesOnOneRank}"
+    finish = "trainer.callbacks.finish={_target_: user_callbacks.FinishesOnOneRank}"
     way = [ON_CPU, f"trainer.devices={devices}", "trainer.accumulate_grad_batches=2"]
     assert "Finished 7 steps" in cli("train", finish, *way, "trainer.timeout=30").out
 

@@ -12,8 +12,9 @@ from running import (
     checkpoint,
     finish,
     free_port,
+    imports_of,
     logged,
-    python,
+    model_weights,
     run,
     started,
     summary,
@@ -36,12 +37,13 @@ WAYS = [
     pytest.param("single", 1, [ON_CPU, "trainer.accumulate_grad_batches=4"], id="accumulation"),
     pytest.param("single", 1, [ON_CPU, "workers=2"], id="workers"),
     pytest.param("dp", 4, ["--virtual-gpus=4", "trainer.strategy=dp"], id="virtual dp"),
-    pytest.param("ddp", 2, ["--virtual-gpus=2"], id="virtual ddp"),
+    pytest.param("ddp", 2, ["--virtual-gpus=2"], id="virtual ddp", marks=exhaustive),
     pytest.param(
         "ddp",
         2,
         [ON_CPU, "trainer.devices=2", "trainer.accumulate_grad_batches=2", "val_batch_size=1"],
         id="ddp",
+        marks=exhaustive,
     ),
     pytest.param(
         "fsdp",
@@ -99,6 +101,8 @@ WAYS = [
 
 @pytest.fixture
 def compare(cli):
+    """Compares `run` with a run in one process, and its scores with ones computed here."""
+
     def with_one_process(strategy, devices):
         cli("train", *SETUP, ON_CPU, "run_dir=one")
         assert_same_weights("run", "one", within=1e-5)
@@ -106,9 +110,7 @@ def compare(cli):
             assert float(ours["train/loss"]) == pytest.approx(float(theirs["train/loss"]), abs=1e-5)
 
         net = mine.Net()
-        net.load_state_dict(
-            {k.removeprefix("model."): v for k, v in checkpoint()["state_dict"].items()}
-        )
+        net.load_state_dict(model_weights())
         x, y = torch.utils.data.default_collate(list(mine.Points(7)))
         error = (net(x) - y).detach()
         mae = error.abs().mean().item()
@@ -126,6 +128,7 @@ def test_matches_one_process(cli, compare, strategy, devices, arguments):
     compare(strategy, devices)
 
 
+@exhaustive
 def test_torchrun_trains_and_evaluates(compare):
     out = run(torchrun(2, "train", *SETUP)).stdout
     assert out.count("strategy ddp, 1 node(s), 2 cpu device(s) per node, batch 4 per device") == 1
@@ -197,7 +200,6 @@ def test_dp_without_a_gpu_is_refused(cli):
 
 
 def test_a_real_run_never_imports_the_simulator(workdir):
-    command = python("train", "trainer.max_steps=1")
-    imports = run([command[0], "-X", "importtime", *command[1:]]).stderr
+    imports = imports_of("train", "trainer.max_steps=1")
     assert "demo.training.engine" in imports
     assert "demo.devicesafe" not in imports

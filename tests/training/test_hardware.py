@@ -11,15 +11,12 @@ import pytest
 import torch
 from packaging.requirements import Requirement
 
-from demo.config import load_config
-from demo.errors import InputError
 from hardware import flock_is_unsupported
 from rendering import REPO, project
-from running import ON_CPU, fault, finish, python, run, slow, started, wait_for
+from running import ON_CPU, TWO_RANKS, fault, finish, python, run, slow, started, wait_for
 
 exhaustive = pytest.mark.exhaustive
 pytestmark = pytest.mark.usefixtures("workdir")
-TWO = [ON_CPU, "trainer.devices=2"]
 
 
 def train_after(statements, *arguments):
@@ -41,20 +38,6 @@ def test_the_compromised_releases_of_lightning_are_excluded():
 
 
 @pytest.mark.parametrize(
-    ("text", "value"), [("true", True), ("no", False), ("'true'", True), ("warn", "warn")]
-)
-def test_deterministic_is_a_truth_value_or_warn(text, value):
-    found = load_config("configs/default.yaml", [f"trainer.deterministic={text}"]).trainer
-    assert (found.deterministic, type(found.deterministic)) == (value, type(value))
-
-
-@pytest.mark.parametrize("setting", ["deterministic=warm", "deterministic=1", "tf32=2"])
-def test_other_values_are_refused(setting):
-    with pytest.raises(InputError, match=r"trainer\.\w+ must be true"):
-        load_config("configs/default.yaml", [f"trainer.{setting}"])
-
-
-@pytest.mark.parametrize(
     ("setting", "convolutions", "products"),
     [("null", True, False), ("false", False, False), ("true", True, True)],
 )
@@ -65,13 +48,14 @@ def test_tf32_holds_in_training_and_evaluation(cli, setting, convolutions, produ
     for text in (out, scored):
         shown = {line for line in text.splitlines() if line.startswith("TF32")}
         assert shown == {f"TF32 in convolutions: {convolutions}, in products: {products}"}
-    assert torch.backends.cudnn.allow_tf32 and not torch.backends.cuda.matmul.allow_tf32
+    assert torch.backends.cudnn.allow_tf32  # PyTorch's defaults are back
+    assert not torch.backends.cuda.matmul.allow_tf32
 
 
 @exhaustive
 def test_a_strategy_block_sets_the_timeout():
     block = ddp_block("timeout: {_target_: datetime.timedelta, seconds: 15}")
-    command = python("train", *TWO, block, fault("hang", 3, rank=1))
+    command = python("train", *TWO_RANKS, block, fault("hang", 3, rank=1))
     assert "timeout=15 seconds" in run(command, status=1, timeout=90).stderr
 
 
@@ -81,12 +65,12 @@ def test_a_strategy_block_sets_the_timeout():
     [("process_group_backend: nccl", "cannot be nccl"), ("timeout: 30", "trainer.timeout")],
 )
 def test_a_strategy_block_that_cannot_hold_is_refused(cli, settings, complaint):
-    assert complaint in cli("train", *TWO, ddp_block(settings), status=2).err
+    assert complaint in cli("train", *TWO_RANKS, ddp_block(settings), status=2).err
 
 
 @exhaustive
-@pytest.mark.parametrize("hosts", [("one", "two"), ("one", "one")])
-def test_nodes_whose_names_resolve_to_loopback(hosts):
+@pytest.mark.parametrize(("hosts", "refused"), [(("one", "two"), True), (("one", "one"), False)])
+def test_nodes_whose_names_resolve_to_loopback(hosts, refused):
     """Two agents on one machine can talk over loopback. Two machines cannot."""
     env = {name: text for name, text in os.environ.items() if name != "GLOO_SOCKET_IFNAME"}
     env |= {"RENDEZVOUS": Path("store").absolute().as_uri(), "WORLD_SIZE": "2"}
@@ -98,14 +82,14 @@ def test_nodes_whose_names_resolve_to_loopback(hosts):
             own = env | {"RANK": str(rank), "GROUP_RANK": str(rank)}
             nodes.append(stack.enter_context(started(train_after(pretence, ON_CPU), env=own)))
         for node in nodes:
-            done = finish(node, status=0 if len(set(hosts)) == 1 else 2)
-            assert ("GLOO_SOCKET_IFNAME" in done.stderr) == (len(set(hosts)) == 2)
+            done = finish(node, status=2 if refused else 0)
+            assert ("GLOO_SOCKET_IFNAME" in done.stderr) == refused
 
 
 @exhaustive
 def test_an_interface_that_does_not_exist_is_named(cli, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "missing0")
-    assert "GLOO_SOCKET_IFNAME" in cli("train", *TWO, status=1).err
+    assert "GLOO_SOCKET_IFNAME" in cli("train", *TWO_RANKS, status=1).err
 
 
 @exhaustive

@@ -38,7 +38,7 @@ def assert_equals_a_plain_loop(name, folder="run"):
     assert summary(folder)["val"]["loss"] == pytest.approx(loss, abs=1e-5), name
 
 
-def under(way, names):
+def supported_under(way, names):
     """The recipes that the strategy accepts with this release of torch."""
     refused = {"ema"} if FSDP in way else set()
     if FSDP in way and torch.__version__ < "2.13":
@@ -73,7 +73,7 @@ def test_one_process_equals_a_plain_loop(cli, name, way):
     ],
 )
 def test_several_ranks_equal_a_plain_loop(workdir, ranks, way):
-    names = under(way, PLAIN)
+    names = supported_under(way, PLAIN)
     train_many(ranks, [[*settings(name), *way, f"run_dir={name}"] for name in names])
     for name in names:
         assert_equals_a_plain_loop(name, folder=name)
@@ -88,7 +88,7 @@ def test_several_ranks_equal_a_plain_loop(workdir, ranks, way):
     ],
 )
 def test_a_fixed_split_agrees_on_any_rank_count(cli, ranks, way):
-    names = under(way, FIXED_SPLIT)
+    names = supported_under(way, FIXED_SPLIT)
     train_many(ranks, [[*settings(name), *way, f"run_dir={name}"] for name in names])
     for name in names:
         assert "warning" not in cli("train", *settings(name), ON_CPU, f"run_dir=one/{name}").err
@@ -96,6 +96,7 @@ def test_a_fixed_split_agrees_on_any_rank_count(cli, ranks, way):
         assert summary(name)["val"] == pytest.approx(summary(f"one/{name}")["val"], abs=1e-5)
 
 
+@exhaustive
 @pytest.mark.parametrize("name", FIXED_SPLIT)
 def test_a_fixed_split_agrees_under_dp(cli, name):
     cli("train", *settings(name), "--virtual-gpus=1", "run_dir=one")
@@ -113,7 +114,7 @@ def test_sync_batchnorm_equals_one_device(cli):
 
 
 @pytest.mark.parametrize("name", PLAIN | FIXED_SPLIT)
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.parametrize("precision", ["32-true", pytest.param("bf16-mixed", marks=exhaustive)])
 def test_a_crashed_run_resumes_bit_for_bit(cli, name, precision):
     command = ["train", *settings(name), ON_CPU, f"trainer.precision={precision}"]
     cli(*command, "run_dir=whole")
@@ -134,11 +135,12 @@ def test_a_crashed_run_resumes_bit_for_bit(cli, name, precision):
 )
 @exhaustive
 def test_two_stopped_ranks_resume_bit_for_bit(workdir, way):
-    names, runs = under(way, PLAIN | FIXED_SPLIT), []
+    names, runs = supported_under(way, PLAIN | FIXED_SPLIT), []
     stop = "trainer.callbacks.stop={_target_: mine.Terminate, step: 8}"
     for name in names:
-        runs += [[*settings(name), *way, f"run_dir=whole/{name}"]]
-        runs += [[*settings(name), *way, f"run_dir={name}", *extra] for extra in ([stop], [])]
+        runs.append([*settings(name), *way, f"run_dir=whole/{name}"])
+        runs.append([*settings(name), *way, f"run_dir={name}", stop])
+        runs.append([*settings(name), *way, f"run_dir={name}"])
     assert train_many(2, runs).stdout.count("Continuing from step 8") == len(names)
     for name in names:
         assert_same_weights(name, f"whole/{name}")
@@ -166,7 +168,14 @@ def test_the_gan_rehearses_under_ddp_on_virtual_gpus(cli):
     assert checkpoint()["global_step"] == 14
 
 
-@pytest.mark.parametrize("name", ["gan", "tokens", "contrastive"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gan",
+        pytest.param("tokens", marks=exhaustive),
+        pytest.param("contrastive", marks=exhaustive),
+    ],
+)
 def test_float16_with_a_gradient_scaler(cli, monkeypatch, name):
     command = ["train", *settings(name), *DP, "trainer.precision=16-mixed"]
     cli(*command, "run_dir=whole")
@@ -184,10 +193,10 @@ def test_float16_with_a_gradient_scaler(cli, monkeypatch, name):
 @exhaustive
 def test_unusual_parts_agree_on_one_rank_and_two(cli):
     cases = {
-        "sparse": ["model={_target_: troubles.SparseTable}"],
-        "constant": ["loss={_target_: troubles.ConstantWithoutPositives}", ACCUMULATE],
-        "cache": ["model={_target_: troubles.GrowingCache}", "micro_batch_size=2", FSDP],
-        "noisy": ["optimizer={_target_: troubles.NoisySGD, lr: 0.05}", "micro_batch_size=2"],
+        "sparse": ["model={_target_: unusual.SparseTable}"],
+        "constant": ["loss={_target_: unusual.ConstantWithoutPositives}", ACCUMULATE],
+        "cache": ["model={_target_: unusual.GrowingCache}", "micro_batch_size=2", FSDP],
+        "noisy": ["optimizer={_target_: unusual.NoisySGD, lr: 0.05}", "micro_batch_size=2"],
     }
     train_many(2, [[*case, f"run_dir={name}"] for name, case in cases.items()])
     for name, case in cases.items():
@@ -196,7 +205,7 @@ def test_unusual_parts_agree_on_one_rank_and_two(cli):
 
 
 def test_a_modules_own_train_method_is_called_after_validation(cli):
-    command = ["train", "model={_target_: troubles.MergesInEval}"]
+    command = ["train", "model={_target_: unusual.MergesInEval}"]
     cli(*command, "run_dir=unvalidated")
     cli(*command, "trainer.val_check_interval=4", fault("SIGTERM", 8), status=143)
     cli(*command, "trainer.val_check_interval=4")
@@ -239,9 +248,9 @@ def test_a_model_that_returns_its_own_loss_needs_none_in_the_config(cli):
         ([FSDP, ON_CPU, recipes.EMA], "EMAWeightAveraging cannot work"),
         (["objective={_target_: torch.nn.Sequential}"], "subclass of demo.objective.Objective"),
         (["optimizers.mian={_target_: torch.optim.SGD}"], "Did you mean main?"),
-        (["objective={_target_: troubles.WithoutPhase}"], "must take (input, target, phase"),
+        (["objective={_target_: mistakes.WithoutPhase}"], "must take (input, target, phase"),
         (
-            [*PLAIN["contrastive"][1:], "objective={_target_: troubles.WithPrototypes}"],
+            [*PLAIN["contrastive"][1:], "objective={_target_: mistakes.WithPrototypes}"],
             "Keep other tensors, such as prototypes, in the loss module",
         ),
         (["data.collate={_target_: mine.Points, count: 1}"], "must build a callable"),
@@ -252,3 +261,11 @@ def test_a_model_that_returns_its_own_loss_needs_none_in_the_config(cli):
 def test_a_combination_that_cannot_work_is_refused(cli, arguments, reason):
     assert reason in cli("train", *arguments, status=2).err
     assert not Path("run").exists()
+
+
+def test_inputs_may_be_strings_alone(cli):
+    words = [f"data.{split}={{_target_: unusual.Words, count: 9}}" for split in ("train", "val")]
+    words += ["model={_target_: unusual.CountsLetters, in_features: 1, out_features: 1}"]
+    cli("train", *words, ON_CPU, "run_dir=one")
+    cli("train", *words, "--virtual-gpus=4", "trainer.strategy=dp")
+    assert_same_weights("run", "one", within=1e-5)

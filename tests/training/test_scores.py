@@ -8,10 +8,9 @@ from torchmetrics.functional import auroc, pearson_corrcoef, spearman_corrcoef
 
 import mine
 from recipes import NET
-from running import ON_CPU, checkpoint, fault, logged, summary
+from running import LAST, ON_CPU, checkpoint, fault, logged, summary
 
-LAST = "run/checkpoints/last.ckpt"
-ODD = ["loss={_target_: troubles.OddTerms}", "metrics.mae={_target_: troubles.float_metric}"]
+ODD = ["loss={_target_: unusual.OddTerms}", "metrics.mae={_target_: unusual.float_metric}"]
 
 
 def predictions(count):
@@ -48,7 +47,7 @@ def test_a_newline_in_a_terms_name_survives_a_resume(cli):
 def test_metrics_that_keep_lists_when_ranks_have_unequal_samples_or_none(cli, count):
     cli("train", "trainer.max_steps=3")
     metrics = [
-        "metrics.auroc={_target_: troubles.AUROCOfTheSign}",
+        "metrics.auroc={_target_: unusual.AUROCOfTheSign}",
         "metrics.spearman={_target_: torchmetrics.SpearmanCorrCoef}",
         "metrics.all={_target_: torchmetrics.MetricCollection}",
         "metrics.all.metrics.pearson={_target_: torchmetrics.PearsonCorrCoef}",
@@ -81,7 +80,7 @@ def test_best_follows_the_direction_of_a_collections_member(cli):
 
 
 def test_a_gradient_penalty_scores_the_same_in_evaluate(cli):
-    cli("train", NET, "objective={_target_: troubles.GradientPenalty}")
+    cli("train", NET, "objective={_target_: unusual.GradientPenalty}")
     assert json.loads(cli("evaluate", LAST, "--json").out) == summary()["val"]
 
 

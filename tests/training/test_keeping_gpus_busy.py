@@ -1,12 +1,16 @@
 """What keeps a real GPU busy, observed on virtual ones."""
 
+import contextlib
 import json
+import os
 from pathlib import Path
 
 import pytest
 
 from demo.config import load_config
+from demo.devicesafe import virtual_gpus
 from demo.training.devices.layout import Layout
+from demo.training.loading.batches import validation_plans
 from demo.training.loading.loader import Loader
 from demo.training.loading.samples import Samples
 from rendering import SLUGS, own_config
@@ -50,8 +54,30 @@ def test_dp_replicas_keep_the_autocast_dtype(cli):
     }
 
 
-def test_loaders_pin_memory_and_keep_their_workers(workdir):
-    config = load_config("configs/default.yaml", ["workers=1"])
-    loader = Loader(Samples(range(9)), [], config, Layout("single", "cuda", 1, 1)).data_loader
-    assert loader.pin_memory
-    assert loader.persistent_workers
+class WorkerIds:
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return os.getpid(), 0
+
+
+def validation_loader(accelerator, *overrides):
+    config = load_config("configs/default.yaml", overrides)
+    layout = Layout("single", accelerator, 1, 1)
+    plans = validation_plans(config, layout, samples=8, whole_batch=False)
+    return Loader(Samples(WorkerIds()), plans, config, layout)
+
+
+def test_batches_for_a_gpu_are_in_pinned_memory(workdir):
+    with virtual_gpus(1):
+        (batch,) = validation_loader("cuda")
+        assert batch.input.is_pinned()
+
+
+def test_each_validation_reuses_the_same_worker(workdir):
+    with contextlib.closing(validation_loader("cpu", "workers=1")) as loader:
+        (first,) = loader
+        (second,) = loader
+    assert first.input[0] != os.getpid()
+    assert first.input[0] == second.input[0]

@@ -13,6 +13,7 @@ from running import (
     checkpoint,
     fault,
     finish,
+    imports_of,
     python,
     run,
     slow,
@@ -60,9 +61,9 @@ def test_a_grid_stops_continues_and_is_ranked(cli):
     for each in runs:
         assert (each["steps"], each["finished"]) == (9, True)
         assert each["val"] == summary(each["run_dir"])["val"]
-        assert each["run_dir"] == "run/optimizer.lr={optimizer[lr]}__seed={seed}".format(
-            **checkpoint(each["run_dir"])["config"]
-        )
+        saved = checkpoint(each["run_dir"])["config"]
+        name = f"optimizer.lr={saved['optimizer']['lr']}__seed={saved['seed']}"
+        assert each["run_dir"] == f"run/{name}"
         assert each["settings"].keys() == {"seed", "optimizer.lr"}
     losses = [each["val"]["loss"] for each in runs]
     assert losses == sorted(losses)
@@ -180,6 +181,9 @@ def test_runs_follows_the_direction_and_puts_quick_looks_last(cli):
     assert "no folder nowhere" in cli("runs", "nowhere", status=2).err
     assert listed(cli, "configs") == []
 
-    imports = run([python()[0], "-X", "importtime", *python("runs")[1:]]).stderr
+
+def test_runs_imports_no_torch(cli):
+    cli("train", SHORT, "run_dir=runs/a")
+    imports = imports_of("runs")
     assert "records.stored" in imports
     assert "torch" not in imports

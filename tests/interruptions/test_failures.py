@@ -1,10 +1,9 @@
-"""Whatever ends a run, it ends with one message, and the work so far is kept."""
+"""Full disks, dead workers, NaNs and damaged files: one clear message, and no work lost."""
 
 import os
+import resource
 import shutil
-import signal
 import subprocess
-import time
 from pathlib import Path
 
 import psutil
@@ -14,6 +13,7 @@ import torch
 from running import (
     HARD,
     ON_CPU,
+    TWO_RANKS,
     assert_same_weights,
     checkpoint,
     fault,
@@ -29,18 +29,17 @@ from running import (
 
 exhaustive = pytest.mark.exhaustive
 pytestmark = pytest.mark.usefixtures("workdir")
-TWO = [ON_CPU, "trainer.devices=2"]
 ENDLESS = [slow(0.01), "trainer.max_steps=99999", "checkpoint.every_n_steps=99999"]
-EXHAUSTED_IN = "trainer.callbacks={_target_: troubles.ExhaustedCallback, hook: %s}"
-CHATTER = "trainer.callbacks.chatter={_target_: troubles.Chatters}"
+EXHAUSTED_IN = "trainer.callbacks={_target_: user_callbacks.ExhaustedCallback, hook: %s}"
+CHATTER = "trainer.callbacks.chatter={_target_: user_callbacks.Chatters}"
 
 
 @pytest.mark.parametrize(
     "arguments",
     [
-        ["model={_target_: troubles.AsksForItsDevice}", "--virtual-gpus=2", "trainer.strategy=dp"],
-        ["data.train={_target_: troubles.Exhausted, count: 9}"],
-        ["data.val={_target_: troubles.Exhausted, count: 9}", "workers=1"],
+        ["model={_target_: mistakes.AsksForItsDevice}", "--virtual-gpus=2", "trainer.strategy=dp"],
+        ["data.train={_target_: mistakes.Exhausted, count: 9}"],
+        ["data.val={_target_: mistakes.Exhausted, count: 9}", "workers=1"],
         [EXHAUSTED_IN % "on_train_batch_start"],
         [EXHAUSTED_IN % "on_after_backward"],
         [EXHAUSTED_IN % "on_validation_batch_start"],
@@ -53,37 +52,14 @@ def test_stop_iteration_is_an_error_and_no_endless_run(cli, arguments):
     assert not Path("run/summary.json").exists()
 
 
-def test_inputs_may_be_strings_alone(cli):
-    words = [f"data.{split}={{_target_: troubles.Words, count: 9}}" for split in ("train", "val")]
-    words += ["model={_target_: troubles.CountsLetters, in_features: 1, out_features: 1}"]
-    cli("train", *words, ON_CPU, "run_dir=one")
-    cli("train", *words, "--virtual-gpus=4", "trainer.strategy=dp")
-    assert_same_weights("run", "one", within=1e-5)
-
-
-@pytest.mark.parametrize("way", [[ON_CPU], pytest.param(TWO, marks=exhaustive)], ids=["one", "two"])
-def test_ctrl_c_saves_when_it_has_closed_the_pipe_too(way):
-    with started(python("train", *ENDLESS, CHATTER, *way)) as process:
-        process.stdout.readline()
-        process.stdout.close()
-        process.stderr.close()
-        wait_for(lambda: Path("run/metrics.csv").read_text().count("\n") > 1)
-        os.killpg(process.pid, signal.SIGINT)
-        assert process.wait(60) == 130
-    assert checkpoint()["global_step"] >= 10
-
-
 def test_a_stdout_that_cannot_encode_the_output():
     out = run(python("train", CHATTER, "run_dir=ß"), env=os.environ | {"PYTHONIOENCODING": "ascii"})
     assert out.stdout.endswith("Results are in \\xdf\n")
 
 
-def test_a_lost_terminal_saves(cli):
-    assert "saved at step 8" in cli("train", fault("SIGHUP", 8), status=129).err
-    assert checkpoint()["global_step"] == 8
-
-
-@pytest.mark.parametrize("way", [[ON_CPU], pytest.param(TWO, marks=exhaustive)], ids=["one", "two"])
+@pytest.mark.parametrize(
+    "way", [[ON_CPU], pytest.param(TWO_RANKS, marks=exhaustive)], ids=["one", "two"]
+)
 @pytest.mark.parametrize("victim", [0, pytest.param(1, marks=exhaustive)], ids=["train", "val"])
 def test_a_killed_data_worker_saves(cli, way, victim):
     settings = [*HARD, "model.dropout=0", *way]
@@ -101,23 +77,9 @@ def test_a_killed_data_worker_saves(cli, way, victim):
     assert_same_weights("run", "whole")
 
 
-@pytest.mark.parametrize(
-    ("way", "seconds"),
-    [
-        ([ON_CPU], 1),
-        *(pytest.param(way, s, marks=exhaustive) for way in ([], TWO) for s in (0.3, 2, 3, 4.5, 6)),
-    ],
-)
-def test_ctrl_c_during_start_up_prints_no_traceback(way, seconds):
-    with started(python("train", *ENDLESS, *way)) as process:
-        time.sleep(seconds)
-        os.killpg(process.pid, signal.SIGINT)
-        assert "Traceback" not in finish(process, 130, timeout=60).stderr
-
-
 @exhaustive
 def test_a_rank_may_take_its_time_to_exit_after_success(cli):
-    cli("train", *TWO, "trainer.callbacks={_target_: troubles.UploadsAtExit}")
+    cli("train", *TWO_RANKS, "trainer.callbacks={_target_: user_callbacks.UploadsAtExit}")
     assert Path("uploaded").exists()
 
 
@@ -153,7 +115,7 @@ def test_best_never_goes_backwards(cli):
 
 
 def test_an_infinite_buffer_is_not_saved_unless_it_began_so(cli):
-    model = "model={_target_: troubles.Overflowing, factor: 1e6}"
+    model = "model={_target_: mistakes.Overflowing, factor: 1e6}"
     assert "the buffers are not finite after step 10" in cli("train", model, status=1).err
     assert checkpoint()["state_dict"]["model.variance"].isfinite()
 
@@ -178,7 +140,8 @@ def test_a_moved_run_folder_continues_where_it_is(cli):
 def test_a_metrics_file_that_a_spreadsheet_has_saved(cli, resave, readable):
     cli("train", "trainer.max_steps=20")
     file = Path("run/metrics.csv")
-    file.write_bytes(saved := resave(file.read_bytes()))
+    saved = resave(file.read_bytes())
+    file.write_bytes(saved)
     error = cli("train").err
     assert [row["step"] for row in logged()] == (["10", "20", "30"] if readable else ["30"])
     if not readable:
@@ -188,7 +151,8 @@ def test_a_metrics_file_that_a_spreadsheet_has_saved(cli, resave, readable):
 
 @pytest.fixture
 def small_disk(workdir):
-    (disk := workdir / "disk").mkdir()
+    disk = workdir / "disk"
+    disk.mkdir()
     mount = ["mount", "-t", "tmpfs", "-o", "size=200k", "tmpfs", disk]
     if not shutil.which("mount") or subprocess.run(mount, capture_output=True).returncode:
         pytest.skip("needs the right to mount a tmpfs")
@@ -199,7 +163,10 @@ def small_disk(workdir):
 @exhaustive
 def test_a_full_disk_that_tensorboard_meets_first(small_disk):
     command = ["train", "run_dir=disk/run", "trainer.log_every_n_steps=1", "trainer.max_steps=99"]
-    fill = ["trainer.callbacks={_target_: troubles.FillsTheDisk}", "checkpoint.every_n_steps=99"]
+    fill = [
+        "trainer.callbacks={_target_: user_callbacks.FillsTheDisk}",
+        "checkpoint.every_n_steps=99",
+    ]
     run(python(*command, "trainer.max_steps=5"))
     (line,) = run(python(*command, *fill), status=1).stderr.splitlines()
     assert line.endswith("No space left on device.")
@@ -224,3 +191,34 @@ def test_a_checkpoint_that_cannot_be_read_is_not_called_damaged(cli, monkeypatch
     printed = cli("train", status=2).err
     assert message in printed
     assert "damaged" not in printed
+
+
+def test_a_full_disk_is_reported_and_spares_the_checkpoint(cli):
+    wide = ["train", "model={_target_: mine.Net, width: 9000}", "optimizer.lr=1e-5"]
+    cli(*wide, "trainer.max_steps=5")
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+
+    error = run(python(*wide), status=1, preexec_fn=limit).stderr
+    assert error == "error: cannot write run/checkpoints/last.ckpt: File too large.\n"
+    assert checkpoint()["global_step"] == 5
+    assert sorted(os.listdir("run/checkpoints")) == ["best.ckpt", "last.ckpt"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([fault("nan", 7)], "the loss is not finite at step 7"),
+        ([fault("nan", 10, during="gradient")], "the weights are not finite after step 10"),
+        pytest.param(
+            [fault("nan", 7, rank=1), *TWO_RANKS],
+            "the loss is not finite at step 7",
+            marks=exhaustive,
+        ),
+    ],
+)
+def test_a_non_finite_loss_spares_the_checkpoint(cli, arguments, message):
+    assert message in cli("train", *arguments, status=1).err
+    assert checkpoint()["global_step"] == 5
+    assert all(weight.isfinite().all() for weight in checkpoint()["state_dict"].values())

@@ -1,29 +1,30 @@
 """What users of Hydra and Lightning type is understood, or answered with what to write."""
 
-import json
 import shutil
 from dataclasses import asdict
 from pathlib import Path
 
-import jsonschema
 import pytest
 import torch
-import yaml
 
 from demo.config import build, load_config
-from demo.config.parsing import parse
 from demo.config.saved import flatten
-from rendering import SLUGS, own_config, project
+from rendering import own_config, project
 from running import assert_same_weights, checkpoint
 
 pytestmark = pytest.mark.usefixtures("workdir")
 DEFAULT = "configs/default.yaml"
 ADAM = "optimizer._target_=torch.optim.Adam"
 ONE_STEP = ["trainer.max_steps=1", "data.val.crop=8", "batch_size=1", "model.width=1"]
-EARLY = "trainer: {callbacks: {e: {_target_: %s.callbacks.EarlyStopping, monitor: %s}}}"
+
+
+def early_stopping(package, monitor):
+    block = f"_target_: {package}.callbacks.EarlyStopping, monitor: {monitor}"
+    return f"trainer:\n  callbacks:\n    early: {{{block}}}"
 
 
 def extending(text, name="mine", base="default.yaml"):
+    """Writes a config that extends `base`, and returns its path."""
     Path(f"configs/{name}.yaml").write_text(f"extends: {base}\n{text}\n")
     return f"configs/{name}.yaml"
 
@@ -131,8 +132,7 @@ def test_a_hydra_config_trains_as_the_plain_one(cli):
     hydra = extending(
         "optimizer:\n  _target_: torch.optim.Adam\n  _partial_: true\n  betas: (0.8, 0.9)\n"
         "model: {_convert_: all}\ncheckpoint: {monitor: val/loss}\n"
-        + EARLY
-        % ("pytorch_lightning", "val/loss")
+        + early_stopping("pytorch_lightning", "val/loss")
     )
     assert "use lightning.pytorch" in cli("train", "--config", hydra).err
     assert checkpoint()["config"]["optimizer"] == {
@@ -151,7 +151,7 @@ def test_partial_elsewhere_gives_a_callable():
 
 
 def test_a_monitor_in_lightnings_spelling(cli):
-    file = extending(EARLY % ("lightning.pytorch", "val_loss"))
+    file = extending(early_stopping("lightning.pytorch", "val_loss"))
     assert "Did you mean val/loss?" in cli("train", "--config", file, status=2).err
 
 
@@ -205,25 +205,7 @@ def test_an_argument_of_the_wrong_kind(cli, typed, message):
 def test_settings_that_would_give_meaningless_scores(cli, typed, warning):
     shutil.copytree(project("denoise") / "samples/val", "MINE")
     printed = cli("train", *own_config("denoise"), *ONE_STEP, *typed.split()).err
-    assert warning in printed if warning else not printed
-
-
-def test_the_shipped_json_schema_is_current(cli):
-    """To renew it, run `python -m SLUG schema > config.schema.json` in a generated project."""
-    assert cli("schema").out == (project("denoise") / "config.schema.json").read_text()
-
-
-def test_the_json_schema_checks_configs(cli):
-    schema = json.loads(cli("schema").out)
-    jsonschema.Draft7Validator.check_schema(schema)
-    fits = jsonschema.Draft7Validator(schema).is_valid
-    for task in SLUGS:
-        text = (project(task) / "configs/default.yaml").read_text()
-        assert text.startswith("# yaml-language-server: $schema=../config.schema.json")
-        assert fits(parse(text, task))
-    assert fits(asdict(load_config(DEFAULT)))
-    for text in ("extends: [a, b]", "trainer: {precision: 16}", "seed: ${x}", "data_dir: a"):
-        assert fits(yaml.safe_load(text)), text
-    for text in ("sede: 1", "batch_size: 0", "model: unet", "trainer: {precision: bf17}"):
-        assert not fits(yaml.safe_load(text)), text
-    assert "over all devices" in schema["properties"]["batch_size"]["description"]
+    if warning:
+        assert warning in printed
+    else:
+        assert not printed

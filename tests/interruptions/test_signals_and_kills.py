@@ -1,8 +1,7 @@
-"""Signals, kills, full disks and failing ranks, done to real processes."""
+"""Signals, kills and failing ranks, done to real processes."""
 
 import os
 import random
-import resource
 import signal
 import time
 from pathlib import Path
@@ -12,6 +11,7 @@ import pytest
 from running import (
     HARD,
     ON_CPU,
+    TWO_RANKS,
     assert_same_weights,
     checkpoint,
     fault,
@@ -29,7 +29,13 @@ from running import (
 
 exhaustive = pytest.mark.exhaustive
 pytestmark = pytest.mark.usefixtures("workdir")
-TWO = [ON_CPU, "trainer.devices=2"]
+ENDLESS = [slow(0.01), "trainer.max_steps=99999", "checkpoint.every_n_steps=99999"]
+CHATTER = "trainer.callbacks.chatter={_target_: user_callbacks.Chatters}"
+
+
+def wait_for_rows(folder, rows):
+    log = folder / "metrics.csv"
+    wait_for(lambda: log.exists() and log.read_text().count("\n") >= rows)
 
 
 @pytest.mark.parametrize(
@@ -48,11 +54,8 @@ def test_kills_at_random_moments(ranks, kills):
     moments = random.Random(ranks)
     for number in range(kills):
         folder, rows = Path(f"run{number}"), moments.randrange(1, 27)
-        log = folder / "metrics.csv"
         with started(command(folder)) as process:
-            wait_for(
-                lambda log=log, rows=rows: log.exists() and log.read_text().count("\n") >= rows
-            )
+            wait_for_rows(folder, rows)
             time.sleep(moments.uniform(0, 0.015))
             kill_tree(process)
             finish(process, -signal.SIGKILL)
@@ -76,30 +79,17 @@ def test_a_kill_inside_a_save_leaves_the_old_checkpoint(cli):
     assert sorted(os.listdir("run/checkpoints")) == ["best.ckpt", "last.ckpt"]
 
 
-def test_a_full_disk_is_reported_and_spares_the_checkpoint(cli):
-    wide = ["train", "model={_target_: mine.Net, width: 9000}", "optimizer.lr=1e-5"]
-    cli(*wide, "trainer.max_steps=5")
-
-    def limit():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
-
-    error = run(python(*wide), status=1, preexec_fn=limit).stderr
-    assert error == "error: cannot write run/checkpoints/last.ckpt: File too large.\n"
-    assert checkpoint()["global_step"] == 5
-    assert sorted(os.listdir("run/checkpoints")) == ["best.ckpt", "last.ckpt"]
-
-
 @pytest.mark.parametrize(
     ("name", "status", "rank", "during"),
     [
         ("SIGTERM", 143, 1, "training"),
-        ("SIGINT", 130, 1, "validation"),
+        pytest.param("SIGINT", 130, 1, "validation", marks=exhaustive),
         pytest.param("SIGTERM", 143, 0, "validation", marks=exhaustive),
         pytest.param("SIGINT", 130, 0, "training", marks=exhaustive),
     ],
 )
 def test_a_signal_to_one_rank_stops_all(cli, name, status, rank, during):
-    command = ["train", *HARD, "micro_batch_size=4", *TWO, fault(name, 12, rank, during)]
+    command = ["train", *HARD, "micro_batch_size=4", *TWO_RANKS, fault(name, 12, rank, during)]
     error = cli(*command, status=status).err
     assert error == "Stopped and saved at step 12. Run the same command to continue.\n"
     assert checkpoint()["global_step"] == 12
@@ -109,10 +99,14 @@ def test_a_signal_to_one_rank_stops_all(cli, name, status, rank, during):
     ("way", "send", "number", "status"),
     [
         pytest.param([ON_CPU], os.killpg, signal.SIGINT, 130, id="Ctrl-C"),
-        pytest.param(TWO, os.killpg, signal.SIGTERM, 143, id="every process"),
-        pytest.param(TWO, os.kill, signal.SIGTERM, 143, id="the launcher", marks=exhaustive),
-        pytest.param(TWO, os.killpg, signal.SIGINT, 130, id="Ctrl-C on two", marks=exhaustive),
-        pytest.param(TWO, os.kill, signal.SIGKILL, -9, id="orphaned ranks", marks=exhaustive),
+        pytest.param(
+            TWO_RANKS, os.killpg, signal.SIGTERM, 143, id="every process", marks=exhaustive
+        ),
+        pytest.param(TWO_RANKS, os.kill, signal.SIGTERM, 143, id="the launcher", marks=exhaustive),
+        pytest.param(
+            TWO_RANKS, os.killpg, signal.SIGINT, 130, id="Ctrl-C on two", marks=exhaustive
+        ),
+        pytest.param(TWO_RANKS, os.kill, signal.SIGKILL, -9, id="orphaned ranks", marks=exhaustive),
         pytest.param(None, os.kill, signal.SIGTERM, 1, id="torchrun", marks=exhaustive),
     ],
 )
@@ -130,21 +124,8 @@ def test_a_signal_from_outside_saves(way, send, number, status):
         send(process.pid, number)
         error = finish(process, status, timeout=60).stderr
     assert 0 < checkpoint()["global_step"] < 9999
-    assert not way or "Traceback" not in error
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        ([fault("nan", 7)], "the loss is not finite at step 7"),
-        ([fault("nan", 10, during="gradient")], "the weights are not finite after step 10"),
-        ([fault("nan", 7, rank=1), *TWO], "the loss is not finite at step 7"),
-    ],
-)
-def test_a_non_finite_loss_spares_the_checkpoint(cli, arguments, message):
-    assert message in cli("train", *arguments, status=1).err
-    assert checkpoint()["global_step"] == 5
-    assert all(weight.isfinite().all() for weight in checkpoint()["state_dict"].values())
+    if way is not None:  # torchrun prints a traceback of its own
+        assert "Traceback" not in error
 
 
 @exhaustive
@@ -159,13 +140,13 @@ def test_a_later_second_ctrl_c_ends_a_stuck_step():
 
 @exhaustive
 def test_a_rank_that_hangs_ends_the_others():
-    command = python("train", *TWO, fault("hang", 3, rank=1), "trainer.timeout=8")
+    command = python("train", *TWO_RANKS, fault("hang", 3, rank=1), "trainer.timeout=8")
     assert "trainer.timeout=8 seconds" in run(command, status=1, timeout=120).stderr
 
 
 @exhaustive
 def test_a_rank_that_raises_keeps_its_traceback(cli):
-    error = cli("train", *TWO, fault("raise", 3, rank=1), status=1).err
+    error = cli("train", *TWO_RANKS, fault("raise", 3, rank=1), status=1).err
     assert error.count("Traceback") == 1
     assert "ZeroDivisionError: my own mistake" in error
 
@@ -186,3 +167,40 @@ def test_torchrun_restarts_a_killed_rank(cli, nodes):
         assert "Continuing from step 10" in finish(first).stdout + finish(second).stdout
     cli("train", *HARD, "model.dropout=0", ON_CPU, "run_dir=whole")
     assert_same_weights("run", "whole", within=1e-5)
+
+
+@pytest.mark.parametrize(
+    "way", [[ON_CPU], pytest.param(TWO_RANKS, marks=exhaustive)], ids=["one", "two"]
+)
+def test_ctrl_c_saves_when_it_has_closed_the_pipe_too(way):
+    with started(python("train", *ENDLESS, CHATTER, *way)) as process:
+        process.stdout.readline()
+        process.stdout.close()
+        process.stderr.close()
+        wait_for(lambda: Path("run/metrics.csv").read_text().count("\n") > 1)
+        os.killpg(process.pid, signal.SIGINT)
+        assert process.wait(60) == 130
+    assert checkpoint()["global_step"] >= 10
+
+
+def test_a_lost_terminal_saves(cli):
+    assert "saved at step 8" in cli("train", fault("SIGHUP", 8), status=129).err
+    assert checkpoint()["global_step"] == 8
+
+
+@pytest.mark.parametrize(
+    ("way", "seconds"),
+    [
+        ([ON_CPU], 1),
+        *(
+            pytest.param(way, seconds, marks=exhaustive)
+            for way in ([], TWO_RANKS)
+            for seconds in (0.3, 2, 3, 4.5, 6)
+        ),
+    ],
+)
+def test_ctrl_c_during_start_up_prints_no_traceback(way, seconds):
+    with started(python("train", *ENDLESS, *way)) as process:
+        time.sleep(seconds)
+        os.killpg(process.pid, signal.SIGINT)
+        assert "Traceback" not in finish(process, 130, timeout=60).stderr

@@ -1,4 +1,4 @@
-"""Settings for a quick look, faults that show before the first step, and the progress bar."""
+"""Debugging a run: small runs, profiles, early errors, breakpoints and the progress bar."""
 
 import json
 import os
@@ -13,9 +13,8 @@ from pathlib import Path
 import pytest
 
 from rendering import own_config, project
-from running import ON_CPU, assert_same_weights, kill_tree, logged, python, summary
+from running import LAST, ON_CPU, assert_same_weights, kill_tree, logged, python, summary
 
-LAST = "run/checkpoints/last.ckpt"
 SHORT = "trainer.max_steps=3"
 
 
@@ -41,9 +40,8 @@ def test_overfitting_one_batch(cli):
 def test_a_profile_of_a_few_steps(cli, steps, profiled):
     cli("train", "trainer.profile_steps=3", f"trainer.max_steps={steps}", ON_CPU)
     assert "Self CPU time total" in Path("run/profile.txt").read_text()
-    names = [
-        event["name"] for event in json.loads(Path("run/profile.json").read_text())["traceEvents"]
-    ]
+    trace = json.loads(Path("run/profile.json").read_text())
+    names = [event["name"] for event in trace["traceEvents"]]
     assert names.count("Optimizer.step#SGD.step") == profiled
 
 
@@ -51,18 +49,18 @@ def test_a_broken_metric_shows_before_the_first_step(cli):
     wrong = "metrics.a={_target_: torchmetrics.Accuracy, task: multilabel, num_labels: 3}"
     assert "metrics.a cannot score the validation data" in cli("train", wrong, status=2).err
     with pytest.raises(ZeroDivisionError):
-        cli("train", "metrics.mine._target_=troubles.BrokenMetric")
+        cli("train", "metrics.mine._target_=mistakes.BrokenMetric")
     r2 = ["train", SHORT, "metrics.r2._target_=torchmetrics.R2Score", "val_batch_size=1"]
     assert "at least two samples" in cli(*r2, "data.val.count=1", status=2).err
     assert not Path("run").exists()
     cli(*r2)
 
 
-def test_the_early_tests_leave_the_run_alone(cli):
+def test_trying_the_metrics_first_does_not_change_the_weights(cli):
     command = [
         "train",
         SHORT,
-        "model._target_=troubles.Anneals",
+        "model._target_=split_dependent.Anneals",
         "metrics._target_=torch.nn.L1Loss",
     ]
     cli(*command)
@@ -72,7 +70,7 @@ def test_the_early_tests_leave_the_run_alone(cli):
 
 def test_a_damaged_validation_file_shows_before_the_first_step(cli):
     shutil.copytree(project("denoise") / "samples/val", "val")
-    Path("val/z.png").write_text("no picture")
+    Path("val/z.png").write_text("not an image")
     printed = cli("train", *own_config("denoise"), "data.val.root=val", "run_dir=run", status=2)
     assert "z.png" in printed.err
     assert not printed.out
@@ -82,14 +80,14 @@ def test_a_breakpoint_before_a_fault_in_a_constructor(cli, monkeypatch):
     stops = []
     monkeypatch.setattr(sys, "breakpointhook", lambda: stops.append(True))
     with pytest.raises(ZeroDivisionError):
-        cli("train", "model._target_=troubles.pauses_and_fails")
+        cli("train", "model._target_=mistakes.pauses_and_fails")
     assert stops == [True]
 
 
 def test_a_breakpoint_stops_only_the_run_itself(cli, monkeypatch):
     stops = []
     monkeypatch.setattr(sys, "breakpointhook", lambda: stops.append(Path("run").exists()))
-    cli("train", SHORT, "model._target_=troubles.Pauses", "metrics._target_=torch.nn.L1Loss")
+    cli("train", SHORT, "model._target_=unusual.Pauses", "metrics._target_=torch.nn.L1Loss")
     assert stops == [True] * 4
 
 
@@ -104,7 +102,7 @@ def test_the_bar_moves_in_validation_and_gives_way_to_the_debugger():
 
     terminal, device = pty.openpty()
     long = "trainer.callbacks.long={_target_: mine.LongValidation, seconds: 0.15}"
-    settings = ["model._target_=troubles.Pauses", "trainer.max_steps=1", "val_batch_size=2", long]
+    settings = ["model._target_=unusual.Pauses", "trainer.max_steps=1", "val_batch_size=2", long]
     env = os.environ | {"TERM": "xterm", "TTY_INTERACTIVE": "1", "PYTHONBREAKPOINT": ""}
     streams = dict.fromkeys(["stdin", "stdout", "stderr"], device)
     with subprocess.Popen(python("train", *settings), env=env, **streams) as process:
@@ -116,6 +114,7 @@ def test_the_bar_moves_in_validation_and_gives_way_to_the_debugger():
             after = read_until("Finished")
         finally:
             kill_tree(process)
-            os.close(terminal), os.close(device)
+            os.close(terminal)
+            os.close(device)
     assert "torch.Size([8, 4])" in after
     assert {"2", "3", "4"} <= set(re.findall(r"validating (\d)/4", after))

@@ -63,7 +63,7 @@ def test_train_warns_once_and_the_remedy_works(cli, settings, named, remedy):
             target("model", "split_dependent.ClipsItsWeights"),
             "forward pass changes `model.0.weight`",
         ),
-        (target("metrics.rms", "split_dependent.root_mean_square"), "metric rms is no mean"),
+        (target("metrics.rms", "split_dependent.root_mean_square"), "metric rms is not a mean"),
     ],
 )
 def test_train_warns_of_what_micro_batch_size_cannot_fix(cli, setting, named):

@@ -244,7 +244,7 @@ def test_the_data_and_the_run_folder_may_move(cli):
     Path("run").rename("moved")
     continued = cli("train", data.replace("here", "there"), "run_dir=moved")
     assert "Continuing from step 8" in continued.out
-    assert "there is taken for the files that were in here" in continued.err
+    assert "there is assumed to hold the files that were in here" in continued.err
     assert_same_weights("moved", "whole")
 
 

@@ -159,7 +159,7 @@ def flip_a_weight(path):
         (lambda path: path.write_bytes(path.read_bytes()[:999]), "damaged"),
         (lambda path: path.write_bytes(b""), "damaged"),
         (flip_a_weight, "damaged"),
-        (lambda path: torch.save(torch.ones(1), path), "no checkpoint of this project"),
+        (lambda path: torch.save(torch.ones(1), path), "not a checkpoint of this project"),
         (lambda path: torch.save({"format_version": 2}, path), "newer format version 2"),
     ],
 )

@@ -38,6 +38,8 @@ def test_spawned_workers_give_the_same_weights(cli, spawn, task):
     assert_same_weights("spawned", "without")
 
 
+@exhaustive
+@pytest.mark.filterwarnings("ignore:Got pickle error")
 def test_a_dataset_that_cannot_be_pickled_is_named_with_a_remedy(cli, spawn):
     dataset = "data.train={_target_: unusual.HoldsALambda, count: 9}"
     command = ["train", dataset, "trainer.max_steps=2", "trainer.num_sanity_val_steps=0"]

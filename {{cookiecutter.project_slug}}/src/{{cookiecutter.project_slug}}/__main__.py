@@ -1,4 +1,4 @@
-"""The command line."""
+"""The command line: parses the arguments, and calls the command's function in commands/."""
 
 import argparse
 import contextlib
@@ -62,6 +62,7 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
 
 
 def parse_arguments() -> tuple[str, dict]:
+    """Returns the command's name, and the keyword arguments for its function."""
     top, parsers = make_parsers()
     name, *rest = sys.argv[1:] or [""]
     if name in INSTEAD:
@@ -82,7 +83,7 @@ def parse_arguments() -> tuple[str, dict]:
 
 @contextlib.contextmanager
 def stdout_to_stderr() -> Iterator[None]:
-    """By file descriptor, to cover C++ and child processes too."""
+    """Keeps stdout free for JSON. It redirects the descriptor, to cover C++ and children too."""
     saved = os.dup(1)
     os.dup2(2, 1)
     try:
@@ -94,7 +95,7 @@ def stdout_to_stderr() -> Iterator[None]:
 
 
 def exit_on_signal(number: int, frame: FrameType | None) -> None:
-    """For the times when there is nothing to save. Training has a handler of its own."""
+    """Exits without a traceback. Training installs its own handler, which saves first."""
     if any("importlib" in caller.f_code.co_filename for caller, _ in traceback.walk_stack(frame)):
         os._exit(128 + number)  # a library's import may swallow an exception, or abort on it
     sys.exit(128 + number)

@@ -1,8 +1,20 @@
-"""One function per command, each in the file of its name."""
+"""The commands. Each is a function in the file of its name, which Python code can call too.
+
+train.py, sweep.py, runs.py, evaluate.py, predict.py, export.py, check.py, schema.py
+
+The other files support them:
+parts.py             builds the datasets, objective and metrics that a config names
+trained.py           loads the config and the network of a checkpoint
+preflight/           tests the objective and the metrics before the first step
+held_out.py          warns when validation or test data is not held out
+rehearsal.py         runs a command on virtual GPUs, for `--virtual-gpus`
+checked_phase.py     wraps one phase of the objective, for `check`
+export_formats.py    writes safetensors, torch.export and ONNX files, for `export`
+"""
 
 from typing import NamedTuple
 
 
 class Outcome(NamedTuple):
-    text: str | None  # None on every rank but the first
+    text: str | None  # None on every rank but rank 0
     status: int = 0

@@ -1,3 +1,5 @@
+"""The `check` command: looks for multi-GPU bugs in the objective, on virtual GPUs."""
+
 import contextlib
 import copy
 import inspect
@@ -64,7 +66,7 @@ def check(config: Config, as_json: bool = False) -> Outcome:
 
 @contextlib.contextmanager
 def _one_thread() -> Iterator[None]:
-    """As in the checker's runs. On a busy machine, threads would mostly wait for each other."""
+    """Limits torch to one thread, since on a busy machine more would mostly wait for each other."""
     before = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -85,7 +87,7 @@ def _phase_names(config: Config) -> list[str]:
 
 
 def _settings_to_skip(config: Config) -> dict[str, str]:
-    """The checker's settings that this config does not need, each with the reason."""
+    """Maps each of the checker's settings that this config does not need to the reason."""
     for name in config.check.skip:
         if name not in (names := [*SETTINGS, "split"]):
             raise InputError(f"check.skip cannot hold {name}. {suggest(name, names)}")
@@ -103,13 +105,13 @@ def _settings_to_skip(config: Config) -> dict[str, str]:
 
 
 def _adapt(finding: devicesafe.Finding) -> devicesafe.Finding:
-    """Names parts as checkpoints do. A fault in a dtype that the run does not use only warns."""
+    """Rewrites a finding for this project: checkpoint names, and a warning for an unused dtype."""
     severity = "warning" if finding.setting == "dtype" else finding.severity
     return replace(finding, severity=severity, message=finding.message.replace("`objective.", "`"))
 
 
 def _as_finding(caution: Caution) -> devicesafe.Finding:
-    """Points to the class that is to blame, or to the objective if that class is a library's."""
+    """Locates a caution at the class to blame, or at the objective if that class is a library's."""
     for kind in (type(caution.culprit), Objective):
         try:
             file, (_, line) = inspect.getfile(kind), inspect.getsourcelines(kind)

@@ -25,9 +25,9 @@ PLUGINS = {
 
 
 def sample_numbers() -> Tensor:
-    """The checker's input: two samples for each of four replicas, as BatchNorm needs.
+    """Returns the checker's input: two sample indices for each of four replicas, for BatchNorm.
 
-    They are floats, so that their dtype tells the module in which one it is being checked.
+    They are floats, so that the module can tell from their dtype which precision is being checked.
     """
     return torch.arange(8.0)
 

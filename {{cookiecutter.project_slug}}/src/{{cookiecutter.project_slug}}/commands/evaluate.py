@@ -1,3 +1,5 @@
+"""The `evaluate` command: scores a checkpoint on the validation set or the test set."""
+
 import json
 from collections.abc import Sequence
 
@@ -23,6 +25,7 @@ def evaluate(
     virtual_gpus: int | None = None,
     split: str = "val",
 ) -> Outcome:
+    """Builds everything from the checkpoint's own config, with `overrides` applied."""
     if split not in ("val", "test"):
         raise InputError(f"the split must be val or test, not {split}.")
     config = read_config(checkpoint, overrides)
@@ -30,8 +33,8 @@ def evaluate(
         warn(text)
     keys = {override.partition("=")[0].lstrip("+") for override in overrides}
     for key in keys:
-        if key.startswith("data.train.") and (twin := key.replace("train", split, 1)) not in keys:
-            warn(f"{key} has no effect here. Did you mean {twin}?")
+        if key.startswith("data.train.") and (meant := key.replace("train", split, 1)) not in keys:
+            warn(f"{key} has no effect here. Did you mean {meant}?")
     with rehearse(virtual_gpus, config):
         layout = plan(config.trainer)
         scores = launch(_evaluate_rank, layout, config, checkpoint, split, virtual_gpus)

@@ -1,4 +1,4 @@
-"""Writes the network for use elsewhere, and keeps the file only if it gives the same output."""
+"""The `export` command: writes the network to a file, and keeps it only if its output matches."""
 
 import contextlib
 import copy
@@ -54,28 +54,37 @@ def export(checkpoint: str, out: str, overrides: Sequence[str] = ()) -> Outcome:
 
 
 def _export_weights(config: Config, network: nn.Module, path: Path) -> str:
-    twin = build_network(config).eval()
+    """Writes safetensors, and compares a network rebuilt from them. Returns what was checked."""
+    rebuilt = build_network(config).eval()
     with _explaining_a_failure(path):
-        write_safetensors(network, twin, path)
-        torch.testing.assert_close(twin.state_dict(), network.state_dict(), rtol=0, atol=0)
+        write_safetensors(network, rebuilt, path)
+        torch.testing.assert_close(rebuilt.state_dict(), network.state_dict(), rtol=0, atol=0)
     try:
         network(input := _validation_input(config))
     except (InputError, TypeError):  # the data is elsewhere, or the network needs a target too
-        return "Its weights are the network's. There was no input to compare their outputs on."
+        return "Its weights match the network's. There was no input to compare their outputs on."
     with _explaining_a_failure(path):
-        return f"Its output differs from the network's by {_compare(twin, network, [input]):.1g}."
+        return (
+            f"Its output differs from the network's by {_compare(rebuilt, network, [input]):.1g}."
+        )
 
 
 def _export_graph(write: Callable, network: nn.Module, batch: Any, path: Path) -> str:
-    """The batch size is free. So is a picture's size or a sequence's length, where that works."""
-    example = _rows(batch, 2)  # tracing would take a size of 1 for a constant
+    """Traces the network, compares the result, and returns what was checked.
 
-    def attempt(free_sizes: bool, inputs: list[Any]) -> str:
-        axes = tree_map(lambda x: _free_axes(x, free_sizes), example)
+    The batch size is always dynamic. So is an image's size or a sequence's length, where that
+    works.
+    """
+    example = _batch_of(batch, 2)  # tracing would take a size of 1 for a constant
+
+    def attempt(dynamic_sizes: bool, inputs: list[Any]) -> str:
+        axes = tree_map(lambda x: _dynamic_axes(x, dynamic_sizes), example)
         with _quiet():
             error = _compare(write(network, example, axes, path), network, inputs)
         shapes = [
-            ", ".join(str(_free_axes(x, free_sizes).get(axis, n)) for axis, n in enumerate(x.shape))
+            ", ".join(
+                str(_dynamic_axes(x, dynamic_sizes).get(axis, n)) for axis, n in enumerate(x.shape)
+            )
             for x in tensors_in(example)
         ]
         return (
@@ -83,7 +92,7 @@ def _export_graph(write: Callable, network: nn.Module, batch: Any, path: Path) -
             f"most {error:.1g}."
         )
 
-    inputs = [_rows(batch, 1), _rows(batch, 3)]
+    inputs = [_batch_of(batch, 1), _batch_of(batch, 3)]
     if any(map(_size_axes, tensors_in(example))):
         with contextlib.suppress(Exception):  # the network, or its trace, takes only some sizes
             cropped = [tree_map_only(Tensor, partial(_crop, by=by), example) for by in (1, 2, 7)]
@@ -93,7 +102,7 @@ def _export_graph(write: Callable, network: nn.Module, batch: Any, path: Path) -
 
 
 def _compare(exported: Callable, network: nn.Module, inputs: list[Any]) -> float:
-    """The largest difference. It raises if that is more than rounding."""
+    """Returns the largest difference between the outputs, or raises if it is more than rounding."""
     largest = 0.0
     for input in inputs:
         outputs = []
@@ -125,20 +134,22 @@ def _validation_input(config: Config) -> Any:
     return input
 
 
-def _rows(batch: Any, count: int) -> Any:
+def _batch_of(batch: Any, count: int) -> Any:
+    """Makes a batch of `count` samples, repeating some if needed."""
     return tree_map_only(Tensor, lambda x: x[torch.arange(count) % len(x)], batch)
 
 
 def _size_axes(tensor: Tensor) -> dict[int, str]:
+    """Guesses which axes are an image's height and width, or a token sequence's length."""
     if tensor.dim() >= 4:
         return {tensor.dim() - 2: "height", tensor.dim() - 1: "width"}
     return {1: "length"} if tensor.dim() == 2 and not tensor.is_floating_point() else {}
 
 
-def _free_axes(leaf: Any, free_sizes: bool) -> Any:
+def _dynamic_axes(leaf: Any, dynamic_sizes: bool) -> Any:
     if not isinstance(leaf, Tensor):
         return None
-    return {0: "batch"} | (_size_axes(leaf) if free_sizes else {})
+    return {0: "batch"} | (_size_axes(leaf) if dynamic_sizes else {})
 
 
 def _crop(tensor: Tensor, by: int) -> Tensor:
@@ -159,7 +170,7 @@ def _explaining_a_failure(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporters warn of much that does not matter, and print each graph that fails."""
+    """Hides the exporters' warnings, and the graph that they print after each failure."""
     level = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:

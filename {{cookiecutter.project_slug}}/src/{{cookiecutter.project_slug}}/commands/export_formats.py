@@ -16,19 +16,22 @@ PACKAGES = {
 }
 
 
-def write_safetensors(network: nn.Module, twin: nn.Module, path: Path) -> None:
-    """Loads the file into `twin`."""
+def write_safetensors(network: nn.Module, rebuilt: nn.Module, path: Path) -> None:
+    """Writes the weights, and loads them back into `rebuilt`."""
     from safetensors.torch import load_file, save
 
     # Copies, because the format refuses tied weights, which share their memory.
     weights = {name: weight.contiguous().clone() for name, weight in network.state_dict().items()}
     path.write_bytes(save(weights, metadata={"format": "pt"}))  # save_file ignores the umask
-    twin.load_state_dict(load_file(path))
+    rebuilt.load_state_dict(load_file(path))
 
 
-def write_pt2(network: nn.Module, example: Any, free_axes: Any, path: Path) -> Callable:
-    """`free_axes` has the example's structure, with {axis: name} in place of each tensor."""
-    shapes = tree_map_only(str, lambda _: torch.export.Dim.DYNAMIC, free_axes)
+def write_pt2(network: nn.Module, example: Any, dynamic_axes: Any, path: Path) -> Callable:
+    """Writes a torch.export program, and returns it loaded again.
+
+    `dynamic_axes` has the example's structure, with {axis: name} in place of each tensor.
+    """
+    shapes = tree_map_only(str, lambda _: torch.export.Dim.DYNAMIC, dynamic_axes)
     program = torch.export.export(network, (example,), dynamic_shapes=(shapes,))
     _require_no_limit(program)
     program.example_inputs = None  # or the file would hold a piece of the validation set
@@ -36,14 +39,15 @@ def write_pt2(network: nn.Module, example: Any, free_axes: Any, path: Path) -> C
     return torch.export.load(path).module()
 
 
-def write_onnx(network: nn.Module, example: Any, free_axes: Any, path: Path) -> Callable:
+def write_onnx(network: nn.Module, example: Any, dynamic_axes: Any, path: Path) -> Callable:
+    """Writes an ONNX model, and returns a function that runs it in onnxruntime."""
     import onnxruntime
 
     input_names = _names("input", example)
     program = torch.onnx.export(
         network,
         (example, {}),  # a dict in the last place is taken for keyword arguments
-        dynamic_shapes=(free_axes,),
+        dynamic_shapes=(dynamic_axes,),
         input_names=input_names,
         output_names=_names("output", network(example)),
         dynamo=True,
@@ -69,7 +73,7 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 def _require_no_limit(program: Any) -> None:
-    """A trace follows one side of `if len(x) > 8`, and ONNX would take it for any size."""
+    """Refuses a trace that branched on a size, as in `if len(x) > 8`. ONNX would not check it."""
     for symbol, sizes in program.range_constraints.items():
         if str(symbol).startswith("s") and sizes.upper.is_Integer:  # u0 is a size in the data
             raise ValueError(f"the trace holds only up to a size of {sizes.upper}")

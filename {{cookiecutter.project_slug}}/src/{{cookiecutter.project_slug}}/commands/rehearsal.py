@@ -10,6 +10,12 @@ from ..errors import Failure, InputError
 
 @contextlib.contextmanager
 def rehearse(gpus: int | None, config: Config) -> Iterator[None]:
+    """Runs the block on `gpus` virtual GPUs, and prints the findings. None means real devices.
+
+    A command enters it twice: around the launch, and again in each rank. The outer call collects
+    and prints the findings of all ranks. The inner one turns a spawned rank's simulator errors into
+    failures that the launcher can report.
+    """
     if gpus is None:
         yield
         return

@@ -1,4 +1,4 @@
-"""Compares runs. It imports no torch, so that it answers at once."""
+"""The `runs` command: compares runs. It imports no torch, so that it answers at once."""
 
 import contextlib
 import csv
@@ -37,11 +37,12 @@ class Run:
 
     @property
     def is_quick_look(self) -> bool:
-        """Its scores are not those of the whole validation set."""
+        """Whether it overfits or limits validation, so that its scores are not comparable."""
         return any(self.settings[f"trainer.{key}_batches"] for key in ("overfit", "limit_val"))
 
 
 def runs(folder: str = "runs", as_json: bool = False, best: bool = False) -> Outcome:
+    """Lists the runs below `folder`, best first. With `best`, gives only the best checkpoint."""
     if not (root := Path(folder).expanduser()).is_dir():
         raise InputError(f"there is no folder {root}. `train` and `sweep` make runs.")
     found = read_runs(list(_folders(root)))
@@ -66,7 +67,7 @@ def runs(folder: str = "runs", as_json: bool = False, best: bool = False) -> Out
 
 
 def read_runs(folders: list[Path]) -> list[Run]:
-    """Best first, by the score that most of them monitor. Quick looks come after real runs."""
+    """Reads the runs, and sorts them best first by the score that most of them monitor."""
     seen: dict[str, Any] = {}
     found = [_read(folder, state, seen) for folder in folders if (state := read_state(folder))]
     scored = Counter((run.monitor, run.higher_is_better) for run in found if run.monitor in run.val)
@@ -80,6 +81,7 @@ def read_runs(folders: list[Path]) -> list[Run]:
 
 
 def table(found: list[Run]) -> str:
+    """Formats a row per run: its steps, the settings that differ, its scores and notes."""
     columns = {
         "run": [str(run.folder) for run in found],
         "steps": [str(run.steps) for run in found],
@@ -123,7 +125,7 @@ def _read(folder: Path, state: dict[str, Any], seen: dict[str, Any]) -> Run:
 
 
 def _logged_scores(folder: Path, steps: int) -> dict[str, Any]:
-    """Those of the last validation that a checkpoint has kept."""
+    """Reads from metrics.csv the scores of the last validation up to `steps`."""
     scores = {}
     with (
         contextlib.suppress(OSError, ValueError, KeyError, csv.Error),
@@ -148,7 +150,7 @@ def _best_checkpoint(found: list[Run]) -> Path | None:
 
 
 def _differing_keys(found: list[Run]) -> list[str]:
-    """Without run_dir, and without what differs only because it refers to run_dir."""
+    """Lists the config keys in which the runs differ, other than through their run_dir."""
 
     def value(run: Run, key: str) -> Any:
         setting = run.settings.get(key)

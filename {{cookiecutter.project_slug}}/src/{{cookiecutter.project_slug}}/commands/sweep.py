@@ -1,4 +1,4 @@
-"""Trains each combination of `key=a,b,c`. Every run has its own process, so it can fail alone."""
+"""The `sweep` command: trains each combination of `key=a,b,c`, each in its own process."""
 
 import itertools
 import math
@@ -16,7 +16,7 @@ from ..config import Config, load_config
 from ..config.parsing import parse_override
 from ..config.saved import escape
 from ..errors import Failure, InputError, warn
-from ..training.records.siblings import readable
+from ..training.records.siblings import safe_name
 from . import Outcome
 from .runs import read_runs, table
 
@@ -24,14 +24,14 @@ MAX_RUNS = 10_000
 
 
 def sweep(config: str, overrides: Sequence[str] = (), fresh: bool = False) -> Outcome:
-    """`config` is the file. The same call again continues the sweep, and retries failed runs."""
+    """Trains the grid from the config file. Calling it again resumes, and retries failed runs."""
     if max(int(os.environ.get(name, 1)) for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS")) > 1:
         raise InputError(
             "sweep starts each run's ranks itself, so run it without torchrun, or as a single "
             "SLURM task. To use more nodes, submit a job array."
         )
-    grid = _grid(config, overrides)  # all of it, so that a typo shows before any training
-    share = grid[_own_share()]
+    grid = _grid(config, overrides)  # every config, so that a typo shows before any training
+    share = grid[_job_array_slice()]
     from ..training.devices.launch import call_in_new_process
 
     folders, failed = [], {}
@@ -52,6 +52,7 @@ def sweep(config: str, overrides: Sequence[str] = (), fresh: bool = False) -> Ou
 
 
 def _grid(file: str, overrides: Sequence[str]) -> list[Config]:
+    """Returns the config of each combination, each with its own folder under run_dir."""
     choices = [_choices(override) for override in overrides]
     keys = [".".join(parse_override(options[0])[0]) for options in choices]
     swept = [index for index, options in enumerate(choices) if len(options) > 1]
@@ -68,12 +69,12 @@ def _grid(file: str, overrides: Sequence[str]) -> list[Config]:
         name = _folder_name([settings[index] for index in named])
         run_dir = str(Path(load_config(file, settings).run_dir, name))
         grid[run_dir] = config = load_config(file, [*settings, f"run_dir={escape(run_dir)}"])
-        config.default_run_dir = run_dir  # after a change to the file, it goes to a sibling
+        config.default_run_dir = run_dir  # so an edited file gets a sibling folder
     return list(grid.values())
 
 
 def _choices(override: str) -> list[str]:
-    """Splits at each comma that is in no brackets and no quotes."""
+    """Splits `key=a,b` into `key=a` and `key=b`, at commas outside brackets and quotes."""
     key, equals, text = override.partition("=")
     values, depth = [""], 0
     for token in re.findall(r"""(?<!\w)'[^']*'|"[^"]*"|.""", text, re.DOTALL):
@@ -91,14 +92,14 @@ def _choices(override: str) -> list[str]:
 
 
 def _folder_name(settings: list[str]) -> str:
-    """The same for 1e-3 and 0.001 and for any order of the keys, and different for other values."""
+    """Names a run's folder. Spelling (1e-3 or 0.001) and the order of keys do not change it."""
     parts = sorted(f"{'.'.join(key)}={value}" for key, value in map(parse_override, settings))
-    exact, name = "__".join(parts), "__".join(map(readable, parts))[:150]
+    exact, name = "__".join(parts), "__".join(map(safe_name, parts))[:150]
     return name if name == exact else f"{name}-{zlib.crc32(os.fsencode(exact)):08x}"
 
 
-def _own_share() -> slice:
-    """In a SLURM job array of n tasks, each takes every n-th run."""
+def _job_array_slice() -> slice:
+    """Selects this task's runs. In a SLURM job array of n tasks, each takes every n-th."""
     if "SLURM_ARRAY_TASK_ID" not in os.environ:
         return slice(None)
 
@@ -122,7 +123,7 @@ def _train(config: Config, fresh: bool) -> str:
 
 
 def _stop_with_the_sweep() -> None:
-    """If the sweep is killed, this run saves and frees its folder, so that the sweep can go on."""
+    """Stops this run if the sweep is killed, so that it saves and unlocks its folder."""
     if parent := multiprocessing.parent_process():
         parent.join()
         if sys.platform == "win32":  # where os.kill would end the process unsaved

@@ -40,7 +40,7 @@ def _train_rank(
     # Imported here, because a process that only starts others needs no Lightning.
     from ..training.engine import Parts, fit
     from .preflight import preflight
-    from .sanity import try_metrics
+    from .preflight.metrics import try_metrics
 
     with rehearse(virtual_gpus, config), cuda_numerics(config.trainer):
         train_set, val_set = build_samples(config, "train"), build_samples(config, "val")

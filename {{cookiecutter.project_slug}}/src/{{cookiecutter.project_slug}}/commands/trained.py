@@ -1,4 +1,4 @@
-"""The config and the network of a checkpoint."""
+"""Loads the config and the network of a checkpoint."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,16 +13,17 @@ from .parts import build_module
 
 
 def read_config(checkpoint: str | Path, overrides: Sequence[str]) -> Config:
+    """Returns the checkpoint's config, and warns if the source has changed since it trained."""
     saved = read_checkpoint(checkpoint)
     config = restore_config(saved["config"], overrides)
     run_folder = Path(checkpoint).expanduser().parent.parent
-    remedy = "Its weights now run in other code than they were trained in."
+    remedy = "The weights were trained with the earlier code, so results may differ."
     warn_of_changed_source(run_folder, saved.get("global_step", 0), remedy)
     return config
 
 
 def build_network(config: Config) -> nn.Module:
-    """In float32, unless the run was in float64."""
+    """Builds the model with fresh weights: in float64 if the run was, and else in float32."""
     network = build_module(config, "model")
     return network.double() if config.trainer.precision.startswith("64") else network
 

@@ -1,3 +1,17 @@
+"""Reads a config, checks it, and builds the objects that it names. It imports no torch.
+
+schema.py         every key, with its default
+loading.py        merges the defaults, the files and `key=value` overrides
+parsing.py        reads YAML and overrides
+limits.py         refuses a config that is too large or too deep
+habits.py         translates or explains Hydra's and Lightning's spellings
+checks.py         checks the keys and the values
+targets.py        builds an object from a `_target_` block
+saved.py          writes a run's config, and compares it with another
+json_schema.py    describes the keys to editors
+key_table.py      describes the keys as a table, for the manual
+"""
+
 from .loading import load_config, restore_config
 from .schema import Config
 from .targets import build, locate

@@ -17,7 +17,10 @@ TRUE_WORDS, FALSE_WORDS = ("true", "yes", "y", "on", "1"), ("false", "no", "n", 
 
 
 def check_keys(values: Any, schema: Any, prefix: str = "") -> dict[str, Any]:
-    """Covers what OmegaConf leaves: it suggests nothing, takes 2 for true and refuses 1e3."""
+    """Refuses unknown keys with a suggestion, and converts values where OmegaConf would not.
+
+    OmegaConf alone would accept 2 for true, and refuse 1e3 for an integer.
+    """
     if not isinstance(values, dict):
         example = f"{prefix}{fields(schema)[0].name}"
         raise InputError(f"{prefix[:-1]} must hold keys, such as {example}, not {values!r}.")
@@ -52,7 +55,7 @@ def check_keys(values: Any, schema: Any, prefix: str = "") -> dict[str, Any]:
 
 
 def check_values(config: Config) -> None:
-    """Also settles the values that may have come as text, from `${oc.env:...}`."""
+    """Checks ranges and choices, and converts values that `${oc.env:...}` gave as text."""
     trainer = config.trainer
     for name in ("accelerator", "precision", "devices"):
         setattr(trainer, name, translate(f"trainer.{name}", getattr(trainer, name)))
@@ -66,7 +69,7 @@ def check_values(config: Config) -> None:
 
 
 def check_folders(config: Config) -> None:
-    """Python would take an empty name for the working directory."""
+    """Refuses an empty folder name, which Python would take for the working directory."""
     for key, value in flatten({"run_dir": config.run_dir, "data": vars(config.data)}):
         if (key == "run_dir" or key.endswith(".root")) and not str(value).strip():
             raise InputError(f"{key} is empty. For the working directory, write a dot.")
@@ -77,7 +80,7 @@ def sweep_hint(value: Any) -> str:
 
 
 def _from_environment(value: Any) -> Any:
-    """Reads a variable as if its text were typed here. OmegaConf would refuse 1e3 and None."""
+    """Parses `${oc.env:NAME}` as if its value were typed here. OmegaConf refuses 1e3 and None."""
     reference = re.fullmatch(r"\$\{oc\.env:(\w+)(,[^{}]*)?\}", str(value))
     if reference and os.environ.get(reference[1]):
         return parse(os.environ[reference[1]], f"${reference[1]}")
@@ -85,7 +88,7 @@ def _from_environment(value: Any) -> Any:
 
 
 def _hint(name: str, siblings: list[str]) -> str:
-    """What was meant by an unknown key: one of another section, of another tool, or a typo."""
+    """Guesses what an unknown key meant: a key of another section or another tool, or a typo."""
     for section in fields(Config):
         if name == section.name:
             return f"Did you mean {name}, at the top level?"
@@ -96,7 +99,7 @@ def _hint(name: str, siblings: list[str]) -> str:
 
 
 def _deterministic(value: Any) -> bool | str:
-    """Takes text for a truth value, as OmegaConf does."""
+    """Converts `trainer.deterministic` to True, False or "warn"."""
     if value == "warn" or isinstance(value, bool):
         return value
     if isinstance(value, str) and value.lower() in TRUE_WORDS + FALSE_WORDS:

@@ -1,4 +1,4 @@
-"""Settings as Hydra and Lightning spell them: translated where that is plain, else explained."""
+"""Translates settings as Hydra and Lightning spell them, or says what to write in their place."""
 
 import re
 from typing import Any
@@ -21,7 +21,7 @@ ALIASES: dict[str, dict[str, Any]] = {
         **dict.fromkeys(["fp64", "float64"], "64-true"),
     },
 }
-# Lightning reads a float up to 1.0 as a share of an epoch. These keys only count.
+# Lightning reads a float up to 1.0 as a share of an epoch. Here these keys are counts.
 COUNTS = {
     "trainer.val_check_interval": "optimizer steps",
     "trainer.limit_val_batches": "batches",
@@ -71,7 +71,7 @@ def advice_for(name: str) -> str | None:
 
 
 def translate(key: str, value: Any) -> Any:
-    """The value of one of the schema's keys, in our spelling."""
+    """Returns a key's value in this project's spelling, or raises if it has no equivalent."""
     text = str(value).lower()
     if text in ALIASES.get(key, ()):
         return ALIASES[key][text]
@@ -100,7 +100,7 @@ def translate(key: str, value: Any) -> Any:
 
 
 def translate_blocks(value: Any, key: str = "") -> Any:
-    """Drops what only Hydra needs, and imports Lightning under the name that the engine uses."""
+    """Drops keys that only Hydra needs, and renames pytorch_lightning to lightning.pytorch."""
     if isinstance(value, list):
         return [translate_blocks(item, f"{key}{index}.") for index, item in enumerate(value)]
     if not isinstance(value, dict):

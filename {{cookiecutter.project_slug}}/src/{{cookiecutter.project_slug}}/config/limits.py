@@ -18,7 +18,7 @@ FASTEST_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 @dataclass
 class Extent:
-    """How much a value holds when it is written out."""
+    """The size of a value, with its aliases and references expanded."""
 
     values: int = 1
     characters: int = 0
@@ -38,7 +38,7 @@ class Extent:
 
 
 def check_yaml(text: str | bytes, source: str) -> None:
-    """Measures YAML as it streams by, so that the first excess ends the reading."""
+    """Measures YAML while parsing it, and raises as soon as it passes a limit."""
     if len(text) > MAX_BYTES:
         raise InputError(f"{source} is too large: the limit is {MAX_BYTES:,} bytes.")
     anchors: dict[str | None, Extent] = {}
@@ -100,7 +100,7 @@ def _children(value: Any) -> dict[str, Any]:
 
 
 def _references(path: tuple[str, ...], value: Any) -> list[tuple[str, ...]]:
-    """The keys that a text refers to. Each leading dot goes up one level from `path`."""
+    """Returns the keys that `${...}` in a value refers to. Each leading dot goes up one level."""
     found = REFERENCE.findall(value) if isinstance(value, str) else []
     return [
         (*(path[: -len(dots)] if dots else ()), *re.findall(r"[\w-]+", name))

@@ -1,4 +1,4 @@
-"""Layers a config (defaults, files, `key=value`) and checks it. Imports no torch, to fail fast."""
+"""Merges a config from the defaults, its files and `key=value` overrides, and checks it."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -22,6 +22,7 @@ MAX_FILES = 100
 
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """Reads a config file and those that it extends. Any mistake raises an InputError."""
     path = Path(path).expanduser()
     files: dict[Path, dict[str, Any]] = {}
     _read(path, files)
@@ -31,28 +32,28 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     check_references(values)
     referred_to = re.findall(r"\$\{\s*(?:oc\.select:\s*)?\.*([\w-]+)", f"{files}{overrides}")
     variables = (values.keys() & referred_to) - {field.name for field in fields(Config)}
-    check_folders(config := _finish(values, variables))
+    check_folders(config := _resolve(values, variables))
     config.default_run_dir, config.unresolved = config.run_dir if is_default else None, values
     return config
 
 
 def restore_config(saved: dict[str, Any], overrides: Sequence[str] = ()) -> Config:
-    """A checkpoint's config, for use on whatever hardware is here, and on all of the data."""
+    """Rebuilds a checkpoint's config, without its hardware settings and its limits on the data."""
     dropped = [field.name for field in fields(TrainerConfig) if "training_only" in field.metadata]
     trainer = {key: value for key, value in saved["trainer"].items() if key not in dropped}
     values = _override(escape({**saved, "trainer": trainer}), overrides)
     if not overrides:
-        return _finish(values)
+        return _resolve(values)
     check_references(values := translate_blocks(values))
-    check_folders(config := _finish(values))
+    check_folders(config := _resolve(values))
     return config
 
 
 def in_folder(config: Config, run_dir: str) -> Config:
-    """The config with another default run_dir. `${run_dir}` in callbacks and loggers follows."""
+    """Copies the config with another run_dir, and updates `${run_dir}` in callbacks and loggers."""
     variables = config.unresolved.keys() - {field.name for field in fields(Config)}
     before, after = (
-        _finish(config.unresolved | {"run_dir": escape(name)}, variables).trainer
+        _resolve(config.unresolved | {"run_dir": escape(name)}, variables).trainer
         for name in (config.run_dir, run_dir)
     )
     moved = {
@@ -60,9 +61,9 @@ def in_folder(config: Config, run_dir: str) -> Config:
         for key in ("callbacks", "loggers")
         if getattr(before, key) == getattr(config.trainer, key)  # else Python code has changed it
     }
-    placed = replace(config, run_dir=run_dir, trainer=replace(config.trainer, **moved))
-    placed.default_run_dir = run_dir
-    return placed
+    relocated = replace(config, run_dir=run_dir, trainer=replace(config.trainer, **moved))
+    relocated.default_run_dir = run_dir
+    return relocated
 
 
 def _read(path: Path, files: dict[Path, dict[str, Any]], children: tuple[Path, ...] = ()) -> None:
@@ -108,6 +109,7 @@ def _has_moved(path: Path, values: dict[str, Any]) -> bool:
 
 
 def _merge(old: Any, new: Any) -> Any:
+    """Merges `new` over `old`. A different `_target_` replaces the whole block."""
     if isinstance(old, list) and isinstance(new, dict) and all(str(k).isdigit() for k in new):
         if any(int(index) >= len(old) for index in new):
             raise InputError(f"the list {old} has no item {max(map(int, new))}.")
@@ -138,8 +140,11 @@ def _is_argument(override: tuple[Key, Any]) -> bool:
     return key[-1] != "_target_" and not (isinstance(value, dict) and "_target_" in value)
 
 
-def _finish(values: dict[str, Any], variables: Collection[str] = ()) -> Config:
-    """`variables` are keys of the user's own, which are there for `${...}` to refer to."""
+def _resolve(values: dict[str, Any], variables: Collection[str] = ()) -> Config:
+    """Resolves `${...}`, checks the values, and builds the Config.
+
+    `variables` are the user's own top-level keys, which exist only for `${...}` to refer to.
+    """
     keys = {key: value for key, value in values.items() if key not in variables}
     if keys.get("objective"):
         keys.setdefault("loss", None)

@@ -1,4 +1,4 @@
-"""YAML as people mean it: `1e-3` is a number, `007` is text, and a key stands once."""
+"""Parses YAML and overrides. `1e-3` is a number, `007` is text, and duplicate keys are refused."""
 
 import re
 from dataclasses import fields
@@ -33,7 +33,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-class _TypedByHand(_Loader):
+class _HandwrittenLoader(_Loader):
     """Also takes Python's `None` and `(0.9, 0.999)`. In quotes they stay text."""
 
     def compose_scalar_node(self, anchor: Any) -> Any:
@@ -45,14 +45,16 @@ class _TypedByHand(_Loader):
         return node
 
 
-_TypedByHand.add_constructor("!tuple", lambda _, node: parse(f"[{node.value[1:-1]}]", node.value))
+_HandwrittenLoader.add_constructor(
+    "!tuple", lambda _, node: parse(f"[{node.value[1:-1]}]", node.value)
+)
 
 
 def parse(text: str | bytes, source: str, key: Key = (), by_hand: bool = True) -> Any:
-    """Reads the value of `key`, or a whole config. Given bytes, PyYAML tells UTF-8 from UTF-16."""
+    """Parses a whole config, or the value of `key`. Bytes may be UTF-8 or UTF-16."""
     try:
         check_yaml(text, source)
-        loader = _TypedByHand(text) if by_hand else _Loader(text)
+        loader = _HandwrittenLoader(text) if by_hand else _Loader(text)
         if (node := loader.get_single_node()) is None:
             return None
         _keep_text(node, key)
@@ -71,6 +73,7 @@ def parse(text: str | bytes, source: str, key: Key = (), by_hand: bool = True) -
 
 
 def parse_override(override: str) -> tuple[Key, Any]:
+    """Splits `a.b=value` into the key ("a", "b") and the parsed value."""
     name, equals, text = override.partition("=")
     if name.startswith("~"):
         raise InputError(f"to remove {name[1:]}, write {name[1:]}=null.")
@@ -87,7 +90,7 @@ def parse_override(override: str) -> tuple[Key, Any]:
 
 
 def as_numbers(value: Any) -> Any:
-    """Turns each text that spells a number into one. `${oc.env:...}` gives nothing but text."""
+    """Converts each string that spells a number, since `${oc.env:...}` gives only strings."""
     if isinstance(value, dict):
         return {name: as_numbers(item) for name, item in value.items()}
     if isinstance(value, list):
@@ -106,6 +109,7 @@ def _is_text(key: Key) -> bool:
 
 
 def _keep_text(node: yaml.Node, key: Key) -> None:
+    """Marks file and folder names as strings, so that 1.10 or no stay as typed."""
     if isinstance(node, yaml.MappingNode):
         for name, child in node.value:
             _keep_text(child, (*key, str(name.value)))

@@ -1,4 +1,4 @@
-"""Configs as a run stores them: how they are written, and whether two are one experiment."""
+"""Writes a run's config, and finds the changes that make a config a different experiment."""
 
 import re
 from collections.abc import Iterator
@@ -26,6 +26,7 @@ def escape(value: Any) -> Any:
 
 
 def flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields each value of a nested dict with its dotted key."""
     for key, value in values.items():
         if isinstance(value, dict):
             yield from flatten(value, f"{prefix}{key}.")
@@ -34,7 +35,7 @@ def flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
 
 
 def changes(saved: dict[str, Any], config: Config) -> dict[str, tuple[Any, Any]]:
-    """The old and new value of each key that makes `config` another experiment than the saved."""
+    """Returns (old, new) for each key that makes `config` a different experiment than `saved`."""
     # A metric may come and go, but under one name it must stay the same.
     metrics = metrics_by_name(saved.get("metrics")).keys() & metrics_by_name(config.metrics).keys()
     old, new = _experiment(saved, metrics), _experiment(asdict(config), metrics)
@@ -42,13 +43,14 @@ def changes(saved: dict[str, Any], config: Config) -> dict[str, tuple[Any, Any]]
 
 
 def metrics_by_name(blocks: dict[str, Any] | None) -> dict[str, Any]:
-    """A single block is named after its class."""
+    """Returns the metrics' blocks by name. A single block is named after its class."""
     if blocks and "_target_" in blocks:
         return {str(blocks["_target_"]).rpartition(".")[2].lower(): blocks}
     return {name: block for name, block in (blocks or {}).items() if block}
 
 
 def _experiment(values: dict[str, Any], metrics: set[str]) -> dict[str, Any]:
+    """Returns the settings that define the experiment, by dotted key."""
     blocks = metrics_by_name(values.get("metrics"))
     fixed = _fixed_keys(values, Config) | {"metrics": {name: blocks[name] for name in metrics}}
     settings = dict(flatten(fixed))
@@ -60,7 +62,7 @@ def _experiment(values: dict[str, Any], metrics: set[str]) -> dict[str, Any]:
 
 
 def _fixed_keys(values: dict[str, Any], schema: Any) -> dict[str, Any]:
-    """The keys that cannot change. One that an older release did not have takes its default."""
+    """Picks the keys that a resumed run cannot change. A missing one takes its default."""
     fixed = {}
     for field in fields(schema):
         if is_dataclass(field.type):

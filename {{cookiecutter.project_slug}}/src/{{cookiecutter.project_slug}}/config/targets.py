@@ -14,19 +14,25 @@ from ..errors import InputError, suggest
 from .checks import sweep_hint
 from .parsing import as_numbers, parse
 
-# What these raise about their arguments is bad input. Users' own classes keep their tracebacks.
+# An error in these libraries' constructors is reported as a bad config, without a traceback.
 LIBRARIES = {"torch", "torchmetrics", "lightning"}
 # The values that fit an argument, by its annotation. Other annotations are not checked.
-FITS = {int: (int,), float: (int, float), bool: (bool,), str: (str,), NoneType: (NoneType,)}
+ACCEPTED_TYPES = {
+    int: (int,),
+    float: (int, float),
+    bool: (bool,),
+    str: (str,),
+    NoneType: (NoneType,),
+}
 # How a config spells an argument, by its annotation.
-SHAPES: dict[Any, str] = {
+SPELLINGS: dict[Any, str] = {
     **dict.fromkeys([int, float, bool, str], "one value"),
     **dict.fromkeys([list, tuple, Sequence], "a list in [...]"),
     **dict.fromkeys([dict, Mapping], "names and values in {...}"),
     NoneType: "null",
 }
 # Settings that other projects give to the model or to the dataset.
-ELSEWHERE = {
+MISPLACED_SETTINGS = {
     **dict.fromkeys(["lr", "learning_rate"], "optimizer.lr"),
     **{name: name for name in ("optimizer", "scheduler", "batch_size")},
     "num_workers": "workers",
@@ -36,7 +42,9 @@ ELSEWHERE = {
 def build(block: Any, key: str, *args: Any) -> Any:
     """Calls the block's target with `args` and its other keys. `key` names it in messages."""
     target = locate(block, key)
-    kwargs = {name: _nested(v, f"{key}.{name}") for name, v in block.items() if name != "_target_"}
+    kwargs = {
+        name: _build_nested(v, f"{key}.{name}") for name, v in block.items() if name != "_target_"
+    }
     called_later = kwargs.pop("_partial_", False) and not args
     _check_arguments(target, args, kwargs, key, complete=not called_later)
     if called_later:
@@ -58,6 +66,7 @@ def build(block: Any, key: str, *args: Any) -> Any:
 
 
 def locate(block: Any, key: str) -> Any:
+    """Imports and returns the class or function that the block's `_target_` names."""
     if not isinstance(block, dict) or not isinstance(path := block.get("_target_"), str):
         raise InputError(f"{key} needs a _target_, the dotted name of a class; it holds {block!r}.")
     found: Any = None
@@ -82,13 +91,14 @@ def locate(block: Any, key: str) -> Any:
     return found
 
 
-def _nested(value: Any, key: str) -> Any:
+def _build_nested(value: Any, key: str) -> Any:
+    """Builds each block inside an argument."""
     if isinstance(value, list):
-        return [_nested(item, f"{key}.{index}") for index, item in enumerate(value)]
+        return [_build_nested(item, f"{key}.{index}") for index, item in enumerate(value)]
     if isinstance(value, dict) and "_target_" in value:
         return build(value, key)
     if isinstance(value, dict):
-        return {name: _nested(item, f"{key}.{name}") for name, item in value.items()}
+        return {name: _build_nested(item, f"{key}.{name}") for name, item in value.items()}
     if isinstance(value, float) and math.isnan(value):
         raise InputError(f"{key} is not a number.")
     return value
@@ -97,6 +107,7 @@ def _nested(value: Any, key: str) -> Any:
 def _check_arguments(
     target: Callable, args: tuple, kwargs: dict[str, Any], key: str, complete: bool
 ) -> None:
+    """Checks the arguments against the target's signature, and converts `kwargs` in place."""
     try:
         signature = inspect.signature(target)
     except ValueError:  # written in C
@@ -113,8 +124,8 @@ def _check_arguments(
             raise InputError(f"{key}: write a list in square brackets, such as [0.9, 0.999].")
         elif len(known) == len(signature.parameters):
             hint = suggest(str(name), known, likeness=0.75)
-            if not hint.startswith("Did") and name in ELSEWHERE:
-                hint = f"Write {ELSEWHERE[name]}."
+            if not hint.startswith("Did") and name in MISPLACED_SETTINGS:
+                hint = f"Write {MISPLACED_SETTINGS[name]}."
             raise InputError(f"unknown argument {key}.{name}. {hint}")
     try:
         (signature.bind if complete else signature.bind_partial)(*args, **kwargs)
@@ -123,7 +134,7 @@ def _check_arguments(
 
 
 def _as_root(value: Any, parameter: inspect.Parameter) -> Any:
-    """The parser takes `root` for a folder only under `data`. The target's signature knows best."""
+    """Converts `root` to its parameter's type, since the parser assumed that it is a folder."""
     kinds = (parameter.annotation, type(parameter.default))
     if isinstance(value, str) and any(kind in (bool, int, float) for kind in kinds):
         return parse(value, "root")
@@ -131,11 +142,11 @@ def _as_root(value: Any, parameter: inspect.Parameter) -> Any:
 
 
 def _from_text(value: Any, parameter: inspect.Parameter) -> Any:
-    """Reads text, which is all that `${oc.env:...}` gives, for an argument that takes none."""
+    """Converts a string from `${oc.env:...}`, if the parameter takes a number or a bool."""
     annotation = parameter.annotation
     kinds = set(_kinds(type(parameter.default) if annotation is parameter.empty else annotation))
     if isinstance(annotation, str):  # as under `from __future__ import annotations`
-        kinds = {kind for kind in FITS if kind.__name__ in annotation.split(" | ")}
+        kinds = {kind for kind in ACCEPTED_TYPES if kind.__name__ in annotation.split(" | ")}
     if isinstance(value, list | dict):  # dict[str, float] and list[int] hold numbers
         items = {typing.get_args(kind)[-1] for kind in kinds if typing.get_args(kind)}
         return as_numbers(value) if items and items <= {int, float} else value
@@ -147,7 +158,10 @@ def _from_text(value: Any, parameter: inspect.Parameter) -> Any:
 
 
 def _blame_an_argument(target: Callable, kwargs: dict[str, Any], key: str) -> None:
-    """Once the target has failed. Asking earlier would refuse what works despite its annotation."""
+    """After the target has failed, raises an InputError for an argument of the wrong kind.
+
+    Checking earlier would refuse arguments that work despite their annotation.
+    """
     try:
         parameters = inspect.signature(target).parameters
     except ValueError:  # written in C
@@ -156,11 +170,11 @@ def _blame_an_argument(target: Callable, kwargs: dict[str, Any], key: str) -> No
         if name not in parameters or value is parameters[name].default:
             continue
         kinds = [typing.get_origin(kind) or kind for kind in _kinds(parameters[name].annotation)]
-        shapes = [SHAPES.get(kind) for kind in kinds if not _is_tensor(kind)] or [None]
-        if value is None and NoneType not in kinds and (all(shapes) or name == "root"):
+        spellings = [SPELLINGS.get(kind) for kind in kinds if not _is_tensor(kind)] or [None]
+        if value is None and NoneType not in kinds and (all(spellings) or name == "root"):
             raise InputError(f"{key}.{name} is empty, but needs a value.") from None
-        if all(shapes) and SHAPES.get(type(value), shapes[0]) not in shapes:
-            raise InputError(f"{key}.{name} must be {shapes[0]}, not {value!r}.") from None
+        if all(spellings) and SPELLINGS.get(type(value), spellings[0]) not in spellings:
+            raise InputError(f"{key}.{name} must be {spellings[0]}, not {value!r}.") from None
 
 
 def _is_tensor(kind: Any) -> bool:
@@ -168,24 +182,26 @@ def _is_tensor(kind: Any) -> bool:
 
 
 def _kinds(annotation: Any) -> tuple[Any, ...]:
+    """Returns the members of a union annotation, or else the annotation alone."""
     is_union = typing.get_origin(annotation) in (UnionType, typing.Union)
     return typing.get_args(annotation) if is_union else (annotation,)
 
 
 def _check_type(value: Any, annotation: Any, key: str) -> Any:
+    """Refuses a plain value that contradicts the annotation. Makes a list a tensor if needed."""
     kinds = _kinds(annotation)
     # A config cannot spell a tensor, so `float | Tensor` means float here, and `Tensor` a list.
     tensors = [kind for kind in kinds if _is_tensor(kind)]
     kinds = tuple(kind for kind in kinds if kind not in tensors)
-    numbers = isinstance(value, list) and all(type(item) in FITS[float] for item in value)
+    numbers = isinstance(value, list) and all(type(item) in ACCEPTED_TYPES[float] for item in value)
     if tensors and numbers and set(kinds) <= {NoneType}:
         return tensors[0](value)
-    if value is None or not any(kind in FITS and kind is not NoneType for kind in kinds):
+    if value is None or not any(kind in ACCEPTED_TYPES and kind is not NoneType for kind in kinds):
         return value
     if kinds[0] is int and float not in kinds and isinstance(value, float) and value.is_integer():
         return int(value)
-    plain = type(value) in FITS and all(kind in FITS for kind in kinds)
-    if plain and not any(type(value) in FITS[kind] for kind in kinds):
+    plain = type(value) in ACCEPTED_TYPES and all(kind in ACCEPTED_TYPES for kind in kinds)
+    if plain and not any(type(value) in ACCEPTED_TYPES[kind] for kind in kinds):
         expected = kinds[0].__name__
         raise InputError(f"{key} must be of type {expected}, not {value!r}.{sweep_hint(value)}")
     return value

@@ -1,20 +1,21 @@
-"""The engine: the same result on any number of devices, through any interruption.
+"""The training engine: the same result on any number of devices, through any interruption.
 
-No recipe needs to edit it. To read it, start with `step/optimizer_step.py`, then
-`supervision/supervisor.py`.
+No recipe needs to edit it. To follow one step, read `step/optimizer_step.py`, and then
+`supervision/supervisor.py`. To follow a resume, read `engine.py` and `records/run_folder.py`.
+Each folder's `__init__.py` lists its files.
 
-engine.py                 `fit` and `validate`, which put the Trainer together
+engine.py                 `fit` and `validate`, which assemble Lightning's Trainer and run it
 module.py                 the LightningModule, through which the Trainer reaches the step
-checkpoints.py            the checkpoint file
+checkpoints.py            reads and writes checkpoint files
 seeding.py                derives every seed from the step, so that no random state is saved
 callbacks.py              builds the config's callbacks, and refuses those that cannot work
 lightning_internals.py    every use of a private part of Lightning
 profiling.py              profiles a few steps
 numerics.py               deterministic kernels and TF32
-global_state.py           restores what training changes in the process
-allocator.py              speeds up CPU steps in processes of our own
+global_state.py           restores the generators and settings that training changes
+allocator.py              tunes glibc's malloc, which speeds up steps on the CPU
 
-loading/                  which samples a step has, and how they are loaded
+loading/                  which samples a step gets, and how they are loaded
 step/                     one optimizer step: phases, forward and backward passes, optimizers
 scoring/                  validation: loss terms and metrics, reduced over all ranks
 supervision/              what happens between steps: logging, saving and stopping

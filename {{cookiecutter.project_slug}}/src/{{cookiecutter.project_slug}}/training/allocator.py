@@ -1,6 +1,7 @@
-"""Stops glibc from returning a step's memory to the system, only to fault it in at the next.
+"""Tunes glibc's malloc to keep freed memory, so that each CPU step avoids page faults.
 
-glibc cannot undo this, so only the command line and spawned ranks do it.
+The setting cannot be undone, so only the command line and spawned ranks apply it. It does nothing
+on other systems.
 """
 
 import ctypes

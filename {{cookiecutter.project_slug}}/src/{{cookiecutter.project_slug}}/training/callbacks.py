@@ -55,7 +55,7 @@ def take_time_limit(callbacks: list[Callback]) -> float | None:
 
 
 def may_log(callbacks: list[Callback]) -> bool:
-    """Whether one of the callbacks runs the user's code, which may log under any name."""
+    """Whether any callback runs the user's code, and so may log under any name."""
     return any(
         isinstance(callback, builtin.LambdaCallback)
         or not type(callback).__module__.startswith("lightning.")
@@ -64,7 +64,7 @@ def may_log(callbacks: list[Callback]) -> bool:
 
 
 def monitors(callbacks: list[Callback]) -> dict[str, str]:
-    """The names that callbacks insist on finding, each with its callback's class."""
+    """Maps each name that a callback must be able to monitor to that callback's class name."""
     return {
         callback.monitor: type(callback).__name__
         for callback in callbacks
@@ -82,6 +82,7 @@ def _reason_to_refuse(callback: Callback, layout: Layout) -> str | None:
 
 
 def _build_all(blocks: Any, key: str, kind: type[T]) -> list[T]:
+    """Builds one block, a list of blocks, or blocks by name. Null blocks are skipped."""
     if isinstance(blocks, dict) and "_target_" not in blocks:
         named = blocks
     else:

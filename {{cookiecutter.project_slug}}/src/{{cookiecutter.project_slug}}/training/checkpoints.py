@@ -1,4 +1,4 @@
-"""The checkpoint file: one format for every strategy, which loads with `weights_only=True`."""
+"""Reads and writes checkpoints. Every strategy shares one format, safe for `weights_only`."""
 
 import contextlib
 import errno
@@ -17,10 +17,10 @@ FORMAT_VERSION = 1
 
 
 def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
+    """Saves atomically, and refuses state that `weights_only=True` could not load again."""
     with replacing(path) as file:
         torch.save(checkpoint, file)
         file.seek(0)
-        # Better now than when the run needs to resume.
         if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file):
             raise Failure(
                 f"{path} would not load again, as the run's state holds {', '.join(unsafe)}. "
@@ -29,6 +29,7 @@ def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
 
 
 def read_checkpoint(path: str | Path) -> dict[str, Any]:
+    """Loads onto the CPU. A missing, damaged or too new file raises an InputError."""
     path = Path(path).expanduser()
     try:
         with zipfile.ZipFile(path) as archive:
@@ -41,10 +42,10 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
         raise InputError(f"there is no checkpoint file at {path}.") from None
     except Exception as error:
-        if obstacle := _obstacle(error):
-            raise InputError(f"cannot read {path}: {obstacle}. It was left as it is.") from None
+        if cause := _outside_cause(error):
+            raise InputError(f"cannot read {path}: {cause}. It was left as it is.") from None
         raise InputError(
-            f"{path} is damaged, or is no checkpoint of this project. It was left as it is: "
+            f"{path} is damaged, or is not a checkpoint of this project. It was left as it is: "
             "restore it from a copy, or move it away."
         ) from None
     if version > FORMAT_VERSION:
@@ -55,22 +56,23 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
     return checkpoint
 
 
-def _obstacle(error: Exception) -> str | None:
-    """Why a file could not be read, if the cause does not lie in its contents."""
+def _outside_cause(error: Exception) -> str | None:
+    """Explains a read error whose cause is not the file's contents, such as a permission."""
     if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
         return "there is not enough memory"
-    if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # a bad offset
+    if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # EINVAL: damaged
         return error.strerror
     return None
 
 
 def load_weights(module: nn.Module, path: str | Path, prefix: str = "", remedy: str = "") -> None:
+    """Loads the checkpoint's weights whose names start with `prefix`. All of them must fit."""
     with explaining_a_misfit(path, remedy):
         module.load_state_dict(_read_weights(path, prefix))
 
 
 def load_fitting_weights(module: nn.Module, path: str | Path, prefix: str) -> list[str]:
-    """Loads the weights whose name and shape fit, and describes the others."""
+    """Loads the weights whose name and shape fit. Returns warnings that list the others."""
     saved, own = _read_weights(path, prefix), module.state_dict()
     misfits = {
         name: f"{name} ({list(saved[name].shape)} -> {list(weight.shape)})"
@@ -91,6 +93,7 @@ def load_fitting_weights(module: nn.Module, path: str | Path, prefix: str) -> li
 
 @contextlib.contextmanager
 def explaining_a_misfit(path: str | Path, remedy: str) -> Iterator[None]:
+    """Turns an error of `load_state_dict` into one line that ends with `remedy`."""
     try:
         yield
     except RuntimeError as error:

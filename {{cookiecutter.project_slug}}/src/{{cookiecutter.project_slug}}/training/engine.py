@@ -1,4 +1,4 @@
-"""Puts the Trainer together, to fit or to validate."""
+"""Assembles Lightning's Trainer and runs it, to fit or to validate."""
 
 import contextlib
 import logging
@@ -24,13 +24,13 @@ from ..errors import InputError
 from ..objective import Objective
 from .callbacks import build_callbacks, build_loggers, monitors, take_time_limit
 from .checkpoints import load_fitting_weights, load_weights, write_checkpoint
-from .devices.gpus import ask_the_cuda_runtime
+from .devices.gpus import disable_nvml_check
 from .devices.group import Group, process_group
 from .devices.layout import Layout
 from .devices.strategies import choose_strategy, timeout_and_backend
 from .devices.sync_batchnorm import convert_batchnorm
 from .global_state import restoring_global_state
-from .lightning_internals import take_over, validate_when
+from .lightning_internals import disable_replaced_features, validate_when
 from .loading.batches import BatchPlan, TrainingPlans, validation_plans
 from .loading.loader import Loader
 from .loading.samples import Samples
@@ -54,7 +54,7 @@ from .supervision.supervisor import Supervisor
 
 @dataclass
 class Parts:
-    """What the config names, built."""
+    """The objects that the config names, apart from the training set."""
 
     objective: Objective
     metrics: dict[str, Any]
@@ -69,12 +69,12 @@ def fit(
     warning_texts: Sequence[str] = (),
     fresh: bool = False,
 ) -> Result | None:
-    """Trains from wherever the run folder stands. Only rank 0 gets a result.
+    """Trains, resuming from the run folder's checkpoint if it has one. Only rank 0 gets a result.
 
-    It shows the warnings once the run is sure to start.
+    `warning_texts` are printed once the run is sure to start. `fresh` moves an earlier run aside.
     """
     if config.drop_last and len(train) < config.batch_size:
-        raise InputError(f"drop_last leaves no batch of data.train's {len(train)} samples.")
+        raise InputError(f"drop_last leaves no batch: data.train has only {len(train)} samples.")
     config = with_run_length(config, Schedule(config, len(train)).last_step)
     if config.trainer.sync_batchnorm:
         convert_batchnorm(parts.objective, layout)
@@ -87,9 +87,13 @@ def fit(
         while True:
             path = Path(config.run_dir)
             if config.has_default_run_dir:
-                path = group.broadcast(layout.rank == 0 and choose_folder(path, identity, taken))
-            placed = config if path == Path(config.run_dir) else in_folder(config, str(path))
-            folder = RunFolder(Schedule(placed, len(train)), identity, fresh)
+                path = group.broadcast(
+                    choose_folder(path, identity, taken) if layout.rank == 0 else None
+                )
+            config_in_path = (
+                config if path == Path(config.run_dir) else in_folder(config, str(path))
+            )
+            folder = RunFolder(Schedule(config_in_path, len(train)), identity, fresh)
             try:
                 return _fit_in(folder, layout, group, parts, train, warning_texts)
             except FolderTaken:  # by a process that has chosen it at the same time
@@ -106,6 +110,7 @@ def _fit_in(
     train: Samples,
     warning_texts: Sequence[str],
 ) -> Result | None:
+    """Builds the Trainer, claims the folder, and trains from the step that it has reached."""
     config, last_step, stops = folder.config, folder.schedule.last_step, StopRequests()
     with contextlib.ExitStack() as stack:
         # Bad settings must fail here, before the run folder is made.
@@ -118,7 +123,7 @@ def _fit_in(
         module.configure_optimizers()
         validation = Validation(parts.val, parts.metrics, group, monitors(callbacks))
         supervisor = Supervisor(module, validation, folder, stops, time_limit)
-        trainer = _trainer(
+        trainer = _build_trainer(
             module,
             layout,
             choose_strategy(config.trainer, layout, parts.objective),
@@ -133,7 +138,7 @@ def _fit_in(
         )
         validate_when(trainer, lambda: supervisor.due.validate)
         if config.init_from and (folder.fresh or not folder.last.exists()):
-            warning_texts = [*warning_texts, *_load_first_weights(config, parts.objective)]
+            warning_texts = [*warning_texts, *_load_initial_weights(config, parts.objective)]
 
         stack.enter_context(reporting_a_full_disk(folder.path))
         position = _claim(folder, layout, group, stack)
@@ -146,8 +151,8 @@ def _fit_in(
         report = None
         if layout.rank == 0:
             report = Report(folder, layout, validation, trainer.loggers, position.step)
-            own_bar = trainer.progress_bar_callback is None
-            stack.enter_context(report.opened(warning_texts, own_bar))
+            show_bar = trainer.progress_bar_callback is None
+            stack.enter_context(report.opened(warning_texts, show_bar))
         supervisor.start_at(position, report)
 
         plans = TrainingPlans(config, layout, len(train), range(position.step, last_step))
@@ -167,8 +172,8 @@ def _fit_in(
         return report.result() if report else None
 
 
-def _load_first_weights(config: Config, objective: Objective) -> list[str]:
-    """Returns what to say about those that did not fit."""
+def _load_initial_weights(config: Config, objective: Objective) -> list[str]:
+    """Loads `init_from` into the model. Returns warnings about weights that did not fit."""
     assert config.init_from
     if not config.init_strict:
         return load_fitting_weights(objective.model, config.init_from, "model.")
@@ -180,7 +185,7 @@ def _load_first_weights(config: Config, objective: Objective) -> list[str]:
 def _claim(
     folder: RunFolder, layout: Layout, group: Group, stack: contextlib.ExitStack
 ) -> Position:
-    """Rank 0 holds the folder until the stack closes. If it is refused, every rank raises."""
+    """Locks the folder on rank 0 until `stack` closes, and broadcasts the position or the error."""
     group.barrier()  # --fresh may move the file that another rank is reading as init_from
     answer: Position | InputError | None = None
     if layout.rank == 0:
@@ -194,7 +199,7 @@ def _claim(
 
 
 def _load_validation_set(config: Config, layout: Layout, group: Group, parts: Parts) -> None:
-    """So that a damaged file ends the run before its first step, and not after hours."""
+    """Loads the validation set once, so that a damaged file fails now and not after hours."""
     plans, count = _val_plans(config, layout, parts), config.trainer.num_sanity_val_steps
     loader = Loader(parts.val, plans if count == -1 else plans[:count], config, layout)
     explain_at = time.monotonic() + 5 if layout.rank == 0 else math.inf
@@ -202,18 +207,20 @@ def _load_validation_set(config: Config, layout: Layout, group: Group, parts: Pa
         for _batch in loader:
             group.barrier()  # as in a validation, so that no rank waits long for another
             if time.monotonic() > explain_at:
-                print("Testing the validation files. trainer.num_sanity_val_steps=2 shortens that.")
+                print(
+                    "Loading the validation set once. To load less: trainer.num_sanity_val_steps=2"
+                )
                 explain_at = math.inf
 
 
 def validate(config: Config, layout: Layout, parts: Parts, checkpoint: str) -> dict[str, float]:
-    """The scores of a checkpoint's weights on `parts.val`."""
+    """Returns the scores of a checkpoint's weights on `parts.val`."""
     seconds, backend = timeout_and_backend(config.trainer, layout)
     with _quiet_lightning(), process_group(layout, seconds, backend) as group:
         module = Experiment(config, parts.objective, group)
         validation = Validation(parts.val, parts.metrics, group)
         strategy = choose_strategy(config.trainer, layout, parts.objective)
-        trainer = _trainer(module, layout, strategy, [validation], enable_checkpointing=False)
+        trainer = _build_trainer(module, layout, strategy, [validation], enable_checkpointing=False)
         load_weights(parts.objective, checkpoint)
         loader = Loader(parts.val, _val_plans(config, layout, parts), config, layout)
         with contextlib.closing(loader):
@@ -230,18 +237,19 @@ class _AtomicCheckpointIO(TorchCheckpointIO):
         write_checkpoint(checkpoint, Path(path))
 
 
-def _trainer(
+def _build_trainer(
     module: Experiment,
     layout: Layout,
     strategy: Strategy | str,
     callbacks: list[Callback],
     **options: Any,
 ) -> Trainer:
+    """Builds a Trainer that leaves launching, sampling and logging to the engine."""
     settings = module.config.trainer
     ranks = TorchElasticEnvironment() if layout.distributed else LightningEnvironment()
     precision: Any = settings.precision
     if layout.accelerator == "cpu":
-        ask_the_cuda_runtime()
+        disable_nvml_check()
     trainer = Trainer(
         strategy=strategy,
         accelerator=layout.accelerator,
@@ -261,7 +269,7 @@ def _trainer(
     )
     if trainer.world_size != layout.processes:
         raise InputError(f"{layout.strategy} cannot use {layout.processes} devices.")
-    take_over(trainer, module)
+    disable_replaced_features(trainer, module)
     trainer.precision_plugin.convert_module(module)  # before float64 weights are loaded into it
     if settings.compile:
         module.objective.compile()

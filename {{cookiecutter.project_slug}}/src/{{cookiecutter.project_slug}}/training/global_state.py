@@ -12,6 +12,7 @@ import torch
 
 @contextlib.contextmanager
 def restoring_global_state() -> Iterator[None]:
+    """Restores the environment, the random generators and torch's global flags after the block."""
     with contextlib.ExitStack() as stack, warnings.catch_warnings():
         stack.callback(_restore_environment, dict(os.environ))
         stack.callback(random.setstate, random.getstate())

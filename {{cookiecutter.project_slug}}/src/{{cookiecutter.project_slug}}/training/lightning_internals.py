@@ -21,8 +21,8 @@ MANUAL_STEPS = f"{LOOP}.manual_optimization.optim_step_progress.total.completed"
 AUTOMATIC_STEPS = f"{LOOP}.automatic_optimization.optim_progress.optimizer.step.total.completed"
 
 
-def take_over(trainer: Trainer, module: LightningModule) -> None:
-    """Turns off what the engine does itself, and for which Lightning has no public switch."""
+def disable_replaced_features(trainer: Trainer, module: LightningModule) -> None:
+    """Turns off the parts of Lightning that the engine replaces, which have no public switch."""
     # The ranks are running already.
     _replace(trainer, "strategy._launcher", None)
     # stopping.py handles signals. Lightning's handler can hang the ranks, and its poll waits for
@@ -62,7 +62,7 @@ def restart_loop_at(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
 
 
 def run_as_under_automatic_optimization(callback: ModelCheckpoint) -> None:
-    """Under manual optimization, ModelCheckpoint ignores `train_time_interval`, and warns."""
+    """Makes `train_time_interval` work, which ModelCheckpoint ignores under manual optimization."""
     original = callback.on_train_batch_end
 
     def on_train_batch_end(trainer: Trainer, module: LightningModule, *args: Any) -> None:
@@ -96,6 +96,7 @@ def _get(root: object, path: str) -> Any:
 
 
 def _replace(root: object, path: str, value: object) -> None:
+    """Sets the attribute at a dotted path, after checking that it exists."""
     _get(root, path)
     owner, _, name = path.rpartition(".")
     setattr(_get(root, owner) if owner else root, name, value)

@@ -1,4 +1,4 @@
-"""`trainer.deterministic` and `trainer.tf32`: which kernels CUDA may choose."""
+"""Applies `trainer.deterministic` and `trainer.tf32`, which limit CUDA's choice of kernels."""
 
 import contextlib
 import os
@@ -16,7 +16,10 @@ NO_DETERMINISTIC_KERNEL = r"([^\n:]+?) does not have a deterministic implementat
 
 @contextlib.contextmanager
 def cuda_numerics(settings: TrainerConfig) -> Iterator[None]:
-    """Enter it before anything runs on a GPU. The Trainer turns deterministic mode itself on."""
+    """Sets up cuBLAS and TF32, and explains an op that has no deterministic kernel.
+
+    Enter it before anything runs on a GPU. The Trainer turns on deterministic mode itself.
+    """
     if settings.deterministic:  # cuBLAS reads it once
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     with contextlib.ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""`trainer.profile_steps`: where the time of a few steps goes, on rank 0."""
+"""Profiles a few steps on rank 0, for `trainer.profile_steps`."""
 
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,8 @@ WARMUP_STEPS = 2  # the first ones allocate memory and choose kernels
 
 
 class Profile(Callback):
+    """Writes profile.txt and profile.json into the run folder."""
+
     def __init__(self, steps: int, last_step: int, folder: Path) -> None:
         self.warmup = min(WARMUP_STEPS, max(last_step - steps, 0))
         self.end, self.folder = min(self.warmup + steps, last_step), folder

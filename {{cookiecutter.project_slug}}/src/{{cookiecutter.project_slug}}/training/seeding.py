@@ -1,4 +1,4 @@
-"""Randomness as a function of where it is used, so that no generator's state needs saving."""
+"""Derives seeds from a key, such as the step, so that checkpoints need no random state."""
 
 import hashlib
 import random
@@ -11,10 +11,12 @@ SeedKey = tuple[int | str, ...]  # says where random numbers are drawn, such as 
 
 
 def seeds(*key: int | str) -> tuple[int, ...]:
+    """Hashes the key into four 32-bit seeds."""
     return struct.unpack("<4I", hashlib.blake2b(repr(key).encode(), digest_size=16).digest())
 
 
 def seed_all(*key: int | str, cuda: bool = False) -> None:
+    """Seeds the global generators of torch, numpy and Python, and with `cuda` those of the GPUs."""
     # All three are Mersenne Twisters, so one seed would make their draws agree.
     for_torch, for_numpy, for_python, for_cuda = seeds(*key)
     torch.default_generator.manual_seed(for_torch)

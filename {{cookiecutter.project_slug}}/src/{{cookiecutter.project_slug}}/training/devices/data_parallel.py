@@ -17,10 +17,10 @@ from .usage import ParameterUsage
 
 
 class DataParallelStrategy(SingleDeviceStrategy):
-    """To Lightning this is one GPU.
+    """Runs a replica of the objective on each GPU. Lightning sees a single device.
 
-    It replicates and applies as `nn.DataParallel` does. It has no need to scatter and gather
-    tensors: each replica gets a micro-batch that was collated for it, so lists and strings work.
+    It uses `replicate` and `parallel_apply`, as `nn.DataParallel` does. It needs no scatter: each
+    replica's micro-batch is collated separately, so lists and strings work as inputs.
     """
 
     def __init__(self) -> None:

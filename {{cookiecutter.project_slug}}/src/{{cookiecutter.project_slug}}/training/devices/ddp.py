@@ -1,7 +1,7 @@
-"""Lets DDP all-reduce when a backward pass does not reach every parameter.
+"""Controls DDP's gradient all-reduce: once per step, even if some parameters were not used.
 
-DDP waits for a gradient for each one. So after the last pass, each that is still missing gets a
-gradient of zero. Unlike `find_unused_parameters`, this works with reentrant checkpointing.
+DDP waits for a gradient for every parameter. So after a step's last backward pass, each missing one
+is given as zeros. Unlike `find_unused_parameters`, this works with reentrant checkpointing.
 """
 
 import contextlib
@@ -23,13 +23,13 @@ class GradientSync:
         embeddings = (m for m in wrapper.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
         self.sparse = {layer.weight for layer in embeddings if layer.sparse}
         # With either option of a strategy block, DDP looks for unused parameters itself.
-        self.fills_in = not (wrapper.find_unused_parameters or wrapper.static_graph)
-        if self.fills_in:
+        self.adds_zeros = not (wrapper.find_unused_parameters or wrapper.static_graph)
+        if self.adds_zeros:
             self._settle_buckets()
 
     @contextlib.contextmanager
     def one_pass(self, last: bool) -> Iterator[None]:
-        """Surrounds a forward and backward pass. Only a step's last one all-reduces."""
+        """Wraps one forward and backward pass. Only the step's last pass all-reduces."""
         for name, weight in self.frozen.items():
             if weight.requires_grad:
                 raise InputError(
@@ -41,11 +41,11 @@ class GradientSync:
         with contextlib.nullcontext() if last else self.wrapper.no_sync():
             yield
         reached = self.usage.end_pass()
-        if last and self.fills_in:
+        if last and self.adds_zeros:
             self._add_zero_gradients([w for w in self.parameters if w not in reached])
 
     def _settle_buckets(self) -> None:
-        """DDP regroups its buckets after its first backward pass, so give it one now.
+        """Runs an empty backward pass, since DDP regroups its buckets after the first one.
 
         Otherwise the first step of a resumed run would sum its gradients in another order than
         the uninterrupted run, and from three ranks on that changes their last bits.
@@ -56,15 +56,15 @@ class GradientSync:
         self.wrapper.zero_grad()
 
     def _add_zero_gradients(self, parameters: list[Tensor]) -> None:
+        """Backpropagates zeros into the parameters, which tells DDP that they are ready."""
         frozen = [weight for weight in parameters if not weight.requires_grad]  # for another phase
         for weight in frozen:
             weight.requires_grad_(True)
-        zeros = [torch.zeros_like(weight) for weight in parameters]
-        zeros = [
-            z.to_sparse(1) if w in self.sparse else z
-            for w, z in zip(parameters, zeros, strict=True)
-        ]
         if parameters:
-            torch.autograd.backward(parameters, zeros)
+            torch.autograd.backward(parameters, [self._zeros_for(weight) for weight in parameters])
         for weight in frozen:
             weight.requires_grad_(False)
+
+    def _zeros_for(self, weight: Tensor) -> Tensor:
+        zeros = torch.zeros_like(weight)
+        return zeros.to_sparse(1) if weight in self.sparse else zeros

@@ -7,10 +7,11 @@ import warnings
 import torch
 
 
-def ask_the_cuda_runtime() -> None:
-    """Importing Lightning makes `is_available()` ask NVML, which says yes to any driver.
+def disable_nvml_check() -> None:
+    """Makes `torch.cuda.is_available()` ask the CUDA runtime, and not NVML.
 
-    Lightning then crashes on the GPUs' generators, even in a run on the CPU.
+    Importing Lightning switches it to NVML, which accepts a driver that is too old. Lightning then
+    crashes on the GPUs' generators, even in a run on the CPU.
     """
     os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
 
@@ -20,17 +21,20 @@ def find_obstacles() -> list[str | None]:
     count = torch.cuda.device_count()  # asks NVML, which works with any driver
     if not (count and torch.version.cuda):
         return [None] * count
-    ask_the_cuda_runtime()
-    with warnings.catch_warnings(action="ignore"):  # torch's own run to many lines
+    disable_nvml_check()
+    with warnings.catch_warnings(action="ignore"):  # torch's warnings are long, and say the same
         try:
-            torch.cuda.is_available()  # uses up its one warning of an old driver
+            torch.cuda.is_available()  # triggers its one-time warning of an old driver
             return [_missing_kernels(gpu) for gpu in range(count)]
         except RuntimeError as error:
             return [re.split(r"\. |\n", str(error))[0]] * count
 
 
 def _missing_kernels(gpu: int) -> str | None:
-    """A binary (sm) runs on later cards of its major version, and PTX (compute) on all later."""
+    """Says why this build has no kernels for the GPU, or returns None if it has.
+
+    A binary (sm) runs on later cards of its major version, and PTX (compute) on all later cards.
+    """
     card = torch.cuda.get_device_capability(gpu)
     targets = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
     for kind, major, minor in targets:

@@ -1,4 +1,4 @@
-"""The process group, and the few things that ranks tell each other outside the model."""
+"""Sets up the process group, and offers the collectives that the engine itself needs."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map_only
 
 from ...errors import Failure, HungUp, InputError, Interrupted, Terminated
 from .layout import Layout
-from .network import SET_THE_INTERFACE, refuse_loopback
+from .network import INTERFACE_REMEDY, refuse_loopback
 
 GLOO_ERRORS = r"gloo[/\\]transport|pair closure"  # gloo raises plain RuntimeErrors
 
@@ -28,7 +28,7 @@ class LostContact(Failure):
 
 @dataclass
 class Group:
-    """Talks over gloo on the CPU, so that it never waits for a GPU. Alone, it does nothing."""
+    """Collectives over gloo on the CPU, which never wait for a GPU. One process skips them."""
 
     handle: Any = None
     size: int = 1
@@ -37,17 +37,18 @@ class Group:
         self.any([False])
 
     def sum(self, tensor: Tensor) -> Tensor:
+        """All-reduces a copy of the tensor."""
         if self.handle:
             tensor = tensor.clone()
             dist.all_reduce(tensor, group=self.handle)
         return tensor
 
     def any(self, flags: list[bool]) -> list[bool]:
-        """For each flag, whether any rank has set it."""
+        """Returns, for each flag, whether any rank has set it."""
         return self.start_any(flags)()
 
     def start_any(self, flags: list[bool]) -> Callable[[], list[bool]]:
-        """Starts `any`, and returns the function that waits for it. No rank has to call that."""
+        """Starts `any` in the background. Returns a function that waits for it, if needed."""
         if not (self.handle and flags):
             return lambda: flags
         # An all-gather takes half as many hops as gloo's all-reduce, and this runs in every step.
@@ -61,14 +62,14 @@ class Group:
         return wait
 
     def broadcast(self, value: Any) -> Any:
-        """Rank 0's value."""
-        box = [value]
+        """Returns rank 0's value on every rank."""
+        objects = [value]
         if self.handle:
-            dist.broadcast_object_list(box, group=self.handle)
-        return box[0]
+            dist.broadcast_object_list(objects, group=self.handle)
+        return objects[0]
 
     def all_gather(self, value: Any) -> list[Any]:
-        """Every rank's value. Tensors in it pass through the CPU, and arrive there."""
+        """Returns every rank's value, in rank order. Tensors in them arrive on the CPU."""
         values = [value] * self.size
         if self.handle:
             dist.all_gather_object(
@@ -79,6 +80,11 @@ class Group:
 
 @contextlib.contextmanager
 def process_group(layout: Layout, seconds: int, backend: str | None = None) -> Iterator[Group]:
+    """Initialises torch.distributed for the block, and reports a lost rank as `LostContact`.
+
+    `seconds` is the timeout of every collective. The default backend is NCCL on GPUs, and gloo on
+    CPUs or where torch has no NCCL, as on Windows.
+    """
     if not layout.distributed:
         yield Group()
         return
@@ -86,7 +92,7 @@ def process_group(layout: Layout, seconds: int, backend: str | None = None) -> I
     backend = backend or (
         "nccl" if cuda and dist.is_nccl_available() else "gloo"
     )  # Windows lacks it
-    shape: dict[str, Any] = {
+    membership: dict[str, Any] = {
         "rank": layout.rank,
         "world_size": layout.processes,
         "timeout": timeout,
@@ -95,13 +101,13 @@ def process_group(layout: Layout, seconds: int, backend: str | None = None) -> I
         torch.cuda.set_device(layout.device)
     group = None
     try:
-        store, _, _ = next(dist.rendezvous(os.environ.get("RENDEZVOUS", "env://"), **shape))
+        store, _, _ = next(dist.rendezvous(os.environ.get("RENDEZVOUS", "env://"), **membership))
         store.set_timeout(timeout)
-        store = dist.PrefixStore(_attempt(store, layout, seconds), store)
+        store = dist.PrefixStore(_agree_on_attempt(store, layout, seconds), store)
         if layout.nodes > 1:
             refuse_loopback(store, layout)
         device = layout.device if "nccl" in backend else None
-        dist.init_process_group(backend, store=store, device_id=device, **shape)
+        dist.init_process_group(backend, store=store, device_id=device, **membership)
         group = Group(dist.new_group(backend="gloo", timeout=timeout), layout.processes)
         yield group
     except (HungUp, Interrupted, Terminated):  # all ranks stop together
@@ -121,7 +127,7 @@ def process_group(layout: Layout, seconds: int, backend: str | None = None) -> I
         reason = str(error).partition("\n")[0]
         if group is None and re.search(GLOO_ERRORS, reason):
             raise LostContact(
-                f"rank {layout.rank} cannot connect to the others: {reason}. {SET_THE_INTERFACE}"
+                f"rank {layout.rank} cannot connect to the others: {reason}. {INTERFACE_REMEDY}"
             ) from None
         raise LostContact(
             f"rank {layout.rank} lost contact with another rank, which has failed or did not "
@@ -130,11 +136,11 @@ def process_group(layout: Layout, seconds: int, backend: str | None = None) -> I
     dist.destroy_process_group()  # not after a failure: NCCL would wait for the missing rank
 
 
-def _attempt(store: dist.Store, layout: Layout, seconds: int) -> str:
-    """A name for this start of the ranks, since torchrun's store keeps the keys of earlier ones.
+def _agree_on_attempt(store: dist.Store, layout: Layout, seconds: int) -> str:
+    """Agrees on a key prefix for this start, as torchrun's store keeps the keys of earlier ones.
 
-    Its restart count will not do: nodes count differently. So rank 0 numbers the attempt, and
-    answers a ticket that each other rank has just drawn.
+    torchrun's restart count cannot serve, because it differs between nodes. So rank 0 numbers the
+    attempt. Each other rank posts a random ticket, and rank 0 stores the number under it.
     """
     if layout.rank == 0:
         attempt = str(store.add("attempt", 1))

@@ -1,4 +1,4 @@
-"""Starts one process per device where neither torchrun nor srun has.
+"""Starts one process per device, unless torchrun or srun has already done so.
 
 Lightning's own launchers do not pass on a rank's exit status, and kill the others while they save.
 """
@@ -27,8 +27,8 @@ from .layout import Layout, launched
 
 T = TypeVar("T")
 Connection = Any  # the end of a pipe, whose class differs on Windows
-GRACE = 10  # seconds for the other ranks to end by themselves once one has failed
-STOPS = {kind.status - 128: kind for kind in (HungUp, Interrupted, Terminated)}  # by signal
+GRACE_SECONDS = 10  # for the other ranks to end by themselves once one has failed
+ERRORS_BY_SIGNAL = {kind.status - 128: kind for kind in (HungUp, Interrupted, Terminated)}
 
 
 def launch(function: Callable[..., T], layout: Layout, *args: Any) -> T | None:
@@ -43,23 +43,23 @@ def launch(function: Callable[..., T], layout: Layout, *args: Any) -> T | None:
         envs = [shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(layout.devices)]
         results, _signals = _spawn(function, (layout, *args), envs)
     if failures := [result for result in results if isinstance(result, Failure)]:
-        # Losing contact is an effect. Report the cause.
+        # LostContact only follows from another rank's failure, so prefer that failure.
         raise max(failures, key=lambda error: (not isinstance(error, LostContact), error.status))
     return results[0]
 
 
 def call_in_new_process(function: Callable[..., T], *args: Any) -> T:
-    """Raises a `Failure` however the process fails, and also if a signal has asked to stop."""
+    """Calls the function in a spawned process. A crash or a stop signal raises a `Failure`."""
     (result,), signals = _spawn(function, args, [{}])
     if isinstance(result, Failure) and (result.status > 128 or not signals):
         raise result
     if signals:
-        raise STOPS[signals[0]]("Stopped.")
+        raise ERRORS_BY_SIGNAL[signals[0]]("Stopped.")
     return result
 
 
 def _spawn(function: Callable, args: tuple, envs: list[dict]) -> tuple[list[Any], list[int]]:
-    """One process for each environment. Returns their results, and the signals passed on."""
+    """Runs one process for each environment. Returns their results, and the signals received."""
     context = multiprocessing.get_context("spawn")
     threads = int(os.environ.get("OMP_NUM_THREADS", 0)) or torch.get_num_threads() // len(envs)
     ranks: dict[Connection, BaseProcess] = {}
@@ -75,7 +75,7 @@ def _spawn(function: Callable, args: tuple, envs: list[dict]) -> tuple[list[Any]
                 os.kill(process.pid, number)
 
     with handling_stop_signals(forward):
-        with _holding_ctrl_c():
+        with _blocking_sigint():
             for env in envs:
                 receiver, sender = context.Pipe(duplex=False)
                 call = (env, threads, start_method, sender, function, *args)
@@ -88,15 +88,16 @@ def _spawn(function: Callable, args: tuple, envs: list[dict]) -> tuple[list[Any]
 
 
 def _collect(ranks: dict[Connection, BaseProcess]) -> list[Any]:
-    """Waits for every rank's result, and for its end. After a failure it waits only briefly."""
+    """Waits for every rank's result and exit. Once one has failed, the rest get GRACE_SECONDS."""
     results: dict[Connection, Any] = {}
 
-    def patience() -> int | None:
-        return GRACE if any(isinstance(result, Failure) for result in results.values()) else None
+    def timeout() -> int | None:
+        has_failed = any(isinstance(result, Failure) for result in results.values())
+        return GRACE_SECONDS if has_failed else None
 
     while pending := [receiver for receiver in ranks if receiver not in results]:
         try:
-            ready = wait(pending, patience())
+            ready = wait(pending, timeout())
         except InterruptedError:  # by Ctrl-C, on Windows. The ranks are saving
             continue
         if not ready:
@@ -106,20 +107,22 @@ def _collect(ranks: dict[Connection, BaseProcess]) -> list[Any]:
                 results[receiver] = receiver.recv()
             except EOFError:
                 ranks[receiver].join()
-                results[receiver] = _died(list(ranks).index(receiver), ranks[receiver].exitcode)
+                results[receiver] = _exit_error(
+                    list(ranks).index(receiver), ranks[receiver].exitcode
+                )
     for receiver, process in ranks.items():
-        process.join(patience() if receiver in results else 0)  # a logger may still be uploading
+        process.join(timeout() if receiver in results else 0)  # a logger may still be uploading
         process.kill()
     return [results.get(receiver) for receiver in ranks]
 
 
-def _died(rank: int, status: int | None) -> Failure:
-    return STOPS.get(-(status or 0), Failure)(f"rank {rank} ended with status {status}.")
+def _exit_error(rank: int, status: int | None) -> Failure:
+    return ERRORS_BY_SIGNAL.get(-(status or 0), Failure)(f"rank {rank} ended with status {status}.")
 
 
 @contextlib.contextmanager
-def _holding_ctrl_c() -> Iterator[None]:
-    """New processes inherit the block, so that Ctrl-C prints no traceback while they import."""
+def _blocking_sigint() -> Iterator[None]:
+    """Blocks SIGINT. New processes inherit that, so Ctrl-C cannot interrupt their imports."""
     if sys.platform == "win32":  # which has no signal mask
         yield
         return
@@ -139,6 +142,7 @@ def _run_rank(
     function: Callable,
     *args: Any,
 ) -> None:
+    """Runs in the new process: calls the function, and sends back its result or `Failure`."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if sys.platform != "win32":
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])

@@ -1,4 +1,4 @@
-"""Which devices and processes a run uses, from the config and the launcher."""
+"""Decides which devices and processes a run uses, from the config and the launcher."""
 
 import os
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ from .gpus import find_obstacles
 
 @dataclass(frozen=True)
 class Layout:
+    """A run's strategy and devices, with `auto` resolved."""
+
     strategy: str
     accelerator: str
     devices: int  # per node
@@ -45,6 +47,7 @@ def launched() -> bool:
 
 
 def plan(settings: TrainerConfig) -> Layout:
+    """Resolves the trainer's settings against the GPUs and the launcher, or says what conflicts."""
     _adopt_srun()
     strategy = settings.strategy
     strategy = str(strategy.get("_target_") if isinstance(strategy, dict) else strategy)
@@ -87,6 +90,7 @@ def plan(settings: TrainerConfig) -> Layout:
 
 
 def check_batch_size(config: Config, layout: Layout) -> None:
+    """Refuses a batch size that does not divide evenly into micro-batches on these devices."""
     devices, accumulate = layout.total_devices, config.trainer.accumulate_grad_batches
     size, micro = config.batch_size, config.micro_batch_size
     if micro is None:
@@ -122,6 +126,7 @@ def _cannot_use(gpu: int, obstacle: str | None) -> str:
 
 
 def _launcher_shape(settings: TrainerConfig, strategy: str) -> tuple[int, int]:
+    """Returns the launcher's (processes per node, nodes). Refuses settings that contradict them."""
     world = int(os.environ["WORLD_SIZE"])
     devices = int(os.environ.get("LOCAL_WORLD_SIZE", world))
     nodes = int(os.environ.get("GROUP_WORLD_SIZE", world // devices))
@@ -142,7 +147,7 @@ def _launcher_shape(settings: TrainerConfig, strategy: str) -> tuple[int, int]:
 
 
 def _adopt_srun() -> None:
-    """Restates srun's variables as torchrun's. Ignores single-task and interactive steps."""
+    """Sets torchrun's variables from srun's. Ignores single-task and interactive srun steps."""
     env = os.environ
     tasks = int(env.get("SLURM_STEP_NUM_TASKS", 1))
     if launched() or tasks == 1 or "SLURM_PTY_PORT" in env:

@@ -14,22 +14,25 @@ import torch.distributed as dist
 from ...errors import InputError
 from .layout import Layout
 
-SET_THE_INTERFACE = (
+INTERFACE_REMEDY = (
     "Set GLOO_SOCKET_IFNAME to the network interface that joins the nodes, such as eth0."
 )
 
 
 def refuse_loopback(store: dist.Store, layout: Layout) -> None:
-    """Every rank must call it. Nodes that share one host name can talk over loopback."""
+    """Raises if a node's host name resolves to loopback. Every rank must call it.
+
+    Nodes that share one host name are on one machine, so loopback works for them.
+    """
     host = socket.gethostname()
     on_loopback = not os.environ.get("GLOO_SOCKET_IFNAME") and _is_loopback(host)
     store.set(f"host/{layout.rank}", json.dumps([host, on_loopback]))
     first_ranks = range(0, layout.processes, layout.devices)
     hosts = dict(json.loads(store.get(f"host/{rank}")) for rank in first_ranks)
-    if len(hosts) > 1 and (hidden := [name for name in hosts if hosts[name]]):
+    if len(hosts) > 1 and (unreachable := [name for name in hosts if hosts[name]]):
         raise InputError(
-            f"the host name {hidden[0]} resolves to loopback, where other nodes cannot reach it. "
-            + SET_THE_INTERFACE
+            f"the host name {unreachable[0]} resolves to loopback, where other nodes cannot "
+            f"reach it. {INTERFACE_REMEDY}"
         )
 
 

@@ -1,4 +1,4 @@
-"""FSDP2, with the same whole checkpoints as every other strategy."""
+"""FSDP2. Its checkpoints hold full, unsharded tensors, like those of every other strategy."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -19,7 +19,7 @@ Slot = tuple[nn.Module, str, Tensor]  # a layer, its name for a parameter, and t
 
 
 class ShardedStrategy(DDPStrategy):
-    """Gathers the layers whose class is named in `layers` one by one, and the rest at once."""
+    """Shards the objective. Each layer of a class named in `layers` is all-gathered on its own."""
 
     def __init__(self, objective: nn.Module, layers: list[str]) -> None:
         super().__init__()
@@ -42,20 +42,20 @@ class ShardedStrategy(DDPStrategy):
             unit.register_forward_pre_hook(torch.compiler.disable(partial(self._watch, shards)))
 
     def _watch(self, slots: list[Slot], *_: Any) -> None:
-        """Runs after FSDP's own hook, when the layers hold their gathered parameters."""
+        """Tracks which parameters get a gradient. It runs after FSDP's hook has gathered them."""
         for layer, name, shard in slots:
             self.usage.watch(shard, getattr(layer, name))
 
     def reshard(self) -> None:
-        """FSDP keeps the outermost parameters gathered until a backward pass."""
+        """Frees the outermost gathered parameters, which FSDP would keep until a backward pass."""
         if isinstance(self.objective, FSDPModule):
             self.objective.reshard()
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        return _whole(super().lightning_module_state_dict())
+        return _unsharded(super().lightning_module_state_dict())
 
     def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
-        return _whole(super().optimizer_state(optimizer))
+        return _unsharded(super().optimizer_state(optimizer))
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         """Shards the state first, since loading would move all of it to this rank's GPU."""
@@ -88,5 +88,6 @@ def _unsharded_slots(unit: nn.Module) -> list[tuple[nn.Module, str]]:
     ]
 
 
-def _whole(state: Any) -> Any:
+def _unsharded(state: Any) -> Any:
+    """All-gathers each sharded tensor in the state, onto the CPU."""
     return tree_map_only(DTensor, lambda shard: shard.full_tensor().cpu(), state)

@@ -1,4 +1,4 @@
-"""The choice among Lightning's strategies and our own two."""
+"""Builds the strategy that the config names: one of Lightning's, or our dp or fsdp."""
 
 import math
 from datetime import timedelta
@@ -42,7 +42,10 @@ def choose_strategy(
 
 
 def timeout_and_backend(settings: TrainerConfig, layout: Layout) -> tuple[int, str | None]:
-    """The process group exists before the strategy, so these are read from a strategy's block."""
+    """Returns the process group's timeout in seconds, and its backend if one is set.
+
+    A strategy block can set both. They are read here because the group is made before the strategy.
+    """
     block = settings.strategy if isinstance(settings.strategy, dict) else {}
     seconds, backend = settings.timeout, block.get("process_group_backend")
     if (timeout := block.get("timeout")) is not None:

@@ -1,4 +1,4 @@
-"""`trainer.sync_batchnorm`: BatchNorm over the samples of all devices."""
+"""Computes BatchNorm statistics over all devices, for `trainer.sync_batchnorm`."""
 
 from collections.abc import Callable
 
@@ -10,6 +10,7 @@ from .layout import Layout
 
 
 def convert_batchnorm(objective: nn.Module, layout: Layout) -> None:
+    """Replaces the objective's BatchNorm layers with SyncBatchNorm, in place."""
     if layout.total_devices == 1:
         return
     if layout.strategy == "dp" or layout.accelerator == "cpu":
@@ -30,9 +31,10 @@ def convert_batchnorm(objective: nn.Module, layout: Layout) -> None:
 
 
 def ignore_stand_ins(objective: nn.Module) -> Callable[[bool], None]:
-    """Keeps a stand-in's samples out of the shared statistics, by giving the layers no rows.
+    """Keeps a stand-in micro-batch out of the shared statistics, by passing the layers no rows.
 
-    Returns the function that says whether the next micro-batch is a stand-in.
+    Returns a function to call before each micro-batch, with whether it is a stand-in. `MicroBatch`
+    explains stand-ins.
     """
     layers = [layer for layer in objective.modules() if isinstance(layer, nn.SyncBatchNorm)]
     for layer in layers:
@@ -54,6 +56,6 @@ def _hold_back_rows(layer: nn.Module, args: tuple[Tensor]) -> tuple[Tensor] | No
 
 
 def _put_back_rows(layer: nn.Module, args: tuple[Tensor], output: Tensor) -> Tensor:
-    """The sum over no rows is zero, and takes the backward pass through the layer's all-reduce."""
+    """Restores the held rows. Adding the empty output's sum keeps the backward all-reduce."""
     rows = vars(layer).pop("held_rows", None)
     return output if rows is None else rows + output.sum()

@@ -14,9 +14,11 @@ from .group import Group
 
 
 class ParameterUsage:
+    """Records, with tensor hooks, which parameters get a gradient in a step."""
+
     def __init__(self) -> None:
         self.used: set[Tensor] = set()
-        self.reached: set[Tensor] = set()  # by the current backward pass, if only with None
+        self.reached: set[Tensor] = set()  # by this backward pass, even with a None gradient
         self.hooks: list[RemovableHandle] = []
 
     def watch(self, parameter: Tensor, copy: Tensor) -> None:
@@ -37,6 +39,7 @@ class ParameterUsage:
         return reached
 
     def drop_unused_gradients(self, parameters: list[Tensor], group: Group) -> None:
+        """Sets `grad` to None for each parameter that no rank has used. Every rank must call it."""
         self.end_pass()
         used_here = [parameter in self.used for parameter in parameters]
         used_anywhere = group.start_any(used_here)

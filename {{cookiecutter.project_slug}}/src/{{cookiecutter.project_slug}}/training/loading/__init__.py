@@ -1,1 +1,6 @@
-"""Which samples each step gets, and how they are loaded."""
+"""Which samples each step gets, and how they are loaded.
+
+batches.py    plans each step: its sample indices, cut into micro-batches for each device
+samples.py    reads samples from the dataset, each under its own seed, and collates them
+loader.py     the DataLoader that turns plans into batches, and survives a dead worker
+"""

@@ -1,4 +1,4 @@
-"""Which samples each step has, and how they are cut into micro-batches.
+"""Plans which samples each step gets, and how they are cut into micro-batches.
 
 Both follow from the seed and the step alone, so a resumed run needs no sampler state. A step's
 batch runs in one or more passes (gradient accumulation), with one micro-batch per device in each.
@@ -34,6 +34,7 @@ class MicroBatch:
 
     @property
     def rows(self) -> int:
+        """The number of samples that count: none for a stand-in."""
         return 0 if self.stand_in else len(self.positions)
 
 
@@ -58,17 +59,17 @@ class Split:
     seeds_by_pass: bool = True
 
     def cut(self, size: int) -> list[list[range]]:
-        """The positions in a batch of `size` samples, by pass and then by device."""
+        """Returns the positions in a batch of `size` samples, by pass and then by device."""
         batch, devices = range(size), self.layout.total_devices
         if self.micro_batch_size:  # the devices decide only where each micro-batch runs
-            parts = _deal(batch, math.ceil(size / self.micro_batch_size))
+            parts = _round_robin(batch, math.ceil(size / self.micro_batch_size))
             return _chunk(parts, devices)
         if self.layout.strategy == "dp":  # consecutive samples, as DataParallel cuts a tensor
-            passes = _deal(batch, self.accumulate)
+            passes = _round_robin(batch, self.accumulate)
             return [_chunk(part, math.ceil(len(part) / devices)) for part in passes]
-        if self.sync_batchnorm:  # a pass shares its statistics, so the devices must not change it
-            return [_deal(part, devices) for part in _deal(batch, self.accumulate)]
-        return _chunk(_deal(batch, self.accumulate * devices), devices)
+        if self.sync_batchnorm:  # each pass shares statistics: same samples on any devices
+            return [_round_robin(part, devices) for part in _round_robin(batch, self.accumulate)]
+        return _chunk(_round_robin(batch, self.accumulate * devices), devices)
 
     def own_passes(self, size: int, seed: SeedKey) -> list[list[MicroBatch]]:
         """This process's micro-batches: one in each pass, or under dp one for each replica."""
@@ -87,6 +88,7 @@ class Split:
         return passes
 
     def _seed_suffix(self, pass_number: int, device: int) -> SeedKey:
+        """With `micro_batch_size`, seeds follow the micro-batch's number and not its device."""
         if self.micro_batch_size:
             return ("micro-batch", pass_number * self.layout.total_devices + device)
         return (pass_number, device) if self.seeds_by_pass else (device,)
@@ -121,9 +123,9 @@ class TrainingPlans:
 def validation_plans(
     config: Config, layout: Layout, samples: int, whole_batch: bool
 ) -> list[BatchPlan]:
-    """Every sample once, in the dataset's order."""
+    """Plans the validation batches: every sample once, in the dataset's order."""
     split = _training_split(config, layout)
-    if whole_batch:  # the batch decides the loss, so the devices must not
+    if whole_batch:  # the loss depends on the batch, so keep that the same on any devices
         size = config.val_batch_size or config.batch_size
     elif config.micro_batch_size:
         split = replace(split, micro_batch_size=config.val_batch_size or config.micro_batch_size)
@@ -149,8 +151,8 @@ def _training_split(config: Config, layout: Layout) -> Split:
     )
 
 
-def _deal(positions: range, parts: int) -> list[range]:
-    """Every n-th position to each of n parts, so that their sizes differ by one at most."""
+def _round_robin(positions: range, parts: int) -> list[range]:
+    """Splits the positions round-robin, so that the parts' sizes differ by one at most."""
     return [positions[start::parts] for start in range(min(parts, len(positions)))]
 
 

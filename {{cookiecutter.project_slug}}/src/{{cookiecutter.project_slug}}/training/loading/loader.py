@@ -44,10 +44,11 @@ class Batch:
 
     def map(self, convert: Callable[[Any], Any]) -> "Batch":
         """A batch with `convert` applied to each input and target."""
-        passes = [
-            [replace(part, input=convert(part.input), target=convert(part.target)) for part in each]
-            for each in self.passes
-        ]
+
+        def converted(part: MicroBatch) -> MicroBatch:
+            return replace(part, input=convert(part.input), target=convert(part.target))
+
+        passes = [[converted(part) for part in one_pass] for one_pass in self.passes]
         return Batch(passes, self.total, self.seed)
 
     def pin_memory(self) -> "Batch":
@@ -56,6 +57,8 @@ class Batch:
 
 @dataclass
 class _Batches(Dataset):
+    """A dataset indexed by plans, so that a worker loads a whole batch at a time."""
+
     samples: Samples
 
     def __getitem__(self, plan: BatchPlan) -> Batch:
@@ -64,16 +67,16 @@ class _Batches(Dataset):
             input, target = self.samples.load(indices, plan.sample_seed)
             return replace(micro_batch, input=input, target=target)
 
-        passes = [[load(part) for part in each] for each in plan.passes]
+        passes = [[load(part) for part in one_pass] for one_pass in plan.passes]
         return Batch(passes, len(plan.indices), plan.seed)
 
 
 class Loader:
-    """A DataLoader that outlives its workers.
+    """A DataLoader that carries on when a worker dies.
 
-    When a worker fails, this process loads the batch itself. A fault in the dataset then raises
-    here, with its own traceback. Otherwise the worker was to blame, and `on_worker_death` is
-    called, so that the run can finish its step and save.
+    When a worker fails, this process loads the batch itself. A bug in the dataset then raises here,
+    with its own traceback. If the batch loads, the worker itself was the problem: `on_worker_death`
+    is called, so that the run can finish its step and save.
     """
 
     def __init__(
@@ -95,7 +98,7 @@ class Loader:
             num_workers=config.workers,
             persistent_workers=config.workers > 0,
             pin_memory=layout.accelerator == "cuda",
-            worker_init_fn=partial(_outlive_signals, config.trainer.timeout),
+            worker_init_fn=partial(_ignore_stop_signals, config.trainer.timeout),
         )
 
     def __len__(self) -> int:
@@ -151,8 +154,11 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _outlive_signals(seconds: int, worker: int) -> None:
-    """Launchers signal workers too, but the rank needs them until it has saved."""
+def _ignore_stop_signals(seconds: int, worker: int) -> None:
+    """Keeps a worker alive through stop signals, since its rank needs batches until it has saved.
+
+    After SIGTERM the worker still ends, `seconds` later.
+    """
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     if sys.platform != "win32":  # where no other process can send SIGTERM

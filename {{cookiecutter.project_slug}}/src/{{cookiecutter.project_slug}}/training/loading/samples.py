@@ -12,6 +12,8 @@ from ..seeding import SeedKey, seed_all
 
 @dataclass
 class Samples:
+    """A dataset with its collate function."""
+
     dataset: Any
     collate_function: Callable[[list[Any]], Any] | None = None  # the config's `data.collate`
     limit: int | None = None  # use only this many samples, spread evenly over the dataset
@@ -21,13 +23,14 @@ class Samples:
         return min(len(self.dataset), self.limit or len(self.dataset))
 
     def load(self, indices: Sequence[int], seed: SeedKey) -> tuple[Any, Any]:
+        """Returns the samples at `indices` as one collated (input, target)."""
         try:
             return self.collate(self.read(indices, seed))
         except StopIteration as error:  # a loop over batches would take it for their end
             raise RuntimeError("loading a sample raised StopIteration") from error
 
     def read(self, indices: Sequence[int], seed: SeedKey) -> list[Any]:
-        """A sample's augmentation depends on the seed and its index, and not on its batch."""
+        """Reseeds before each sample, so its augmentation is the same in any batch or worker."""
         samples = []
         for index in indices:
             if self.limit:

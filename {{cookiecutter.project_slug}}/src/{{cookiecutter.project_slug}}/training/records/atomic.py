@@ -1,4 +1,4 @@
-"""Writes files so that a kill or a full disk leaves the old ones whole, and says what failed."""
+"""Writes files atomically, so that a kill or a full disk leaves the old version intact."""
 
 import contextlib
 import errno
@@ -19,8 +19,9 @@ RENAME_SECONDS = 5
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Yields a temporary file, which replaces `path` once the block has succeeded."""
     # Beside the target, since a rename is atomic only within one file system.
-    # A long name is abridged, so that the suffix does not take it past the file system's limit.
+    # A long name is hashed, so that the suffix does not take it past the file system's limit.
     name = os.fsencode(path.name)
     partial = path.with_name(f".{path.name if len(name) < 100 else zlib.crc32(name)}.partial")
     with reporting_os_errors(path):
@@ -49,13 +50,14 @@ def _rename_over(source: Path, target: Path) -> None:
 
 
 def unused_name(path: Path) -> Path:
-    """The path with the first number that makes it new: metrics-1.csv, metrics-2.csv."""
+    """Returns the path with the first free number appended: metrics-1.csv, metrics-2.csv."""
     candidates = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(1))
     return next(candidate for candidate in candidates if not candidate.exists())
 
 
 @contextlib.contextmanager
 def reporting_os_errors(path: Path, only: tuple[int, ...] | None = None) -> Iterator[None]:
+    """Turns an OSError into "cannot write PATH". `only` limits that to some error numbers."""
     try:
         yield
     except Failure:
@@ -70,7 +72,7 @@ def reporting_os_errors(path: Path, only: tuple[int, ...] | None = None) -> Iter
 
 @contextlib.contextmanager
 def reporting_a_full_disk(path: Path) -> Iterator[None]:
-    """Whoever meets it first. TensorBoard's thread would print a traceback, then raise here."""
+    """Reports a full disk in one line, and hides the traceback of TensorBoard's writer thread."""
     previous = threading.excepthook
 
     def excepthook(failure: threading.ExceptHookArgs) -> None:

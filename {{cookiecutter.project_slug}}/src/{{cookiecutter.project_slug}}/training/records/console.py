@@ -1,4 +1,4 @@
-"""Console output that cannot end a run."""
+"""Keeps errors in console output from ending a run."""
 
 import contextlib
 import os

@@ -13,7 +13,7 @@ from ...errors import warn
 
 
 def log_hyperparameters(config: Config, loggers: Iterable[Logger], scores: Iterable[str]) -> None:
-    """`scores` name the columns of TensorBoard's HParams table."""
+    """Logs the config. `scores` names the metric columns of TensorBoard's HParams table."""
     settings = {
         # MLflow refuses other characters in a name, such as the * of a parameter group.
         re.sub(r"[^\w.-]", "_", key): value if isinstance(value, int | float) else str(value)
@@ -31,4 +31,4 @@ def log_hyperparameters(config: Config, loggers: Iterable[Logger], scores: Itera
             logger.log_hyperparams(dict(settings))
         except Exception as error:  # MLflow refuses a new max_steps for a run that it continues
             reason = str(error).partition("\n")[0]
-            warn(f"{type(logger).__name__} did not take the hyperparameters: {reason:.300}")
+            warn(f"{type(logger).__name__} refused the hyperparameters: {reason:.300}")

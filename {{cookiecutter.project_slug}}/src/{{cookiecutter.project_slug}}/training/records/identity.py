@@ -1,4 +1,4 @@
-"""Whether a stored run is the same experiment as this one, even if its data has moved."""
+"""Decides whether a stored run is the same experiment as this one, even if its data has moved."""
 
 import contextlib
 import hashlib
@@ -12,20 +12,22 @@ from typing import Any
 from ...config import Config
 from ...config.saved import changes
 
-# What a fingerprint looks at, so that a huge dataset does not delay the start.
+# Limits on what a fingerprint reads, so that a huge dataset does not delay the start.
 MAX_FOLDERS, MAX_FILES, MAX_BYTES = 5000, 1000, 64_000_000
 
 
 class Identity:
+    """What defines an experiment: its config, its sample count and hashes of its input files."""
+
     def __init__(self, config: Config, samples: int) -> None:
         self.config, self.samples = config, samples
         inputs = [asdict(config.data) | {"test": None}, config.model, config.init_from]
-        found = {text: fingerprint(text) for text in set(_texts(inputs))}
+        found = {text: fingerprint(text) for text in set(_possible_paths(inputs))}
         # Checkpoints keep these, to recognise the same files under another path.
         self.fingerprints = {path: digest for path, digest in found.items() if digest}
 
     def differences(self, state: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
-        """The old and new value of whatever makes the stored run another experiment."""
+        """Returns (old, new) for each setting that makes the stored run a different experiment."""
         found = {
             key: (old, new)
             for key, (old, new) in changes(state["config"], self.config).items()
@@ -35,10 +37,10 @@ class Identity:
             found["training samples"] = state["samples"], self.samples
         return found
 
-    def remarks(self, state: dict[str, Any]) -> list[str]:
-        """For a stored run without differences: which of its files have moved or changed."""
+    def file_warnings(self, state: dict[str, Any]) -> list[str]:
+        """Returns warnings about input files that have moved or changed since the run was saved."""
         moved = [
-            f"{key}={new} is taken for the files that were in {old}."
+            f"{key}={new} is assumed to hold the files that were in {old}."
             for key, (old, new) in changes(state["config"], self.config).items()
             if os.path.normpath(str(old)) != os.path.normpath(str(new))
         ]
@@ -49,6 +51,7 @@ class Identity:
         ]
 
     def _same_files(self, old: Any, new: Any, state: dict[str, Any]) -> bool:
+        """Whether two values of a setting are equal, or are paths to the same contents."""
         if isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys():
             old, new = list(old.values()), [new[name] for name in old]
         if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
@@ -61,14 +64,14 @@ class Identity:
             return False
         if "fingerprints" in state:
             return state["fingerprints"].get(old) == self.fingerprints[new]
-        # The first release kept none. If its path is gone, only the number of samples can tell.
+        # The first release saved no hashes. If the old path is gone, trust the sample count.
         return fingerprint(old) in (None, self.fingerprints[new])
 
 
 def fingerprint(path: str) -> str | None:
-    """A hash of a file, or of a folder's file names and a spread of its contents.
+    """Hashes a file, or a folder's file names and a sample of its contents.
 
-    None if the text is no path of any file.
+    Returns None if there is no file at or below `path`.
     """
     root = os.path.expanduser(path)
     names = [""] if os.path.isfile(root) else []
@@ -86,9 +89,10 @@ def fingerprint(path: str) -> str | None:
     return digest.hexdigest()
 
 
-def _texts(value: Any) -> list[str]:
+def _possible_paths(value: Any) -> list[str]:
+    """Returns each string in a nested value that could be a path."""
     if isinstance(value, dict | list):
         items = value.values() if isinstance(value, dict) else value
-        return [text for item in items for text in _texts(item)]
+        return [text for item in items for text in _possible_paths(item)]
     may_be_a_path = isinstance(value, str) and re.search(r"\w", value) and "\0" not in value
     return [value] if may_be_a_path else []  # a lone / is more likely a separator

@@ -1,4 +1,4 @@
-"""Keeps a second live run out of a run folder, and never a run whose predecessor was killed."""
+"""Locks a run folder against a second live run. A killed run does not leave it locked."""
 
 import errno
 from pathlib import Path
@@ -12,7 +12,7 @@ LEASE_SECONDS = 30
 
 
 class FolderTaken(InputError):
-    """A live run or another experiment has the folder."""
+    """The folder belongs to a live run, or to a different experiment."""
 
 
 def lock_folder(folder: Path) -> BaseFileLock:
@@ -27,7 +27,10 @@ def lock_folder(folder: Path) -> BaseFileLock:
 
 
 def _acquire(folder: Path) -> BaseFileLock:
-    """The operating system's lock ends with its process. A lease ends unless it is renewed."""
+    """Takes an OS file lock, or a renewed lease where the file system has no locks.
+
+    Both end when their process is killed: the lock at once, and the lease after LEASE_SECONDS.
+    """
     lock: BaseFileLock = FileLock(folder / ".lock", fallback_to_soft=False)
     try:
         lock.acquire(timeout=2)

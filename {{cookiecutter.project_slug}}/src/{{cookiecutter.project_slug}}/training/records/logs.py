@@ -1,4 +1,4 @@
-"""What a run writes down: metrics.csv, pictures, and scores as text."""
+"""Writes metrics.csv and preview images, and formats scores as text."""
 
 import csv
 import io
@@ -15,7 +15,7 @@ from .atomic import replacing, unused_name
 
 
 class MetricsFile:
-    """One row per logged step. Rows after `start` are dropped, as the run will repeat them."""
+    """metrics.csv, with a row per logged step. It drops rows after `start`, which will repeat."""
 
     def __init__(self, path: Path, start: int) -> None:
         self.path = path
@@ -54,15 +54,16 @@ class MetricsFile:
 
 
 def write_preview(panels: list[Tensor], path: Path) -> Tensor:
-    """Puts batches of pictures side by side, a sample to a row, and returns the sheet."""
+    """Saves batches of images side by side as a PNG, one sample per row. Returns that image."""
     rows = torch.cat([panel[:4].float().cpu().expand(-1, 3, -1, -1) for panel in panels], dim=3)
-    sheet = (torch.cat(list(rows), dim=1).nan_to_num().clamp(0, 1) * 255).round().byte()
+    image = (torch.cat(list(rows), dim=1).nan_to_num().clamp(0, 1) * 255).round().byte()
     with replacing(path) as file:
-        Image.fromarray(sheet.permute(1, 2, 0).numpy()).save(file, "PNG", compress_level=1)
-    return sheet
+        Image.fromarray(image.permute(1, 2, 0).numpy()).save(file, "PNG", compress_level=1)
+    return image
 
 
 def describe(scores: dict[str, float], baseline: dict[str, float] | None = None) -> str:
+    """Formats scores as one line, such as "loss 0.1, psnr 28 (baseline 20)"."""
     parts = []
     for name, value in scores.items():
         beside = f" (baseline {baseline[name]:.4g})" if baseline and name in baseline else ""
@@ -71,5 +72,5 @@ def describe(scores: dict[str, float], baseline: dict[str, float] | None = None)
 
 
 def strict_json(scores: dict[str, float]) -> dict[str, float | None]:
-    """JSON has no NaN or infinity."""
+    """Replaces NaN and infinity with None, since JSON has neither."""
     return {name: value if math.isfinite(value) else None for name, value in scores.items()}

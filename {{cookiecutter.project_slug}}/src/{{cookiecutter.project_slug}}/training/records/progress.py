@@ -1,4 +1,4 @@
-"""The progress bar, on a terminal."""
+"""The progress bar, which is shown only on a terminal."""
 
 import contextlib
 import sys
@@ -13,9 +13,9 @@ REDRAW_SECONDS = 0.1
 
 
 class ProgressBar:
-    """It is drawn only between batches, and any other output erases it first.
+    """A bar that is redrawn only between batches, and erased before any other output.
 
-    So a debugger's prompt has the terminal to itself, which rich's own redirection would not allow.
+    That leaves the terminal to a debugger's prompt, which rich's own redirection would not.
     """
 
     def __init__(self, start: int, last_step: int) -> None:
@@ -40,7 +40,7 @@ class ProgressBar:
         if not self.active:
             yield
             return
-        out, err = _ErasesTheBar(sys.stdout, self), _ErasesTheBar(sys.stderr, self)
+        out, err = _BarErasingStream(sys.stdout, self), _BarErasingStream(sys.stderr, self)
         with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
             try:
                 self.update()
@@ -66,7 +66,9 @@ class ProgressBar:
             self.bar.stop()
 
 
-class _ErasesTheBar:
+class _BarErasingStream:
+    """Wraps stdout or stderr, to erase the bar before each write."""
+
     def __init__(self, stream: TextIO, bar: ProgressBar) -> None:
         self.stream, self.bar = stream, bar
 

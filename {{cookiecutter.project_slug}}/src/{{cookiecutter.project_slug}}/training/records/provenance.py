@@ -1,4 +1,4 @@
-"""provenance.json: the command, packages, git commit and source files of each start of a run."""
+"""Records the command, packages, git commit and source hashes of each start, in provenance.json."""
 
 import contextlib
 import functools
@@ -24,6 +24,7 @@ LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getuser
 
 
 def record_start(folder: Path, step: int) -> None:
+    """Appends this start to provenance.json, and saves uncommitted changes as a patch."""
     starts, sources = read_starts(folder), _source_files()
     commit, diff = _git_state(list(sources.values()))
     diff_name = f"uncommitted-{len(starts) + 1}.diff" if diff else None
@@ -52,9 +53,9 @@ def read_starts(folder: Path) -> list[dict[str, Any]]:
 
 
 def changed_source(folder: Path, step: int, seen: dict[str, Any] | None = None) -> list[str]:
-    """The files that are no longer as they were in some of the run's first `step` steps.
+    """Lists the source files that have changed since they ran any of the first `step` steps.
 
-    To ask about many runs, pass the same `seen` each time, and each file is read only once.
+    `seen` caches the files' hashes. Pass the same dict when asking about many runs.
     """
     seen, changed = {} if seen is None else seen, set()
     for start in reversed(read_starts(folder)):
@@ -87,6 +88,7 @@ def is_restart(folder: Path) -> bool:
 
 
 def _job() -> dict[str, str]:
+    """Identifies the SLURM job and the torchrun launch that this process belongs to, if any."""
     job = {}
     if "SLURM_JOB_ID" in os.environ:
         job["slurm"] = os.environ["SLURM_JOB_ID"]
@@ -104,17 +106,17 @@ def _command() -> str:
 
 
 def _source_files() -> dict[str, Path]:
-    """The imported files that are the user's, by their path below a folder of `sys.path`."""
+    """Maps the user's imported Python files, by their path below `sys.path`, to full paths."""
     files = {}
     for module in list(sys.modules.values()):
-        facts = getattr(module, "__dict__", {})  # getattr would make a lazy module import
-        file = facts.get("__file__")
+        attributes = getattr(module, "__dict__", {})  # getattr would make a lazy module import
+        file = attributes.get("__file__")
         if not (isinstance(file, str) and file.endswith(".py")):
             continue
         installed = file.startswith(LIBRARIES) or "site-packages" in file
         if (installed and not file.startswith(f"{PACKAGE}{os.sep}")) or not os.path.isfile(file):
             continue
-        package = (facts.get("__package__") or "").split(".")
+        package = (attributes.get("__package__") or "").split(".")
         if "devicesafe" not in package[1:]:
             files[Path(*package, Path(file).name).as_posix()] = Path(file).absolute()
     return files
@@ -125,7 +127,7 @@ def _hash(path: Path) -> str:
 
 
 def _packages() -> dict[str, str]:
-    """From the names of the metadata folders. Reading the metadata would take a second."""
+    """Reads installed versions from the metadata folders' names. Parsing them takes a second."""
     versions: dict[str, str] = {}
     for root in sys.path:
         for path in Path(root).glob("*-*.*-info"):
@@ -135,7 +137,7 @@ def _packages() -> dict[str, str]:
 
 
 def _git_state(sources: list[Path]) -> tuple[str | None, bytes]:
-    """The commit, and a patch with all changes to it, source files that git does not track too."""
+    """Returns the commit, and a patch of all uncommitted changes and untracked source files."""
     top = _git(PACKAGE, "rev-parse", "--show-toplevel") or _git(".", "rev-parse", "--show-toplevel")
     if not top:
         return None, b""
@@ -152,7 +154,7 @@ def _git_state(sources: list[Path]) -> tuple[str | None, bytes]:
 
 
 def _git(folder: Path | str, *arguments: Any) -> bytes:
-    """Its output, which is empty if there is no git or no repository."""
+    """Returns git's output, which is empty if there is no git or no repository."""
     command = ["git", "--no-optional-locks", "--literal-pathspecs", "-C", folder, *arguments]
     with contextlib.suppress(OSError, subprocess.TimeoutExpired):
         return subprocess.run(command, capture_output=True, timeout=60).stdout

@@ -1,4 +1,4 @@
-"""Rank 0's account of a run: the console, the logs and the summary."""
+"""Writes a run's console output, logs and summary. Only rank 0 does so."""
 
 import contextlib
 import json
@@ -35,12 +35,15 @@ class Result(NamedTuple):
 
 
 def tensorboard_logger(folder: RunFolder, start: int) -> Logger:
-    """`purge_step` hides what a killed run had logged after its last checkpoint."""
+    """Builds the run's TensorBoard logger, hiding what a killed run logged after step `start`."""
     return TensorBoardLogger(folder.path, "", "tensorboard", purge_step=start + 1)
 
 
 class Report:
-    """The first of its loggers must be the run's TensorBoard."""
+    """Sends each step's values to metrics.csv, the loggers and the console.
+
+    The first of `loggers` must be the run's TensorBoard logger.
+    """
 
     def __init__(
         self,
@@ -60,6 +63,7 @@ class Report:
 
     @contextlib.contextmanager
     def opened(self, warning_texts: Sequence[str], show_bar: bool) -> Iterator[None]:
+        """Prints the opening line and the warnings, and shows the progress bar during the block."""
         print(self._opening_line(), flush=True)
         for text in warning_texts:
             warn(text)
@@ -80,16 +84,16 @@ class Report:
                 for logger in self.loggers:
                     logger.log_metrics(row, step)
             if validated and self.validation.preview:
-                picture = self.folder.path / f"pictures/{step:07}.png"
-                sheet = write_preview(self.validation.preview, picture)
-                self.tensorboard.experiment.add_image("val/input_prediction_target", sheet, step)
+                path = self.folder.path / f"pictures/{step:07}.png"
+                image = write_preview(self.validation.preview, path)
+                self.tensorboard.experiment.add_image("val/input_prediction_target", image, step)
             if flush:
                 self.tensorboard.experiment.flush()
                 for logger in self.loggers[1:]:
                     logger.save()
 
     def show(self, step: int, row: dict[str, float], validated: bool) -> None:
-        """Shows a step, after its checkpoint is saved: a full pipe would block this."""
+        """Prints a step. Call it after saving the checkpoint, since a full pipe blocks it."""
         if validated:
             print(f"step {step}: {describe(self.validation.scores)}", flush=True)
         self.bar.update(step, f"loss {row['train/loss']:.4g}" if row else None)

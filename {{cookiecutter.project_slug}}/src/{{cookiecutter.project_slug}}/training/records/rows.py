@@ -1,10 +1,13 @@
-"""The values in a row of the logs. Every rank must ask for them, as they are means over ranks."""
+"""Collects the values of one logged step. They are means over ranks, so every rank must call."""
 
 from ..module import Experiment
 
 
 def training_row(module: Experiment) -> dict[str, float]:
-    """`train/loss` and `lr` are the last phase's. The other phases' have their name added."""
+    """Returns the losses and learning rates, such as `train/loss` and `lr`.
+
+    Those names are the last phase's. Another phase adds its own name: `train/critic/loss`.
+    """
     losses: dict[str, float] = {}
     rates: dict[str, float] = {}
     for phase in reversed(module.phases):

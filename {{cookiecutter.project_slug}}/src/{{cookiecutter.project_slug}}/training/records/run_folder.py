@@ -1,4 +1,4 @@
-"""Claims a run folder, and finds where its run stands."""
+"""Claims a run folder, and finds the step from which its run resumes."""
 
 import contextlib
 import shutil
@@ -16,8 +16,12 @@ from .lock import FolderTaken, lock_folder
 from .provenance import is_restart, record_start, warn_of_changed_source
 from .stored import has_results, read_state
 
+FRESH_REMEDY = "To train from the start, add --fresh."
+
 
 class Position(NamedTuple):
+    """How far the run in a folder has got."""
+
     step: int = 0
     finished: bool = False
     best: float | None = None  # the score of best.ckpt, negated where higher is better
@@ -35,15 +39,17 @@ class RunFolder:
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[Position]:
+        """Locks the folder for the block, records this start, and yields the position."""
         lock = lock_folder(self.path)
         try:
             chosen = self.config.has_default_run_dir and has_results(self.path)
             if chosen and (state := read_state(self.path)):
-                self._refuse_changes(state, self.last)  # it has arrived since the folder was chosen
+                # Another experiment may have saved here since the folder was chosen.
+                self._refuse_changes(state, self.last)
             if self.fresh and not is_restart(self.path):
                 self._move_aside()
             position = self._position()
-            warn_of_changed_source(self.path, position.step, "To train anew, add --fresh.")
+            warn_of_changed_source(self.path, position.step, FRESH_REMEDY)
             if not position.finished:
                 with replacing(self.path / "config.yaml") as file:
                     file.write(to_yaml(self.config))
@@ -53,12 +59,12 @@ class RunFolder:
             lock.release()
 
     def _move_aside(self) -> None:
-        """Into a folder of its own, inside this one, so that the lock holds throughout."""
+        """Moves the earlier run into earlier-N/ inside this folder, so the lock still holds."""
         if not (read_state(self.path) or self.last.exists() or self.best.exists()):
             return
         if Path.cwd().is_relative_to(self.path.resolve()):
             raise InputError(f"--fresh would move the whole project out of run_dir={self.path}.")
-        entries = [path for path in self.path.glob("[!.]*") if not self._stays(path)]
+        entries = [path for path in self.path.glob("[!.]*") if not self._stays_in_place(path)]
         earlier = unused_name(self.path / "earlier")
         with reporting_os_errors(earlier):
             earlier.mkdir()
@@ -66,8 +72,8 @@ class RunFolder:
                 path.rename(earlier / path.name)
         print(f"Moved the earlier run to {earlier}", flush=True)
 
-    def _stays(self, entry: Path) -> bool:
-        """Whether it holds the new run's input, or other runs: a sweep's, or earlier ones."""
+    def _stays_in_place(self, entry: Path) -> bool:
+        """Whether `--fresh` leaves an entry in place, as it holds input data or other runs."""
         if entry == self.last.parent:
             return False
         inputs = (Path(name).expanduser().resolve() for name in self.identity.fingerprints)
@@ -78,8 +84,9 @@ class RunFolder:
         )
 
     def _position(self) -> Position:
+        """Reads the position from last.ckpt, or from best.ckpt if that is the only checkpoint."""
         checkpoint, scores = None, []
-        for path in (self.best, self.last):  # both are read, so neither is replaced unseen
+        for path in (self.best, self.last):  # read both, so that a damaged one is reported
             if path.exists():
                 checkpoint, newest = read_checkpoint(path), path
                 scores += [] if checkpoint["best"] is None else [checkpoint["best"]]
@@ -87,8 +94,8 @@ class RunFolder:
             self._protect_earlier_files()
             return Position()
         self._refuse_changes(checkpoint, newest)
-        for remark in self.identity.remarks(checkpoint):
-            warn(f"{remark} To train anew, add --fresh.")
+        for text in self.identity.file_warnings(checkpoint):
+            warn(f"{text} {FRESH_REMEDY}")
         if newest == self.best:
             with self.best.open("rb") as source, replacing(self.last) as file:
                 shutil.copyfileobj(source, file)
@@ -101,7 +108,7 @@ class RunFolder:
         return Position(step, step >= goal or ended_early, min(scores, default=None))
 
     def _protect_earlier_files(self) -> None:
-        """For a folder without a checkpoint, in which a run is about to start from step 0."""
+        """Before a start from step 0, moves old logs aside, or refuses to overwrite files."""
         saved = self.path / "config.yaml"
         if not (saved.is_file() and saved.read_bytes().startswith(HEADER)):
             for path in (saved, self.metrics, self.summary):
@@ -123,6 +130,7 @@ class RunFolder:
             warn(f"there is no checkpoint, so the run starts again. Its logs are now in {earlier}.")
 
     def _refuse_changes(self, checkpoint: dict[str, Any], path: Path) -> None:
+        """Raises if the checkpoint is of a different experiment."""
         if differences := self.identity.differences(checkpoint):
             described = [f"{key} ({old} -> {new})" for key, (old, new) in differences.items()]
             raise FolderTaken(

@@ -1,4 +1,4 @@
-"""Finds a run's folder where the user has set none: runs/default, or runs/default+lr=0.001."""
+"""Picks a run's folder when the config sets none: runs/default, or runs/default+lr=0.001."""
 
 import glob
 import itertools
@@ -12,7 +12,7 @@ from .stored import has_results, read_state
 
 
 def choose_folder(default: Path, identity: Identity, taken: Collection[Path] = ()) -> Path:
-    """The folder that holds this experiment, or else the first free one. It writes nothing.
+    """Returns the folder that holds this experiment, or else a free one. It writes nothing.
 
     `taken` are folders that looked free, but that another process has claimed since.
     """
@@ -29,13 +29,13 @@ def choose_folder(default: Path, identity: Identity, taken: Collection[Path] = (
     return next(path for path in candidates if path not in taken and not has_results(path))
 
 
-def readable(text: str) -> str:
-    """Text for a folder's name, which needs no quotes in a shell."""
+def safe_name(text: str) -> str:
+    """Makes text safe for a folder's name on any system, and for a shell without quotes."""
     return re.sub(r"[^\w.=-]+", "_", text, flags=re.ASCII).strip("_")
 
 
 def _label(differences: dict[str, tuple[Any, Any]]) -> str:
-    """The first few new values. The name need not be unique, since the contents decide."""
+    """Names a folder after the first three changed settings. The name need not be unique."""
     if len(differences) > 1:  # the length follows from the other settings
         differences.pop("training samples", None)
     new_blocks = tuple(key.removesuffix("_target_") for key in differences if "._target_" in key)
@@ -46,5 +46,5 @@ def _label(differences: dict[str, tuple[Any, Any]]) -> str:
             name, new = block[-1], str(new).rpartition(".")[2]
         elif key.startswith(new_blocks):
             continue
-        parts.append(f"{readable(name)}={readable(str(new))[-40:]}")
+        parts.append(f"{safe_name(name)}={safe_name(str(new))[-40:]}")
     return "+".join(list(dict.fromkeys(parts))[:3])[:100]

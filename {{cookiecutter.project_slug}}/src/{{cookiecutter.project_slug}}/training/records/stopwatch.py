@@ -1,4 +1,4 @@
-"""Splits training time into waiting for data and the rest, without validation and saves."""
+"""Measures training throughput and the wait for data, leaving out validation and saving."""
 
 import time
 
@@ -10,7 +10,7 @@ class Stopwatch:
         self.mark = time.perf_counter()
 
     def lap(self, spent_on: str | None = None, samples: int = 0) -> float:
-        """The seconds since the last lap. They count only if they were spent on something."""
+        """Returns the seconds since the last lap, and adds them to `spent_on` if that is given."""
         before, self.mark = self.mark, time.perf_counter()
         self.totals["samples"] += samples
         if spent_on:
@@ -18,8 +18,11 @@ class Stopwatch:
         return self.mark - before
 
     def read(self, whole_run: bool = False) -> dict[str, float]:
+        """Returns the figures since the last reading, or for the whole run."""
         since = {} if whole_run else self.last_read
-        samples, waiting, working = (v - since.get(k, 0) for k, v in self.totals.items())
+        samples, waiting, working = (
+            total - since.get(name, 0) for name, total in self.totals.items()
+        )
         self.last_read = dict(self.totals)
         seconds = waiting + working
         return {"samples_per_second": samples / seconds, "data_wait_share": waiting / seconds}

@@ -15,7 +15,10 @@ from ...config.saved import HEADER
 
 
 def read_state(folder: Path) -> dict[str, Any] | None:
-    """The newest checkpoint without its tensors. If none can be read, only the run's `config`."""
+    """Returns the newest checkpoint without its tensors.
+
+    If none is readable, the result holds only the run's `config`. It is None for any other folder.
+    """
     for name in ("last", "best"):
         # `train` says what is wrong with a damaged checkpoint, once it needs the file.
         with contextlib.suppress(Exception):
@@ -30,22 +33,22 @@ def read_state(folder: Path) -> dict[str, Any] | None:
 
 
 def read_json(path: Path) -> Any:
-    """None if the file is missing or damaged."""
+    """Parses a JSON file. Returns None if it is missing or damaged."""
     with contextlib.suppress(OSError, ValueError):
         return json.loads(path.read_bytes())
     return None
 
 
 def has_results(folder: Path) -> bool:
-    """A run that failed before its first checkpoint has none, and leaves its folder to the next."""
+    """Whether a run has saved anything here. If not, the next run may take the folder."""
     names = ("checkpoints/last.ckpt", "checkpoints/best.ckpt", "summary.json")
     return any((folder / name).exists() for name in names)
 
 
 def _read_without_tensors(checkpoint: Path) -> Any:
-    """torch.save writes a zip file whose first member is the pickle, uncompressed.
+    """Unpickles a checkpoint directly from the first, uncompressed member of its zip file.
 
-    zipfile would first read an entry for every tensor, which takes longer than all the rest.
+    `zipfile` would first read an entry for every tensor, which takes longer than all the rest.
     """
     with checkpoint.open("rb") as file:
         name_length, padding = struct.unpack("<26xHH", file.read(30))
@@ -55,7 +58,7 @@ def _read_without_tensors(checkpoint: Path) -> Any:
 
 
 class _WithoutTensors(pickle.Unpickler):
-    """It imports and calls nothing that the file names."""
+    """Reads tensors as None. It never imports or calls what the file names, so it is safe."""
 
     def find_class(self, module: str, name: str) -> Any:
         return OrderedDict if name == "OrderedDict" else lambda *arguments: None

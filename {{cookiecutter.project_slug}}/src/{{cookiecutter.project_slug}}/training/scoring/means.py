@@ -10,14 +10,14 @@ from ..devices.group import Group
 
 
 class Means:
-    """A name that only some micro-batches give is a mean over those."""
+    """Accumulates weighted means. A name that only some micro-batches give is a mean over those."""
 
     def __init__(self) -> None:
         self.sums: dict[str, Tensor | float] = {}
         self.weights: dict[str, float] = defaultdict(float)
 
     def add(self, means: Mapping[str, Tensor | float], weight: float) -> None:
-        """The sums stay on their device, so this does not wait for a GPU."""
+        """Adds one micro-batch's means. The sums stay on their device, so no GPU is awaited."""
         if not weight:
             return  # the mean of nothing is NaN
         for name, mean in means.items():
@@ -30,7 +30,7 @@ class Means:
         return torch.as_tensor(self.sums.get(name, 0.0), dtype=torch.float64)
 
     def compute(self, group: Group) -> dict[str, float]:
-        """The means over all ranks. Every rank must call it."""
+        """All-gathers the sums, and returns the means over all ranks. Every rank must call it."""
         own = {name: (float(self.sums[name]), self.weights[name]) for name in self.sums}
         sums: dict[str, float] = defaultdict(float)
         weights: dict[str, float] = defaultdict(float)

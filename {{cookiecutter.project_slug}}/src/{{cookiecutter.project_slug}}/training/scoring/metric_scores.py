@@ -1,4 +1,4 @@
-"""The config's metrics over a validation set, in which every sample counts once."""
+"""Computes the config's metrics over a validation set, counting every sample once."""
 
 import copy
 import warnings
@@ -17,7 +17,7 @@ from .means import Means
 
 
 class MetricScores:
-    """A metric is one of torchmetrics', or any callable that gives a mean."""
+    """Accumulates metrics. Each is a torchmetrics Metric, or any callable that returns a mean."""
 
     def __init__(self, metrics: dict[str, Any], device: torch.device) -> None:
         self.metrics, self.device = copy.deepcopy(metrics), device
@@ -46,11 +46,11 @@ class MetricScores:
                     self._merge_ranks(metric, group)
                 with warnings.catch_warnings():  # this rank may have had no sample
                     warnings.filterwarnings("ignore", ".*was called before the ``update``")
-                    scores |= _numbers(name, metric.compute())
+                    scores |= _flatten_result(name, metric.compute())
         return scores
 
     def _merge_ranks(self, metric: nn.Module, group: Group) -> None:
-        """torchmetrics' own all-gather hangs or aborts if the ranks saw unequal batches."""
+        """All-gathers a metric's state. torchmetrics' sync fails if ranks saw unequal batches."""
         parts = [part for part in metric.modules() if isinstance(part, Metric)]
         own = [part.metric_state for part in parts] if self.has_samples else None
         ranks = [states for states in group.all_gather(own) if states is not None]
@@ -62,9 +62,8 @@ class MetricScores:
                     merged: Any = [item for of_rank in values for item in of_rank]
                     setattr(part, name, reduce(merged) if reduce and merged else merged)
                 else:
-                    setattr(
-                        part, name, reduce(torch.stack(values)) if reduce else torch.stack(values)
-                    )
+                    stacked = torch.stack(values)
+                    setattr(part, name, reduce(stacked) if reduce else stacked)
 
 
 def is_torchmetric(metric: Any) -> bool:
@@ -72,11 +71,12 @@ def is_torchmetric(metric: Any) -> bool:
 
 
 def source_of(score: str, metrics: dict[str, Any]) -> str | None:
-    """The metric that gives a score. One with several values names them after itself: r2_0."""
+    """Returns the name of the metric that gives `score`, such as r2 for r2_0."""
     return max((name for name in metrics if f"{score}_".startswith(f"{name}_")), default=None)
 
 
 def higher_is_better(score: str, metrics: dict[str, Any]) -> bool:
+    """Asks the metric behind `score` for its direction. For a loss, lower is better."""
     if (name := source_of(score, metrics)) is None:
         return False
     if not isinstance(metrics[name], MetricCollection):
@@ -87,14 +87,18 @@ def higher_is_better(score: str, metrics: dict[str, Any]) -> bool:
     directions = {bool(member.higher_is_better) for member in members.values()}
     if len(directions) > 1:
         raise InputError(
-            f"checkpoint.monitor={score} is none of {', '.join(members)}. "
+            f"checkpoint.monitor={score} is not one of {', '.join(members)}. "
             "If one of them gives it, set checkpoint.mode to min or max."
         )
     return directions.pop()
 
 
-def _numbers(name: str, result: Any) -> dict[str, float]:
+def _flatten_result(name: str, result: Any) -> dict[str, float]:
+    """Flattens a metric's result into floats, named like `iou_0` and `iou_1` if it has several."""
     if not isinstance(result, dict | list | tuple) and torch.as_tensor(result).numel() == 1:
         return {name: float(result)}
     parts = result.items() if isinstance(result, dict) else enumerate(result)
-    return {k: v for part, value in parts for k, v in _numbers(f"{name}_{part}", value).items()}
+    numbers: dict[str, float] = {}
+    for part, value in parts:
+        numbers |= _flatten_result(f"{name}_{part}", value)
+    return numbers

@@ -15,7 +15,10 @@ from .metric_scores import MetricScores
 
 
 class Validation(Callback):
-    """It runs before the user's callbacks, so that they can monitor its scores."""
+    """Accumulates loss terms and metrics, and keeps the latest scores and preview images.
+
+    It runs before the user's callbacks, so that they can monitor its scores.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Ends a run whose numbers are no longer finite, before it saves over a good checkpoint."""
+"""Ends a run on a NaN or an infinity, before it overwrites a good checkpoint."""
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from ..step.buffers import saved_buffers
 
 
 class FiniteCheck:
-    """Every rank must make the same calls."""
+    """Checks losses, weights and buffers. Its checks are collectives, so every rank calls them."""
 
     def __init__(self, objective: nn.Module, group: Group) -> None:
         self.objective, self.group = objective, group
@@ -27,6 +27,7 @@ class FiniteCheck:
         self.pending_losses.append((step, loss))
 
     def check_losses(self) -> None:
+        """Checks the losses noted since the last check, and names the first step that failed."""
         pending, self.pending_losses = self.pending_losses, []
         broken = self.group.any([not loss.isfinite() for _, loss in pending])
         if any(broken):
@@ -34,7 +35,7 @@ class FiniteCheck:
             raise Failure(f"the loss is not finite at step {step}. The checkpoints are kept.")
 
     def check_state(self, step: int) -> None:
-        """A finite loss can still have had an infinite gradient, or spoilt a running variance."""
+        """Checks the weights and buffers too, which can overflow while the loss stays finite."""
         self.check_losses()
         buffers = [b for name, b in self.objective.named_buffers() if name in self.buffer_names]
         state = {"weights": self.objective.parameters(), "buffers": buffers}

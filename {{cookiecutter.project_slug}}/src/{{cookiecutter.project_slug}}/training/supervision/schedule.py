@@ -13,7 +13,7 @@ def steps_per_epoch(config: Config, samples: int) -> int:
 
 
 def total_steps(max_steps: int | None, max_epochs: int | None, epoch_steps: int) -> int:
-    """Whichever limit comes first."""
+    """Returns the run's length in steps, from whichever limit comes first."""
     return min(limit for limit in (max_steps, (max_epochs or 0) * epoch_steps) if limit)
 
 
@@ -38,6 +38,7 @@ class Schedule:
         return total_steps(trainer.max_steps, trainer.max_epochs, self.epoch_steps)
 
     def after(self, step: int, ends_early: bool = False) -> Due:
+        """Returns what is due after `step`. The last step always validates, logs and saves."""
         last = ends_early or step == self.last_step
         validate = last or step % self.config.trainer.val_check_interval == 0
         log = validate or step % self.config.trainer.log_every_n_steps == 0

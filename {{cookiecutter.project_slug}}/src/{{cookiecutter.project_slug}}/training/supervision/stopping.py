@@ -1,4 +1,4 @@
-"""Turns a reason to stop on any rank into a decision that all ranks take at the same step."""
+"""Makes all ranks stop at the same step, when any one of them has a reason to."""
 
 import contextlib
 import multiprocessing
@@ -14,13 +14,13 @@ REPEAT_SECONDS = 5  # launchers pass a Ctrl-C on, so one press arrives twice at 
 
 
 class TimeIsUp(Failure):
-    """A Timer's duration has passed. That was asked for, so the command succeeds."""
+    """A Timer's duration has passed. The user asked for that, so the exit status is 0."""
 
     status = 0
 
 
 class Reason(Enum):
-    """Why a run is interrupted: the error that ends it, and what its message adds."""
+    """Why a run is interrupted. Each value is the error to raise, and the start of its message."""
 
     SIGTERM = Terminated, ""
     SIGINT = Interrupted, ""
@@ -41,29 +41,37 @@ class StopRequests:
     """Collects this process's reasons to stop, until the ranks vote on them between two steps."""
 
     def __init__(self) -> None:
-        self.since: dict[Reason, float] = {}
+        self.requested_at: dict[Reason, float] = {}
         self.torchrun_pid = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         self.own_launcher = multiprocessing.parent_process() if "RENDEZVOUS" in os.environ else None
 
     def request(self, reason: Reason) -> None:
-        self.since.setdefault(reason, time.monotonic())
+        self.requested_at.setdefault(reason, time.monotonic())
 
     def agree(self, group: Group, finish: bool, after: float = 0) -> tuple[Reason | None, bool]:
-        """Any rank's request that is `after` seconds old, and whether any rank wants to finish."""
+        """Votes with the other ranks. Returns a reason to stop, and whether to finish early.
+
+        One rank's vote is enough for either. A request counts once it is `after` seconds old.
+        """
         if self._launcher_has_died():
-            self.request(Reason.SIGTERM)  # nobody is left to stop this rank
+            self.request(Reason.SIGTERM)  # nothing else would stop this orphaned rank
         now = time.monotonic()
-        due = [reason in self.since and now - self.since[reason] >= after for reason in REASONS]
+        due = [
+            reason in self.requested_at and now - self.requested_at[reason] >= after
+            for reason in REASONS
+        ]
         finish, *votes = group.any([finish, *due])
         return REASONS[votes.index(True)] if any(votes) else None, finish
 
     def on_signal(self, number: int, frame: object) -> None:
+        """Requests a stop. A second Ctrl-C, some seconds later, ends the process at once."""
         reason = Reason[signal.Signals(number).name]
-        if reason is Reason.SIGINT and reason not in self.since and os.isatty(2):
+        if reason is Reason.SIGINT and reason not in self.requested_at and os.isatty(2):
             with contextlib.suppress(OSError):
                 os.write(2, b"Saving after this step. If it hangs, press Ctrl-C again.\n")
         self.request(reason)
-        if reason is Reason.SIGINT and time.monotonic() - self.since[reason] > REPEAT_SECONDS:
+        waited = time.monotonic() - self.requested_at[reason]
+        if reason is Reason.SIGINT and waited > REPEAT_SECONDS:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
 

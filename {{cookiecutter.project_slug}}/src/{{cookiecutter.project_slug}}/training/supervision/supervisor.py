@@ -1,7 +1,7 @@
-"""What happens between two steps: validate, log, save, stop.
+"""Validates, logs, saves and stops, between two steps.
 
-`last.ckpt` is written last. Whatever a kill cuts short before that, the resumed run does again.
-A stop cannot wait for a slow validation, so the step before one is saved.
+`last.ckpt` is written last, so the resumed run repeats whatever a kill cut short before it. A stop
+cannot wait for a slow validation, so the step before such a validation is always saved.
 """
 
 import math
@@ -13,13 +13,13 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from ...errors import InputError, suggest
 from ..loading.loader import Batch
 from ..module import Experiment
 from ..records.report import Report
 from ..records.rows import logged_by_callbacks, training_row
 from ..records.run_folder import Position, RunFolder
 from ..records.stopwatch import Stopwatch
+from ..scoring.monitoring import unknown_monitor
 from ..scoring.validation import Validation
 from .finite import FiniteCheck
 from .schedule import Due
@@ -29,7 +29,11 @@ SLOW_VALIDATION_SECONDS = 5
 
 
 class Supervisor(Checkpoint):
-    """As a `Checkpoint` it runs after the user's callbacks, and so saves their latest state."""
+    """The callback that ends each step.
+
+    It subclasses `Checkpoint` so that it runs after the user's callbacks, and saves their latest
+    state.
+    """
 
     def __init__(
         self,
@@ -50,33 +54,35 @@ class Supervisor(Checkpoint):
         self.slow_validation = True  # until one has been timed
 
     def start_at(self, position: Position, report: Report | None) -> None:
+        """Takes over the step and the best score of the run that is being resumed."""
         self.saved_step, self.best, self.report = position.step, position.best, report
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self.watch, self.deadline = Stopwatch(), time.monotonic() + self.time_limit
+        self.stopwatch, self.deadline = Stopwatch(), time.monotonic() + self.time_limit
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
-        self.watch.lap("waiting")
+        self.stopwatch.lap("waiting")
 
     def on_train_batch_end(
         self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Batch, batch_idx: int
     ) -> None:
         for terms in self.module.losses.values():
             self.finite.note_loss(trainer.global_step, terms.total("loss"))
-        stop = self._agree(trainer)
+        stop = self._vote(trainer)
         self.row = {}
         if self.due.log:
             self.finite.check_losses()
             self.row = training_row(self.module)
-        self.watch.lap("working", samples=batch.total)
+        self.stopwatch.lap("working", samples=batch.total)
         if self.due.log:
-            self.row |= self.watch.read()
+            self.row |= self.stopwatch.read()
             trainer.callback_metrics.update({k: torch.tensor(v) for k, v in self.row.items()})
             self.row = logged_by_callbacks(self.module) | self.row
         if not self.due.validate:
             self._end_step(trainer, stop)
 
     def on_validation_batch_start(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
+        """Abandons a slow validation on a stop request, if the step before it is saved."""
         if self.saved_step == trainer.global_step - 1:
             stop, _finish = self.stops.agree(self.group, False, after=SLOW_VALIDATION_SECONDS)
             if stop:
@@ -97,7 +103,7 @@ class Supervisor(Checkpoint):
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
         self.module.on_validation_model_train()  # so that the weights are saved as they train
-        self.slow_validation = self.group.broadcast(self.watch.lap() > SLOW_VALIDATION_SECONDS)
+        self.slow_validation = self.group.broadcast(self.stopwatch.lap() > SLOW_VALIDATION_SECONDS)
         self.row |= logged_by_callbacks(self.module)
         self.row |= {f"val/{name}": score for name, score in self.validation.scores.items()}
         score = self._monitored_score()
@@ -107,7 +113,7 @@ class Supervisor(Checkpoint):
         score *= 1 if self.module.monitor_mode == "min" else -1
         improved = math.isfinite(score) and (self.best is None or score < self.best)
         self.best = score if improved else self.best
-        self._end_step(trainer, self._agree(trainer), improved)
+        self._end_step(trainer, self._vote(trainer), improved)
 
     def on_save_checkpoint(
         self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]
@@ -116,8 +122,8 @@ class Supervisor(Checkpoint):
         fingerprints = self.folder.identity.fingerprints
         checkpoint.update(monitor_mode=self.module.monitor_mode, fingerprints=fingerprints)
 
-    def _agree(self, trainer: Trainer) -> Reason | None:
-        """Settles with the other ranks what is due, and whether the run is interrupted."""
+    def _vote(self, trainer: Trainer) -> Reason | None:
+        """Votes with the other ranks on stopping, and works out what is due after this step."""
         if time.monotonic() >= self.deadline:
             self.stops.request(Reason.TIME_IS_UP)
         stop, trainer.should_stop = self.stops.agree(self.group, finish=trainer.should_stop)
@@ -129,12 +135,11 @@ class Supervisor(Checkpoint):
         scores = self.row | {name.removeprefix("val/"): value for name, value in self.row.items()}
         score = self.group.broadcast(scores.get(monitor))  # a callback's value may differ by rank
         if score is None:
-            raise InputError(
-                f"checkpoint.monitor={monitor} is no score. {suggest(monitor, scores)}"
-            )
+            raise unknown_monitor(monitor, scores)
         return score
 
     def _end_step(self, trainer: Trainer, stop: Reason | None, improved: bool = False) -> None:
+        """Logs the step, saves the checkpoints that are due, and raises if the run must stop."""
         step = trainer.global_step
         self.finished = trainer.should_stop or step == self.schedule.last_step
         before_slow_validation = self.slow_validation and self.schedule.after(step + 1).validate
@@ -148,7 +153,7 @@ class Supervisor(Checkpoint):
             if improved:
                 trainer.save_checkpoint(self.folder.best, weights_only=False)
             if self.finished and self.report:
-                self.report.write_summary(step, self.watch.read(whole_run=True))
+                self.report.write_summary(step, self.stopwatch.read(whole_run=True))
             if save:
                 trainer.save_checkpoint(self.folder.last, weights_only=False)
                 self.saved_step = step
@@ -156,4 +161,4 @@ class Supervisor(Checkpoint):
             self.report.show(step, self.row, self.due.validate)
         if stop and not self.finished:
             raise stop.error(step, self.folder.fresh)
-        self.watch.lap(None if save or self.due.validate else "working")
+        self.stopwatch.lap(None if save or self.due.validate else "working")

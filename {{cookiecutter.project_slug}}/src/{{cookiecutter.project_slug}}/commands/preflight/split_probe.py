@@ -1,4 +1,4 @@
-"""Runs an objective on a few samples, whole and in parts, to see what the split changes."""
+"""Runs an objective on a few samples, whole and in micro-batches, to see what the split changes."""
 
 import copy
 import functools
@@ -16,16 +16,16 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 from torch.utils._pytree import tree_leaves
 
-from ..config import Config
-from ..objective import Objective
-from ..training.devices.group import Group
-from ..training.loading.batches import MicroBatch
-from ..training.loading.samples import Samples
-from ..training.scoring.metric_scores import MetricScores, is_torchmetric
-from ..training.seeding import seed_all, seeds
-from ..training.step.buffers import saved_buffers, scratch_buffers
-from ..training.step.calling import Output, call_objective, weigh
-from ..training.step.whole_batch import (
+from ...config import Config
+from ...objective import Objective
+from ...training.devices.group import Group
+from ...training.loading.batches import MicroBatch
+from ...training.loading.samples import Samples
+from ...training.scoring.metric_scores import MetricScores, is_torchmetric
+from ...training.seeding import seed_all, seeds
+from ...training.step.buffers import saved_buffers, scratch_buffers
+from ...training.step.calling import Output, call_objective, weigh
+from ...training.step.whole_batch import (
     WholeBatch,
     WholeBatchError,
     install_hooks,
@@ -37,7 +37,11 @@ PROBED_SAMPLES = 8
 
 
 def _inconclusive_on_error(test: Callable[..., T]) -> Callable[..., T | None]:
-    """A real fault shows again in the first step. Others come from the probe's own batch sizes."""
+    """Makes a test return None if it raises.
+
+    A real bug shows again in the first step. Other errors come from the probe's unusual batch
+    sizes.
+    """
 
     @functools.wraps(test)
     def guarded(probe: "SplitProbe", *args: Any) -> T | None:
@@ -54,7 +58,7 @@ def _inconclusive_on_error(test: Callable[..., T]) -> Callable[..., T | None]:
 
 
 class SplitProbe:
-    """It changes the objective, so give it a copy. Call its tests in the order that they stand."""
+    """The tests. They modify the objective, so pass a copy, and call them in this file's order."""
 
     def __init__(
         self, config: Config, objective: Objective, samples: Samples, device: torch.device
@@ -75,6 +79,7 @@ class SplitProbe:
 
     @_inconclusive_on_error
     def finds_unseeded_samples(self) -> bool:
+        """Whether the dataset gives different samples under the same seed."""
         first, second = (self.samples.read(self.indices[:2], self.seed) for _ in range(2))
         return any(
             isinstance(one, Tensor | np.ndarray) and not _equal(one, other)
@@ -83,6 +88,8 @@ class SplitProbe:
 
     @_inconclusive_on_error
     def find_changed_parameter(self) -> str | None:
+        """Names a parameter that the forward pass modifies."""
+
         def checksums() -> dict[str, Any]:
             named = self.objective.named_parameters()
             return {name: w.abs().sum() for name, w in named if not nn.parameter.is_lazy(w)}
@@ -93,7 +100,7 @@ class SplitProbe:
 
     @_inconclusive_on_error
     def find_unsaved_state(self) -> str | None:
-        """Describes what changes from pass to pass, unlike a cache, and is in no checkpoint."""
+        """Describes state that changes with every pass, unlike a cache, and is in no checkpoint."""
         first, before = self._losses(), self._state(saved=False)
         second, after = self._losses(), self._state(saved=False)
         if name := _first_change(before, after):
@@ -102,7 +109,7 @@ class SplitProbe:
 
     @_inconclusive_on_error
     def find_updated_buffer(self) -> str | None:
-        """A saved one that is not BatchNorm's."""
+        """Names a persistent buffer that the forward pass updates, apart from BatchNorm's."""
         self._losses(keep_buffers=True)
         before = self._state(saved=True)
         self._losses(keep_buffers=True)
@@ -110,11 +117,12 @@ class SplitProbe:
 
     @_inconclusive_on_error
     def finds_noise(self) -> bool:
+        """Whether the loss depends on the seed, as with dropout."""
         return any(map(self._is_noisy, self.objective.phases()))
 
     @_inconclusive_on_error
     def find_loss_that_depends_on_the_split(self) -> tuple[float, float] | None:
-        """The whole batch's loss and its parts' mean, if they differ."""
+        """Returns the whole batch's loss and the mean of its micro-batches', if they differ."""
         for layer in self.objective.modules():
             if isinstance(layer, _BatchNorm) and layer.running_mean is None:
                 return None  # it always mixes samples, which would hide what the loss does
@@ -150,14 +158,14 @@ class SplitProbe:
 
     @_inconclusive_on_error
     def validate(self, indices: list[int]) -> Output:
-        """The output for other samples than the probed ones, in eval mode."""
+        """Runs the objective in eval mode on the samples at `indices`."""
         self._probed_samples = self.samples.read(indices, self.seed)
         self.whole = range(len(indices))
         return self._run(list(self.objective.eval().phases())[-1], [self.whole])[0]
 
     @_inconclusive_on_error
     def _prepare_objective(self) -> None:
-        """Moves the weights as training would: a layer that starts at zero hides what feeds it."""
+        """Perturbs the weights as training would, since a layer of zeros hides what feeds it."""
         self.precision.convert_module(self.objective.to(self.device).float())
         self.objective.requires_grad_(False)  # so that its passes keep no activations
         seed_all(*self.seed, cuda=self.device.type == "cuda")
@@ -167,7 +175,10 @@ class SplitProbe:
                 weight.add_(0.1 * noise if weight.abs().max() < 1e-3 else 0.01 * noise * weight)
 
     def _state(self, saved: bool) -> dict[str, Any]:
-        """The saved buffers but BatchNorm's, or else the other buffers and the plain numbers."""
+        """Copies the persistent buffers if `saved`, or else the other buffers and plain numbers.
+
+        BatchNorm layers are left out.
+        """
         in_checkpoints = {buffer for _, _, buffer in saved_buffers(self.objective)}
         state: dict[str, Any] = {}
         for prefix, layer in self.objective.named_modules():

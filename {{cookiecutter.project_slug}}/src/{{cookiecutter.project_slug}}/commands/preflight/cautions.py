@@ -1,6 +1,6 @@
-"""Warns, before training, of what would make the result differ silently.
+"""Finds what would silently make the result depend on the devices or on an interruption.
 
-It works on an objective of its own, so nothing that it runs can change the run.
+It builds its own copy of the objective, so nothing that it runs can change the run.
 """
 
 import contextlib
@@ -15,15 +15,15 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
-from ..config import Config
-from ..objective import Objective
-from ..training.loading.samples import Samples
-from ..training.step.optimizers import parameters_by_phase
-from ..training.step.whole_batch import wants_whole_batch
-from .parts import build_metrics, build_objective
+from ...config import Config
+from ...objective import Objective
+from ...training.loading.samples import Samples
+from ...training.step.optimizers import parameters_by_phase
+from ...training.step.whole_batch import wants_whole_batch
+from ..parts import build_metrics, build_objective
 from .split_probe import SplitProbe
 
-FIX_THE_SPLIT = "Set micro_batch_size, which fixes the split"
+SPLIT_REMEDY = "Set micro_batch_size, which fixes the split"
 # Users' scripts test for these words in the output of `check --json`, so none may be renamed.
 Kind = Literal[
     "changed_parameter",
@@ -40,6 +40,8 @@ Kind = Literal[
 
 
 class Caution(NamedTuple):
+    """A warning, with the object to blame and the remedy."""
+
     kind: Kind
     culprit: object
     message: str
@@ -47,8 +49,8 @@ class Caution(NamedTuple):
 
 
 @contextlib.contextmanager
-def unobserved() -> Iterator[None]:
-    """Drops prints and breakpoints. They are meant for the run, which calls the same code again."""
+def without_prints_or_breakpoints() -> Iterator[None]:
+    """Suppresses prints and breakpoints, which are meant for the run that follows."""
     with (
         contextlib.redirect_stdout(io.StringIO()),
         patch("sys.breakpointhook"),
@@ -58,26 +60,29 @@ def unobserved() -> Iterator[None]:
 
 
 def preflight(config: Config, samples: Samples, device: torch.device) -> list[Caution]:
+    """Runs the objective on a few training samples, and returns what to warn about."""
     objective = None
-    with unobserved(), contextlib.suppress(Exception):
+    with without_prints_or_breakpoints(), contextlib.suppress(Exception):
         objective = build_objective(config)
     if objective is None:  # fail again, with the prints and breakpoints that lead up to the fault
         objective = build_objective(config)
-    with unobserved():
-        cautions = [*_left_in_eval_mode(objective), *_in_no_phase(objective)]
-        cautions += _validates_one_sample_as_the_whole_batch(config, objective)
+    with without_prints_or_breakpoints():
+        cautions = [*_left_in_eval_mode(objective), *_untrained_parameter(objective)]
+        cautions += _whole_batch_of_one(config, objective)
         if "split" in config.check.skip:
             return cautions
         with contextlib.suppress(Exception):  # some modules, such as weight_norm's, refuse
             objective = copy.deepcopy(objective)  # a cached factory shares its module with the run
         probe = SplitProbe(config, objective, samples, device)
-        cautions += _own_generator(probe)
+        cautions += _unseeded_dataset(probe)
         if state := _unsaved_state(objective, probe):
             return cautions + state  # it would upset the other tests
         if config.batch_size > 1 and config.micro_batch_size is None:
-            cautions += _layers_that_see_the_split(config, objective, probe)
+            cautions += _split_dependent_layers(config, objective, probe)
         if config.batch_size > 1:
-            cautions += _no_mean(config, objective, probe) or _metric_is_no_mean(config, probe)
+            cautions += _loss_is_not_a_mean(config, objective, probe) or _metric_is_not_a_mean(
+                config, probe
+            )
     if probe.ran_out_of_memory:
         message = "There was too little memory to test whether the result depends on the split."
         fix = "Run `check`, or set check.skip=[split]."
@@ -86,7 +91,7 @@ def preflight(config: Config, samples: Samples, device: torch.device) -> list[Ca
 
 
 def _left_in_eval_mode(objective: Objective) -> list[Caution]:
-    """A frozen network and a single BatchNorm layer are in eval mode on purpose."""
+    """Finds a module that trains in eval mode. A lone BatchNorm layer is taken as intended."""
     trained = {weight for weights in parameters_by_phase(objective).values() for weight in weights}
     for name, module in objective.named_modules():
         trains = any(weight.requires_grad and weight in trained for weight in module.parameters())
@@ -101,7 +106,7 @@ def _left_in_eval_mode(objective: Objective) -> list[Caution]:
     return []
 
 
-def _in_no_phase(objective: Objective) -> list[Caution]:
+def _untrained_parameter(objective: Objective) -> list[Caution]:
     trained = {weight for weights in parameters_by_phase(objective).values() for weight in weights}
     for name, weight in objective.named_parameters():
         if weight.requires_grad and weight not in trained:
@@ -110,7 +115,7 @@ def _in_no_phase(objective: Objective) -> list[Caution]:
     return []
 
 
-def _validates_one_sample_as_the_whole_batch(config: Config, objective: Objective) -> list[Caution]:
+def _whole_batch_of_one(config: Config, objective: Objective) -> list[Caution]:
     if config.val_batch_size != 1 or not wants_whole_batch(objective):
         return []
     message = "In validation the whole_batch loss gets one sample, and none to compare it with."
@@ -135,15 +140,15 @@ def _unsaved_state(objective: Objective, probe: SplitProbe) -> list[Caution]:
     return []
 
 
-def _metric_is_no_mean(config: Config, probe: SplitProbe) -> list[Caution]:
+def _metric_is_not_a_mean(config: Config, probe: SplitProbe) -> list[Caution]:
     metrics = build_metrics(config)
     if (name := probe.find_metric_that_depends_on_the_split(metrics)) is None:
         return []
-    message = f"The metric {name} is no mean over samples, so it depends on the device count."
+    message = f"The metric {name} is not a mean over samples, so it depends on the device count."
     return [Caution("metric_mean", metrics[name], message, "Make it a torchmetrics Metric.")]
 
 
-def _own_generator(probe: SplitProbe) -> list[Caution]:
+def _unseeded_dataset(probe: SplitProbe) -> list[Caution]:
     if not probe.finds_unseeded_samples():
         return []
     message = (
@@ -154,9 +159,10 @@ def _own_generator(probe: SplitProbe) -> list[Caution]:
     return [Caution("own_generator", probe.samples.dataset, message, fix)]
 
 
-def _layers_that_see_the_split(
+def _split_dependent_layers(
     config: Config, objective: Objective, probe: SplitProbe
 ) -> list[Caution]:
+    """Finds dropout, BatchNorm and other state whose effect depends on the micro-batches."""
     causes: dict[str, str] = {}
     for name, layer in objective.named_modules():
         if isinstance(layer, _DropoutNd) and layer.training and layer.p > 0:
@@ -178,10 +184,10 @@ def _layers_that_see_the_split(
     alternative = ""
     if list(causes) == ["BatchNorm"]:
         alternative = ", or trainer.sync_batchnorm=true without accumulation"
-    return [Caution("split", objective.model, message, f"{FIX_THE_SPLIT}{alternative}.")]
+    return [Caution("split", objective.model, message, f"{SPLIT_REMEDY}{alternative}.")]
 
 
-def _no_mean(config: Config, objective: Objective, probe: SplitProbe) -> list[Caution]:
+def _loss_is_not_a_mean(config: Config, objective: Objective, probe: SplitProbe) -> list[Caution]:
     if (losses := probe.find_loss_that_depends_on_the_split()) is None:
         return []
     depends_on = "micro_batch_size" if config.micro_batch_size else "the device count"

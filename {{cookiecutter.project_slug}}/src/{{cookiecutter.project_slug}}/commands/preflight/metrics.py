@@ -9,17 +9,17 @@ from typing import Any
 
 import torch
 
-from ..config import Config
-from ..config.targets import LIBRARIES
-from ..errors import InputError
-from ..training.devices.group import Group
-from ..training.devices.layout import Layout
-from ..training.engine import Parts
-from ..training.global_state import restoring_global_state
-from ..training.scoring.metric_scores import MetricScores
-from ..training.step.calling import Output
-from .parts import build_objective
-from .preflight import unobserved
+from ...config import Config
+from ...config.targets import LIBRARIES
+from ...errors import InputError
+from ...training.devices.group import Group
+from ...training.devices.layout import Layout
+from ...training.engine import Parts
+from ...training.global_state import restoring_global_state
+from ...training.scoring.metric_scores import MetricScores
+from ...training.step.calling import Output
+from ..parts import build_objective
+from .cautions import without_prints_or_breakpoints
 from .split_probe import SplitProbe
 
 METRIC_SECONDS = 30
@@ -27,7 +27,7 @@ METRIC_SECONDS = 30
 
 @restoring_global_state()  # so that rank 0's generators stay like the others'
 def try_metrics(config: Config, layout: Layout, parts: Parts) -> None:
-    """Scores a batch. A metric that cannot compute yet, as R2 of one sample, gets more."""
+    """Scores one batch, and more for a metric that cannot compute yet, such as R2 of one sample."""
     if not (parts.metrics and config.trainer.num_sanity_val_steps):
         return
     pending = {
@@ -50,8 +50,8 @@ def try_metrics(config: Config, layout: Layout, parts: Parts) -> None:
 
 
 def _outputs(config: Config, layout: Layout, parts: Parts) -> Iterator[Output]:
-    """From a copy of the objective, so that the run stays as it would be without this test."""
-    with unobserved():
+    """Yields validation outputs from a copy of the objective, so that the run is not affected."""
+    with without_prints_or_breakpoints():
         try:
             objective = copy.deepcopy(parts.objective)
         except Exception:  # some modules, such as weight_norm's, refuse
@@ -60,7 +60,7 @@ def _outputs(config: Config, layout: Layout, parts: Parts) -> Iterator[Output]:
     share = config.batch_size // (layout.total_devices * config.trainer.accumulate_grad_batches)
     size = config.val_batch_size or config.micro_batch_size or share
     for start in range(0, len(parts.val), size):
-        with unobserved():
+        with without_prints_or_breakpoints():
             output = probe.validate(list(range(start, min(start + size, len(parts.val)))))
         if output is None:
             return
@@ -69,7 +69,7 @@ def _outputs(config: Config, layout: Layout, parts: Parts) -> Iterator[Output]:
 
 @contextlib.contextmanager
 def _blaming(name: str, metric: Any) -> Iterator[None]:
-    """A library's metric fails because of the config. The user's own keeps its traceback."""
+    """Reports a library metric's error as a config error. The user's own keeps its traceback."""
     try:
         with warnings.catch_warnings(action="ignore"):  # they would be about so few samples
             yield

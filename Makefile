@@ -51,7 +51,7 @@ test-gpu: $(VENV)/installed
 # Regenerates the simulator's tables, and the verdicts that `make test` compares it with.
 cuda-rules: export PYTHONPATH = tests/support
 cuda-rules: $(CUDA_VENV)/torch-$(CUDA_TORCH)
-	$(ORACLE) rules "$(PACKAGE)/devicesafe/simulator/cuda_rules.json"
+	$(ORACLE) rules "$(PACKAGE)/devicesafe/simulator/ops/cuda_rules.json"
 	$(ORACLE) record tests/cuda/verdicts.json.xz
 
 bench: $(VENV)/installed

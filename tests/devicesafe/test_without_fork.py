@@ -17,7 +17,7 @@ from torch import nn
 
 from demo.devicesafe import BadInput, CannotSimulate, check
 from demo.devicesafe.checker import schedule
-from demo.devicesafe.checker.pickling import portable
+from demo.devicesafe.checker.isolation.pickling import portable
 
 ONE_GPU = ["data_parallel", "ddp", "dtype"]
 T = TypeVar("T")

@@ -13,15 +13,15 @@ import torch
 from torch import nn
 
 from ..errors import BadInput, CannotSimulate
-from .data_parallel import under_data_parallel
-from .ddp import under_ddp
-from .dtypes import in_dtype
-from .interpreters import can_fork, has_fork, in_new_interpreter
+from .isolation.interpreters import can_fork, has_fork, in_new_interpreter
+from .isolation.pickling import portable
+from .isolation.processes import Outcome, Run, Runner
 from .modes import PRECISIONS
-from .pickling import portable
-from .processes import Outcome, Run, Runner
 from .report import SETTINGS, Fault, Finding, Report
-from .single import after_cpu, on_cpu, on_gpu
+from .settings.data_parallel import under_data_parallel
+from .settings.ddp import under_ddp
+from .settings.dtypes import in_dtype
+from .settings.single_device import after_cpu, on_cpu, on_gpu
 from .trial import Skip, Trial
 
 

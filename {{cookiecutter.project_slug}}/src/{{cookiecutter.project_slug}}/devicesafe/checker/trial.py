@@ -13,10 +13,10 @@ from torch.utils._pytree import tree_map, tree_map_only
 from ..errors import BadInput
 from ..places import Place, model_lines, unwound
 from ..simulator.simulation import simulations
+from .diagnosis.source import forward_line
+from .diagnosis.state import Snapshot, all_same, frozen, overwrite, tensors_of, unsimulated
+from .diagnosis.tracing import Tracer
 from .modes import Mode
-from .source import forward_line
-from .state import Snapshot, all_same, frozen, overwrite, tensors_of, unsimulated
-from .tracing import Tracer
 
 # Whether each step trains. Three training steps show whether state keeps changing.
 STEPS = (True, True, True, False)

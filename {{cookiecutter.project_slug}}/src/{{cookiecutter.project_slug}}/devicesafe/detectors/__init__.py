@@ -1,23 +1,23 @@
 """The rules that a distributed script must keep, and the detectors that watch for each."""
 
-from .augmentation import AugmentationJudge, AugmentationProbe
 from .crashes import CrashJudge, CrashProbe
-from .deadlocks import DeadlockJudge
-from .epochs import EpochProbe
-from .files import FileProbe
-from .gpus import GpuJudge, GpuProbe
-from .gradients import GradientProbe
-from .growth import GrowthProbe
-from .matching import MatchJudge
-from .noise import NoiseJudge, NoiseProbe
-from .overlap import OverlapJudge
-from .parameters import ParameterProbe
-from .races import RaceJudge
-from .replicas import ReplicaJudge
-from .signalling import SignallingProbe
-from .strays import OriginProbe
+from .data.augmentation import AugmentationJudge, AugmentationProbe
+from .data.epochs import EpochProbe
+from .data.noise import NoiseJudge, NoiseProbe
+from .data.overlap import OverlapJudge
+from .devices.gpus import GpuJudge, GpuProbe
+from .devices.growth import GrowthProbe
+from .devices.strays import OriginProbe
+from .files.accesses import FileProbe
+from .files.races import RaceJudge
+from .files.signalling import SignallingProbe
+from .hangs.deadlocks import DeadlockJudge
+from .hangs.matching import MatchJudge
+from .hangs.waits import CollectiveProbe
 from .training import Training
-from .waits import CollectiveProbe
+from .weights.gradients import GradientProbe
+from .weights.parameters import ParameterProbe
+from .weights.replicas import ReplicaJudge
 
 JUDGES = (
     MatchJudge,

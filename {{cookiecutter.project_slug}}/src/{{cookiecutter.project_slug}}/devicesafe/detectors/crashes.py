@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..checker.explain import summary
+from ..checker.diagnosis.explain import summary
 from ..checker.report import Finding
 from ..errors import CannotSimulate, DeviceError
 from ..places import Place, owner, unwound, user_lines
@@ -18,7 +18,7 @@ from ..watching.ranks import Exiting, Finishing, Left
 from ..watching.report import error
 from ..watching.run import Judge, Process, Run, RunEnded
 from .audit import Audited, start_auditing
-from .strays import explain_device_error
+from .devices.strays import explain_device_error
 
 DETECTORS = os.path.dirname(__file__)
 FIXES = {  # by a phrase of torch's message

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..checker.state import unsimulated
+from ..checker.diagnosis.state import unsimulated
 
 SAMPLED = 1024  # values of each row
 

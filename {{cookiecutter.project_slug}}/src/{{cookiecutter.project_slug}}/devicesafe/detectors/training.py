@@ -14,11 +14,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..places import Place, user_line
 from ..simulator.events import BackwardStarts, CollectiveStarts, stream
-from ..simulator.gradients import in_backward
+from ..simulator.functions.gradients import in_backward
 from ..simulator.placement import holder
 from ..watching.hooks import around
-from .collectives import group_ranks, public_name, sent_tensors
 from .fingerprints import batched, is_plain
+from .hangs.collectives import group_ranks, public_name, sent_tensors
 
 
 class Wrapped(NamedTuple):

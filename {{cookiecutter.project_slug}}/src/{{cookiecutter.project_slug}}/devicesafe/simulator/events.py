@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .accounts import Account
+from .cuda.accounts import Account
 
 
 class Stream:

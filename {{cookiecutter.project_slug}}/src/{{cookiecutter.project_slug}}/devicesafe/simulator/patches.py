@@ -7,22 +7,19 @@ from typing import Any
 import torch
 
 from ..errors import unsupported
-from . import (
-    attention,
+from .collectives import distributed, groups
+from .cuda import generators, runtime, streams
+from .functions import (
     autocast,
     calls,
     compilers,
-    distributed,
-    generators,
     gradients,
-    groups,
     legacy_types,
     methods,
-    runtime,
     storages,
-    streams,
     transfers,
 )
+from .libraries import attention
 from .stand_ins import refusing_class, returns
 
 # Private parts of torch that are used but not patched.

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .accounts import Allocation
+from .cuda.accounts import Allocation
 from .simulation import CPU, device_name, setting, simulations, synchronise, thread
 
 TAG = "_virtual_gpu"

@@ -10,10 +10,10 @@ import torch
 
 from ..errors import BadInput
 from ..sizes import parse_size
-from . import autocast
-from .calls import Calls, intercepting
-from .dispatch import Dispatch
-from .generators import Generator
+from .cuda.generators import Generator
+from .functions import autocast
+from .functions.calls import Calls, intercepting
+from .ops.dispatch import Dispatch
 from .patches import load_internals
 from .simulation import Simulation, setting, simulations, thread
 

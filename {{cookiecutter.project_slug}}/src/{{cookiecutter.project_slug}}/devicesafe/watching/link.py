@@ -11,7 +11,7 @@ from multiprocessing.connection import Client, Connection
 from typing import NamedTuple
 
 from ..places import Place, user_lines
-from ..simulator.accounts import Account
+from ..simulator.cuda.accounts import Account
 from .threads import helper_threads
 
 MONITOR = "DEVICESAFE_MONITOR"  # the name of its threads, and of the variable with its address

@@ -1,0 +1,117 @@
+"""Turns an exception into a fault: the line to change, and how."""
+
+import os
+import textwrap
+from typing import cast
+
+import torch
+
+from ...errors import BadInput, CannotSimulate, DeviceError, unsupported
+from ...places import model_lines, owner, unwound
+from ...simulator.placement import tensors_in, where
+from ...simulator.simulation import CPU, device_name, simulations, thread
+from ..report import Fault, Kind
+from ..trial import Skip, Trial
+from . import state
+from .strays import Frames, wrong_device
+from .tracing import last_assignment, origin_of
+
+# The fix for each of the simulator's rules, other than that against mixing devices.
+FIXES: dict[Kind, str] = {
+    "attention": "Permit SDPBackend.MATH too, or use a dtype, mask and size that fit the kernel.",
+    "autocast": "Use binary_cross_entropy_with_logits.",
+    "collective": "Give NCCL dense, contiguous tensors on this rank's GPU, in a call that it has.",
+    "cpu_argument": "Call .cpu() on it.",
+    "cpu_only": "Use an op that CUDA has, or run this one on a .cpu() copy.",
+    "deterministic": (
+        "Use an op that is deterministic on CUDA, or run this one on a .cpu() copy. To accept it, "
+        "let deterministic mode only warn."
+    ),
+    "dtype_mix": "Cast the operands to one dtype: unlike the CPU, CUDA does not mix these.",
+    "fft_size": "Call .float() on the input of the FFT, or pad its size to a power of two.",
+    "generator": "Draw on the generator's own device, then move the result.",
+    "gradient": "Move the gradient to the device of the input that it belongs to.",
+    "legacy_constructor": "Cast with .to(dtype), which keeps the device.",
+    "no_kernel": "Cast the operands with .float(), and keep autocast off for this call.",
+    "numpy": "Use torch's own function, or call .detach().cpu() first.",
+    "rnn_layout": "Call .contiguous() on the hidden state.",
+    "rnn_mode": (
+        "Keep the RNN in training mode, with dropout=0 and requires_grad_(False) if it is frozen. "
+        "Or call it under torch.backends.cudnn.flags(enabled=False)."
+    ),
+    "other": "Change this call: the CPU accepts it, but CUDA does not.",
+}
+# For these rules the line to change is the one that made the operand, and not the call.
+_ABOUT_AN_OPERAND = ("cpu_argument", "generator", "gradient", "numpy")
+_TORCH_CUDA = os.path.dirname(torch.cuda.__file__)
+
+
+def explain(trial: Trial, error: Exception, frames: Frames | None = None) -> Fault:
+    if isinstance(error, BadInput | CannotSimulate | Skip):
+        raise error
+    frames = frames or unwound(error)
+    if isinstance(error, DeviceError):
+        return _device_error(trial, error, frames)
+    place = next(model_lines(frames), None)
+    file = frames[0][0].f_code.co_filename
+    importing = any(
+        frame.f_code.co_name == "<module>" and owner(frame.f_code.co_filename) == "library"
+        for frame, _ in frames
+    )
+    needs_cuda = importing or isinstance(error, ImportError) or _TORCH_CUDA in file
+    if needs_cuda and simulations:
+        unsupported(f"the call at {place or trial.place}: {summary(error)}")
+    inspecting = any(frame.f_globals is vars(state) for frame, _ in frames)
+    in_checker = not place and owner(file) == "devicesafe" and not isinstance(error, RuntimeError)
+    if inspecting or in_checker:
+        unsupported(f"this module: the checker itself failed with {summary(error)}")
+    kind: Kind = "exception"
+    fix = "Change this line: it works on the CPU alone, but not in this setting."
+    if "Broadcast" in str(error) and "inplace" in str(error):
+        kind = "replica"
+        fix = "Change no parameter in place in forward: a replica's parameters are views."
+    return Fault(kind, place or trial.place, summary(error), fix, exception=summary(error))
+
+
+def summary(error: BaseException) -> str:
+    first_line = f"{type(error).__name__}: {error}".splitlines()[0].removesuffix(": ")
+    return textwrap.shorten(first_line, 240, placeholder=" ...")
+
+
+def _device_error(trial: Trial, error: DeviceError, frames: Frames) -> Fault:
+    tensors = list(tensors_in(error.operands))
+    if error.rule == "mix" and tensors:
+        expected = trial.device or device_name(thread.current)
+        strays = [tensor for tensor in tensors if device_name(where(tensor)) != expected]
+        stray = min(strays, key=lambda tensor: where(tensor) != CPU)
+        return wrong_device(trial, stray, expected, frames)
+
+    kind = cast(Kind, error.rule) if error.rule in FIXES else "other"
+    # An error in backward has no line of the model's, but the forward call behind it has.
+    forward = error.place or getattr(error, "forward_line", None)
+    used = place = next(model_lines(frames), forward or trial.place)
+    message, name = textwrap.shorten(str(error), 240, placeholder=" ...").rstrip(". "), None
+    if kind not in _ABOUT_AN_OPERAND:
+        in_backward = forward and not any(model_lines(frames))
+        prefix = "The backward pass of this line fails: " if in_backward else ""
+        return Fault(kind, place, f"{prefix}{message}.", FIXES[kind])
+    if tensors:
+        origin = origin_of(tensors[0])
+        while origin.lines[:1] == (used,) and origin.parents:  # past what torch itself derived
+            origin = origin.parents[0].origin
+        if origin.lines and origin.call == trial.tracer.call:
+            place = origin.lines[0]
+    for slot in state.slots(trial.module):
+        assignment = last_assignment(slot.layer, slot.key)
+        if assignment and any(_is_same(slot.value, operand) for operand in error.operands):
+            place, name = assignment.place, slot.name
+    if place != used and any(model_lines(frames)):
+        message += f", at {used}"
+    message = f"`{name}`: {message}." if name else f"{message}."
+    return Fault(kind, place, message, FIXES[kind], name)
+
+
+def _is_same(one: object, other: object) -> bool:
+    if isinstance(one, torch.Generator) and isinstance(other, torch.Generator):
+        return one._cdata == other._cdata  # type: ignore[attr-defined]  # ops get a new wrapper
+    return one is other

@@ -1,0 +1,198 @@
+"""Everything that a module holds, registered or not, and snapshots of it."""
+
+import collections
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ...simulator.placement import tag, where
+
+ASSIGNMENTS = "_devicesafe_assignments"
+_BOOKKEEPING = {*vars(nn.Module()), ASSIGNMENTS, "_former_parameters", "_is_replica"}
+_MUTABLE = (collections.OrderedDict, dict, list, set, collections.deque)
+_DEPTH, _WIDTH = 5, 500  # enough for caches and configs, without walking a vocabulary
+
+
+class Slot(NamedTuple):
+    """A value that is reached through the attribute `key` of the module `layer`."""
+
+    name: str
+    value: Any
+    layer: nn.Module
+    key: str
+
+    @property
+    def is_parameter(self) -> bool:
+        return self.key in self.layer._parameters
+
+    @property
+    def is_buffer(self) -> bool:
+        return self.key in self.layer._buffers
+
+
+def contents(
+    value: object, name: str = "", seen: set[int] | None = None, depth: int = _DEPTH
+) -> Iterator[tuple[str, Any]]:
+    """A value and all that is inside it, each with the expression that reaches it."""
+    yield name, value
+    seen = set() if seen is None else seen
+    if depth == 0 or id(value) in seen or isinstance(value, Tensor | ModuleType | type):
+        return
+    seen.add(id(value))
+    inside: Iterator[tuple[str, object]]
+    if isinstance(value, nn.Module):
+        inside = ((f".{key}", item) for key, item in (_attributes(value) | value._modules).items())
+    elif isinstance(value, Mapping):
+        inside = ((f"[{key!r}]", item) for key, item in value.items())
+    elif isinstance(value, list | tuple | collections.deque):
+        inside = ((f"[{index}]", item) for index, item in enumerate(value))
+    else:
+        inside = ((f".{key}", item) for key, item in _namespace(value).items())
+    for step, item in list(itertools.islice(inside, _WIDTH)):
+        yield from contents(item, name + step, seen, depth - 1)
+
+
+def tensors_of(value: object) -> list[Tensor]:
+    return [item for _, item in contents(value) if isinstance(item, Tensor)]
+
+
+def slots(module: nn.Module) -> list[Slot]:
+    seen = {id(layer) for layer in module.modules()}
+    return [
+        Slot(name, value, layer, key)
+        for prefix, layer in module.named_modules()
+        for key, attribute in _attributes(layer).items()
+        for name, value in contents(attribute, f"{prefix}.{key}".lstrip("."), seen)
+    ]
+
+
+def tensor_slots(module: nn.Module) -> list[Slot]:
+    return [slot for slot in slots(module) if has_values(slot.value)]
+
+
+def has_values(value: object) -> bool:
+    return isinstance(value, Tensor) and not nn.parameter.is_lazy(value) and not value.is_meta
+
+
+def _namespace(value: object) -> dict[str, Any]:
+    """vars(), but past a __getattr__, which may raise anything."""
+    try:
+        found = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+    return found if isinstance(found, dict) else {}
+
+
+def _attributes(layer: nn.Module) -> dict[str, Any]:
+    plain = {key: value for key, value in vars(layer).items() if key not in _BOOKKEEPING}
+    return layer._parameters | layer._buffers | plain
+
+
+@contextlib.contextmanager
+def unsimulated() -> Iterator[None]:
+    """For the checker's own arithmetic, which mixes devices freely."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
+        yield
+
+
+def frozen(value: Any) -> Any:
+    """A copy on the CPU, which later steps cannot change."""
+    if not isinstance(value, Tensor):
+        return value
+    with unsimulated():
+        return value.detach().to_dense().clone()
+
+
+def same(ours: Any, theirs: Any, noise: float = 0.0) -> bool:
+    """Whether two values are equal but for rounding, and for an absolute `noise`."""
+    if not (isinstance(ours, Tensor) and isinstance(theirs, Tensor)):
+        return type(ours) is type(theirs) and repr(ours) == repr(theirs)
+    if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+        return False
+    with unsimulated():
+        if not (ours.is_floating_point() or ours.is_complex()):
+            return torch.equal(ours, theirs)
+        rounding = max(1e-4, 8 * torch.finfo(ours.dtype).eps) * magnitude(ours) if noise else 0.0
+        return torch.allclose(ours, theirs, rtol=1e-6, atol=noise + rounding, equal_nan=True)
+
+
+def all_same(ours: list, theirs: list) -> bool:
+    """For outputs or gradients, where a value that should be zero is noise from its neighbours."""
+    noise = 1e-12 + 1e-6 * max((magnitude(t) for t in ours if t is not None), default=0.0)
+    pairs = zip(ours, theirs, strict=False)
+    return len(ours) == len(theirs) and all(same(a, b, noise) for a, b in pairs)
+
+
+def magnitude(tensor: Tensor) -> float:
+    if not tensor.numel() or not (tensor.is_floating_point() or tensor.is_complex()):
+        return 0.0
+    with unsimulated():
+        return float(tensor.abs().nan_to_num(0, 0, 0).max())
+
+
+def overwrite(tensor: Tensor, value: Tensor) -> None:
+    home = where(tensor)
+    with unsimulated():
+        if tensor.layout != torch.strided or same(tensor, value):
+            return
+        if tensor.shape == value.shape:
+            tensor.data.copy_(value)
+        else:
+            tensor.data = tag(value.clone(), home)
+
+
+def _builtin_type(container: object) -> Any:
+    """Its methods read and write a container whose own class refuses to."""
+    return next(kind for kind in _MUTABLE if isinstance(container, kind))
+
+
+def _items(container: Any) -> list:
+    """A dictionary's keys and values alternate."""
+    builtin = _builtin_type(container)
+    if isinstance(container, dict):
+        return list(itertools.chain.from_iterable(builtin.items(container)))
+    return list(builtin.__iter__(container))
+
+
+def _refill(container: Any, items: list) -> None:
+    builtin = _builtin_type(container)
+    builtin.clear(container)
+    if isinstance(container, dict):
+        for key, value in zip(items[::2], items[1::2], strict=True):
+            builtin.__setitem__(container, key, value)
+    elif isinstance(container, set):
+        builtin.update(container, items)
+    else:
+        builtin.extend(container, items)
+
+
+class Snapshot:
+    """A module's state. deepcopy would not do: it refuses graphs and leaves closures behind."""
+
+    def __init__(self, module: nn.Module) -> None:
+        held = slots(module)
+        containers = [slot.value for slot in held if issubclass(type(slot.value), _MUTABLE)]
+        for layer in module.modules():
+            containers += [vars(layer), layer._parameters, layer._buffers, layer._modules]
+        containers += [_namespace(slot.value) for slot in held]
+        self.containers = [(container, _items(container)) for container in containers]
+        plain = int | float | str | None
+        self.slots = {s.name: s for s in held if has_values(s.value) or isinstance(s.value, plain)}
+        self.values = {name: frozen(slot.value) for name, slot in self.slots.items()}
+
+    def restore(self) -> None:
+        for container, saved in self.containers:
+            if list(map(id, _items(container))) != list(map(id, saved)):
+                _refill(container, saved)
+        for name, slot in self.slots.items():
+            if isinstance(slot.value, Tensor):
+                overwrite(slot.value, self.values[name])
+
+    def differences(self, values: dict[str, Any]) -> list[str]:
+        """The names that have another value, or none, in `values`."""
+        return [name for name, value in self.values.items() if not same(value, values.get(name))]

@@ -1,0 +1,1 @@
+"""Runs each setting in a process of its own, with or without fork."""

@@ -1,0 +1,163 @@
+"""Runs each setting in a process of its own.
+
+That keeps one setting's caches out of the next, and turns a hang or an abort into a finding.
+"""
+
+import contextlib
+import faulthandler
+import importlib
+import os
+import pickle
+import re
+import signal
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...errors import BadInput, CannotSimulate, unsupported
+from ...places import Place, owner
+from ...simulator.patches import load_internals
+from ...simulator.session import virtual_gpus
+from ...watching.link import link
+from ..diagnosis.explain import explain
+from ..report import Fault, Kind
+from ..trial import Skip, Trial
+from .interpreters import Interpreter, fork
+
+Run = Callable[[Trial], Iterable[Fault]]
+
+
+@dataclass
+class Outcome:
+    place: Place
+    finished: bool = False
+    timed_out: bool = False
+    faults: list[Fault] = field(default_factory=list)
+    stopped: Exception | None = None  # Skip, BadInput or CannotSimulate
+    agreed: set[str] = field(default_factory=set)  # buffers that the ranks keep equal
+    libraries: list[str] = field(default_factory=list)
+
+
+class Runner:
+    def __init__(self, trial: Trial, folder: Path, timeout: float, forks: bool) -> None:
+        self.trial, self.folder, self.timeout, self.forks = trial, folder, timeout, forks
+        load_internals()  # once, and not in every child
+
+    def run(self, runs: Sequence[Run], simulate: bool = True) -> list[Outcome]:
+        """Runs these side by side, each in a new process."""
+        files = [self.folder / f"process{number}" for number in range(len(runs))]
+        processes = []
+        try:
+            for run, file in zip(runs, files, strict=True):
+                file.write_bytes(pickle.dumps(Outcome(self.trial.place)))
+                file.with_suffix(".log").unlink(missing_ok=True)
+                child = partial(_child, self.trial, run, simulate, file)
+                job = file.with_suffix(".job")
+                processes.append(fork(child) if self.forks else Interpreter(child, job))
+            for process, file in zip(processes, files, strict=True):
+                # The time that a new interpreter takes to import torch is not the module's.
+                while not self.forks and process.is_alive() and not _has_started(file):
+                    process.join(0.05)
+            deadline = time.monotonic() + self.timeout
+            for process in processes:
+                process.join(max(0.0, deadline - time.monotonic()))
+            outcomes = [self._collect(*pair) for pair in zip(processes, files, strict=True)]
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+        if self.forks:
+            _preload(outcomes[0].libraries)
+        return outcomes
+
+    def _collect(self, process: Any, file: Path) -> Outcome:
+        hung = process.is_alive()
+        if hung:
+            process.terminate()  # which makes it log its stack
+            process.join(2)
+        outcome = pickle.loads(file.read_bytes())
+        if not (outcome.finished or hung or _has_started(file)):
+            unsupported(f"anything here: a new process ended with status {process.exitcode}")
+        if not outcome.finished:
+            place = _last_line(file.with_suffix(".log")) or outcome.place
+            if hung:
+                message = f"The run was still here after {self.timeout:g} s."
+                fix = "Remove the wait, or raise the timeout if the module is merely slow."
+            else:
+                message = f"The process died here with status {process.exitcode}."
+                fix = "Look for a call that aborts, or for collectives whose sizes differ by rank."
+            outcome.timed_out = hung
+            kind: Kind = "hang" if hung else "crash"
+            outcome.faults = [Fault(kind, place, message, fix, exception=message)]
+        return outcome
+
+
+def _has_started(file: Path) -> bool:
+    return file.with_suffix(".log").exists()
+
+
+def _child(trial: Trial, run: Run, simulate: bool, file: Path) -> None:
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+    warnings.simplefilter("ignore")
+    link.close()  # what goes wrong here is the checker's finding, and not a watching monitor's
+    load_internals()
+    with file.with_suffix(".log").open("w") as log:
+        sys.stdout = sys.stderr = log
+        for descriptor in (1, 2):
+            os.dup2(log.fileno(), descriptor)
+        faulthandler.enable(log)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if hasattr(faulthandler, "register"):
+            faulthandler.register(signal.SIGTERM, log, chain=True)
+        trial.on_build = lambda: file.write_bytes(pickle.dumps(Outcome(trial.place)))
+        file.write_bytes(pickle.dumps(examine(trial, run, simulate)))
+        os._exit(0)  # a broken process group could hang the usual clean-up
+
+
+def examine(trial: Trial, run: Run, simulate: bool) -> Outcome:
+    """Stack walks stop at this function's name."""
+    outcome, loaded = Outcome(trial.place, finished=True), set(sys.modules)
+    try:
+        with contextlib.ExitStack() as stack:
+            if simulate:
+                stack.enter_context(virtual_gpus(trial.gpus))
+                stack.enter_context(trial.tracer.installed())
+            try:
+                for fault in run(trial):
+                    outcome.faults.append(fault)
+            except Exception as error:
+                outcome.faults.append(explain(trial, error))
+    except (Skip, BadInput, CannotSimulate) as stop:
+        outcome.stopped = stop
+    outcome.agreed = trial.agreed
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if name not in loaded and file and owner(file) in ("library", "torch"):
+            outcome.libraries.append(name)
+    return outcome
+
+
+def _preload(libraries: list[str]) -> None:
+    """Imports the installed packages that a child needed, so that the next need not wait."""
+    with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
+        for name in libraries:
+            with contextlib.suppress(Exception):  # the child will import it for itself
+                importlib.import_module(name)
+
+
+def _last_line(log: Path) -> Place | None:
+    """The innermost line of the user's in the stacks that faulthandler wrote."""
+    text = log.read_text(errors="replace") if log.exists() else ""
+    for stack in text.split("(most recent call first)")[1:]:
+        frames = re.findall(r'File "(.+)", line (\d+) in', stack.partition(" in examine\n")[0])
+        for file, line in frames:
+            if owner(file) == "user":
+                return Place(file, int(line))
+    return None

@@ -1,0 +1,241 @@
+"""The DataParallel setting: compares it with one device that runs the same chunks.
+
+The reference starts every chunk from the same state and keeps the first chunk's, as DataParallel
+does for changes made in place. So BatchNorm, dropout and pairwise terms agree, and what differs
+is state that DataParallel throws away.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...errors import CannotSimulate, DeviceError
+from ...places import Place
+from ..diagnosis.explain import explain
+from ..diagnosis.source import return_line
+from ..diagnosis.state import Slot, Snapshot, all_same, frozen, tensors_of
+from ..diagnosis.tracing import BUILDING, last_assignment, last_change, on_each_line, parting
+from ..report import Fault
+from ..trial import STEPS, Skip, Trial, backward, seed
+from .replicas import Failed, Replicas, written_past_replicas
+from .splitting import miscut_argument, miscut_samples, misjoined_output, squeezed_batch
+
+IN_PLACE = "Keep it in a buffer and update that in place, or take and return it as an argument."
+
+
+class Step(NamedTuple):
+    outputs: list[Tensor]
+    gradients: list[Tensor | None]
+    state: Snapshot
+    last_chunk: dict[str, Any]  # the state that the last chunk would have left
+
+
+def under_data_parallel(trial: Trial) -> Iterator[Fault]:
+    start = Snapshot(trial.build("cuda:0"))
+    batch = trial.batch(0)
+    if fault := miscut_samples(trial, start):
+        yield fault
+        return
+    if any(not t.dim() for t in tensors_of(batch)) or len(batch.split(2, 0)) < 2:
+        raise Skip("the inputs have no batch to split")
+    if fault := miscut_argument(trial, start):
+        yield fault
+        return
+    for gpus in dict.fromkeys((trial.gpus, 2)):  # fewer replicas get more rows each
+        try:
+            expected = _on_one_device(trial, start, gpus)
+            break
+        except (DeviceError, CannotSimulate):
+            raise
+        except Exception as error:
+            start.restore()
+            if fault := _depends_on_batch_size(trial, error):
+                yield fault
+                return
+    else:
+        raise Skip("the module does not accept a share of these inputs")
+
+    replicas = Replicas(trial, gpus)
+    try:
+        found = _on_replicas(trial, start, replicas)
+    except Failed as failed:
+        yield failed.fault
+        return
+    if replicas.bad_gather:
+        yield replicas.bad_gather
+    trial.device = "cuda:0"
+    difference = _first_difference(expected, found)
+    if difference and not _first_difference(expected, _on_one_device(trial, start, gpus)):
+        yield _explain_difference(trial, difference, expected, found, gpus)
+        return
+    yield from _lost_without_effect(trial, expected, found, gpus)
+    yield from _kept_from_first_replica(trial, expected[1], gpus)
+    if fault := misjoined_output(trial, start):
+        yield fault
+    start.restore()
+    if race := replicas.race(trial.batch(0)):
+        yield race
+
+
+def _on_one_device(trial: Trial, start: Snapshot, gpus: int) -> list[Step]:
+    start.restore()
+    steps = []
+    for step in range(len(STEPS)):
+        with trial.begin(step):
+            before = Snapshot(trial.module)
+            outputs: list[list[Tensor]] = []
+            for chunk in reversed(trial.batch(step).split(gpus, 0)):
+                before.restore()
+                seed(step)
+                output = trial.forward(chunk)
+                outputs.insert(0, [frozen(tensor) for tensor in tensors_of(output)])
+                backward(output)
+                if len(outputs) == 1:
+                    last_chunk = Snapshot(trial.module).values
+        steps.append(_record(trial, outputs, last_chunk))
+    return steps
+
+
+def _on_replicas(trial: Trial, start: Snapshot, replicas: Replicas) -> list[Step]:
+    start.restore()
+    steps = []
+    for step in range(len(STEPS)):
+        with trial.begin(step):
+            gathered, outputs = replicas.run(trial.batch(step), step)
+            backward(gathered)
+        steps.append(_record(trial, outputs, {}))
+    return steps
+
+
+def _record(trial: Trial, outputs: list, last_chunk: dict[str, Any]) -> Step:
+    tensors = [frozen(tensor) for output in outputs for tensor in tensors_of(output)]
+    # DataParallel gives an unused parameter zeros where one device gives it nothing.
+    parameters = trial.module.parameters()
+    gradients = [frozen(torch.zeros_like(p) if p.grad is None else p.grad) for p in parameters]
+    return Step(tensors, gradients, Snapshot(trial.module), last_chunk)
+
+
+def _first_difference(expected: list[Step], found: list[Step]) -> str | None:
+    for number, (ours, theirs) in enumerate(zip(expected, found, strict=True)):
+        when = f"in training step {number + 1}" if STEPS[number] else "in evaluation"
+        if not all_same(ours.outputs, theirs.outputs):
+            return f"the output {when} differs from one device's"
+        if not all_same(ours.gradients, theirs.gradients):
+            return f"the gradients {when} differ from one device's"
+    return None
+
+
+def _depends_on_batch_size(trial: Trial, error: Exception) -> Fault | None:
+    """One device fails on a chunk too. That is legal if the module only wants more rows."""
+    batch = trial.batch(0)
+    if batch.rows and (fault := squeezed_batch(trial)):
+        return fault
+    tensors = tensors_of(batch)
+    if not batch.rows or (len(tensors) > 1 and any(t.shape[1:] == (len(t),) for t in tensors)):
+        return None  # no batch, but perhaps the nodes of a graph and their adjacency matrix
+    try:
+        backward(trial.forward(batch.doubled()))
+    except Exception:
+        fault = explain(trial, error)
+        fault.message = f"This fails on a replica's share of the batch. {fault.message}"
+        fault.kind, fault.fix = "batch_size", "Take the batch size from the input."
+        return fault
+    return None
+
+
+def _lost(expected: list[Step], found: list[Step]) -> list[Slot]:
+    """The state that model code assigns on one device, and that replicas do not keep."""
+    state = expected[2].state
+    changed = [state.slots[name] for name in state.differences(found[2].state.values)]
+    assignments = ((slot, last_assignment(slot.layer, slot.key)) for slot in changed)
+    return [slot for slot, made in assignments if made and made.call and not made.by_torch]
+
+
+def _accumulating(trial: Trial, state: Snapshot, gpus: int) -> list[str]:
+    """The names that change again when a call is repeated, unlike a cache or a record."""
+    state.restore()
+    trial.module.train()
+    snapshots = []
+    for _ in range(2):
+        chunk = trial.batch(0).split(gpus, 0)[0]
+        seed(0)
+        trial.forward(chunk)
+        snapshots.append(Snapshot(trial.module))
+    return snapshots[1].differences(snapshots[0].values)
+
+
+def _explain_difference(
+    trial: Trial, difference: str, expected: list[Step], found: list[Step], gpus: int
+) -> Fault:
+    if fault := written_past_replicas(trial):
+        return fault
+    if lost := _lost(expected, found):
+        accumulating = _accumulating(trial, expected[2].state, gpus)
+        varying = expected[2].state.differences(expected[1].state.values)
+        slot = max(lost, key=lambda slot: (slot.name in accumulating, slot.name in varying))
+        message = f"`{slot.name}` is set on replicas, which are thrown away, so {difference}."
+        return Fault("lost_state", last_change(slot) or trial.place, message, IN_PLACE, slot.name)
+    for layer_name, layer in trial.module.named_modules():
+        for key in set(layer._modules) | set(vars(layer)):
+            made = last_assignment(layer, key)
+            if made and made.call != BUILDING and not made.by_torch:
+                name = f"{layer_name}.{key}".lstrip(".")
+                message = f"`{name}` is set on replicas, which are thrown away, so {difference}."
+                return Fault("lost_state", made.place, message, "Make it in __init__.", name)
+    message = f"On the same chunks, {difference}."
+    if not trial.tracer.listed_parameters and (branch := _branch_of_replicas(trial, gpus)):
+        message = f"A replica branches another way here, so {difference}."
+        fix = "Test something that a replica shares: its parameters are plain tensors."
+        return Fault("replica", branch, message, fix)
+    fix = "Avoid parameters(), which is empty on a replica, and state that replicas share."
+    place = trial.tracer.listed_parameters or return_line(trial.module)
+    return Fault("replica", place, message, fix)
+
+
+def _branch_of_replicas(trial: Trial, gpus: int) -> Place | None:
+    start = Snapshot(trial.module)
+    paths: list[list[Place]] = []
+    for module in (trial.module, torch.nn.parallel.replicate(trial.module, [0])[0]):
+        chunk = trial.batch(0).split(gpus, 0)[0]
+        paths.append([])
+        module.train()
+        seed(0)
+        with on_each_line(paths[-1].append):
+            trial.forward(chunk, module)
+        start.restore()
+    return parting(*paths) if paths[0] != paths[1] else None
+
+
+def _lost_without_effect(
+    trial: Trial, expected: list[Step], found: list[Step], gpus: int
+) -> Iterator[Fault]:
+    """Lost state that changed no output. A cache is legal, and a record for logging nearly so."""
+    lost = _lost(expected, found)
+    accumulating = _accumulating(trial, expected[2].state, gpus) if lost else []
+    varying = expected[2].state.differences(expected[1].state.values)
+    for slot in lost:
+        saved = slot.is_buffer and slot.key not in slot.layer._non_persistent_buffers_set
+        if slot.name in accumulating or slot.name in varying:
+            severity = "error" if slot.name in accumulating or saved else "warning"
+            message = f"`{slot.name}` is set on replicas, so the module itself never sees it."
+            place = last_change(slot) or trial.place
+            yield Fault("lost_state", place, message, IN_PLACE, slot.name, severity)
+
+
+def _kept_from_first_replica(trial: Trial, step: Step, gpus: int) -> Iterator[Fault]:
+    """A buffer that follows the first replica's rows alone must not steer later training."""
+    step.state.restore()
+    trial.module.train()
+    others = {
+        name: step.last_chunk[name]
+        for name in step.state.differences(step.last_chunk)
+        if step.state.slots[name].is_buffer and isinstance(step.last_chunk.get(name), Tensor)
+        if getattr(step.state.values[name], "shape", None) == step.last_chunk[name].shape
+    }
+    if name := trial.first_that_matters(others, trial.batch(2).split(gpus, 0)[0]):
+        message = f"`{name}` keeps only the first replica's update, and feeds later training steps."
+        fix = "Use DDP and all_reduce the update, or take and return the state as an argument."
+        place = last_change(step.state.slots[name]) or trial.place
+        yield Fault("unsynced_buffer", place, message, fix, name)

@@ -1,0 +1,83 @@
+"""Faults in the autograd graph, which need not raise: old graphs, and unregistered parameters."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..diagnosis.state import Slot, tensor_slots, tensors_of
+from ..diagnosis.strays import FIXES
+from ..diagnosis.tracing import BUILDING, last_assignment, last_change, origin_of
+from ..report import Fault, Kind
+from ..trial import Trial
+
+
+class GraphWatch:
+    """Call `before` and `after` around each forward pass."""
+
+    def __init__(self, trial: Trial) -> None:
+        self.trial = trial
+        self.kept: list[int] = []  # how many graphs the module held before each step
+
+    def before(self) -> None:
+        self.held = tensor_slots(self.trial.module)
+        self.old = {node: slot for slot in self.held if (node := _node(slot.value))}
+        self.kept.append(len(self.old))
+
+    def after(self, output: Any) -> Fault | None:
+        module = self.trial.module
+        stored = [slot.value for slot in tensor_slots(module) if _node(slot.value) not in self.old]
+        registered = {id(parameter) for parameter in module.parameters()}
+        for node in _reachable([*tensors_of(output), *stored]):
+            if node in self.old:
+                return self._old_graph(self.old[node])
+            leaf = getattr(node, "variable", None)
+            if isinstance(leaf, Tensor) and id(leaf) not in registered:
+                slot = next((slot for slot in self.held if slot.value is leaf), None)
+                if isinstance(leaf, nn.Parameter) or (slot and origin_of(leaf).call == BUILDING):
+                    return self._unregistered(leaf, slot)
+        if len(self.kept) == 4 and self.kept == sorted(set(self.kept)):
+            slot = list(self.old.values())[-1]
+            message = f"`{slot.name}` keeps the graph of every step, so memory grows without end."
+            return self._fault("kept_graph", slot, message, "Store a .detach()ed value.")
+        return None
+
+    def _old_graph(self, slot: Slot) -> Fault:
+        if len(self.kept) == 1:
+            message = (
+                f"`{slot.name}` was computed from a parameter once, as the module was built. "
+                "It is no parameter itself, and follows neither training nor a move."
+            )
+            return self._fault("unregistered", slot, message, FIXES["derived"])
+        message = f"`{slot.name}` keeps an earlier step's graph, which this step uses or extends."
+        return self._fault("kept_graph", slot, message, "Store a .detach()ed value.")
+
+    def _unregistered(self, leaf: Tensor, slot: Slot | None) -> Fault:
+        problem = "gets gradients but is not in parameters(), so it is never trained or saved."
+        fix = "Make it an nn.Parameter in __init__, held directly or by a module container."
+        assignment = last_assignment(slot.layer, slot.key) if slot else None
+        place = assignment.place if assignment else (*origin_of(leaf).lines, self.trial.place)[0]
+        subject = f"`{slot.name}`" if slot else "The parameter made here"
+        return Fault(
+            "unregistered", place, f"{subject} {problem}", fix, slot.name if slot else None
+        )
+
+    def _fault(self, kind: Kind, slot: Slot, message: str, fix: str) -> Fault:
+        return Fault(kind, last_change(slot) or self.trial.place, message, fix, slot.name)
+
+
+def _node(tensor: Tensor) -> Any:
+    with contextlib.suppress(RuntimeError):  # torch refuses to say for some outdated views
+        return tensor.grad_fn
+    return None
+
+
+def _reachable(tensors: list[Tensor]) -> Iterator[Any]:
+    pending, seen = [_node(tensor) for tensor in tensors], set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            yield node
+            pending += [parent for parent, _ in node.next_functions]

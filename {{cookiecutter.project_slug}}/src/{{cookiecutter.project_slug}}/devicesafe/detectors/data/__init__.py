@@ -1,0 +1,1 @@
+"""Detects ranks that repeat or skip samples, or that draw the same random numbers."""

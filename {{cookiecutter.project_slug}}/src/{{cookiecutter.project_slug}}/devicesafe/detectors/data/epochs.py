@@ -1,0 +1,232 @@
+"""Records which samples each pass over a DataLoader gives a rank."""
+
+import contextlib
+import itertools
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ...checker.diagnosis.state import unsimulated
+from ...places import Place, user_line
+from ...simulator.events import CollectiveStarts, OpRan
+from ...watching.hooks import around
+from ...watching.link import link
+from ...watching.ranks import Finishing
+from ...watching.report import warning
+from ..fingerprints import digest, is_plain, object_digest, row_digests
+from ..hangs.collectives import public_name
+from ..training import BackwardPass, Optimizes, Training
+
+RECORDED = 2**14  # samples of each pass, which bounds the memory
+ITERATOR = "torch.utils.data.dataloader:_BaseDataLoaderIter"
+
+
+@dataclass(eq=False)
+class Epoch:
+    """One pass over a loader, on one rank."""
+
+    loader: Place  # where each was made
+    sampler: Place | None  # if it is a DistributedSampler
+    subset: Place | None
+    loop: Place
+    dataset: int  # a digest of the dataset under any Subset
+    selection: int  # a digest of the Subset's indices
+    length: int | None  # None for an IterableDataset
+    workers: int
+    shuffles: bool  # it is a stream that means to
+    order: list[int] = field(default_factory=list)  # as the sampler gives them
+    indices: list[int] = field(default_factory=list)  # in the dataset under any Subset
+    contents: list[int] = field(default_factory=list)
+    batch_size: int = 0
+    loaded: int = 0
+    trained_on: int = 0  # the rows that reached a model before a backward pass
+    is_complete: bool = False
+    is_trimmed: bool = False  # of its padding
+    sums: list[float] = field(default_factory=list)  # what it all-reduces, a count among them
+    ranks: tuple[int, ...] = ()  # that should share it
+    number: int = 0  # among the passes of its kind
+
+    @property
+    def sequence(self) -> list[int]:
+        return self.order or self.contents
+
+
+class EpochProbe:
+    def __init__(self, training: Training) -> None:
+        self.training = training
+        self.made: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self.iterators: WeakIdKeyDictionary = WeakIdKeyDictionary()  # with their epochs
+        self.newest: Epoch | None = None  # workers are forked just after it has begun
+        self.unsent: list[Epoch] = []
+        self.latest: Epoch | None = None  # it has given a batch since the last backward pass
+        self.numbers: Counter[tuple] = Counter()
+        self.orders: dict[tuple, tuple[Epoch, int]] = {}  # the first order, and its repeats or -1
+
+    @around(
+        "torch.utils.data:DataLoader.__init__",
+        "torch.utils.data:DistributedSampler.__init__",
+        "torch.utils.data:Subset.__init__",
+    )
+    def note_line(self, original: Callable, made: object, /, *args: Any, **kwargs: Any) -> None:
+        self.made[made] = user_line()
+        original(made, *args, **kwargs)
+
+    @around(f"{ITERATOR}.__init__", f"{ITERATOR}._reset")
+    def start(
+        self, original: Callable, iterator: Any, loader: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        original(iterator, loader, *args, **kwargs)
+        if len(link.ranks) > 1:
+            self.iterators[iterator] = self.newest = self._new_epoch(loader)
+
+    @around(f"{ITERATOR}._next_index")
+    def next_index(self, original: Callable, iterator: Any) -> Any:
+        drawn, epoch = original(iterator), self.iterators.get(iterator)
+        if epoch and epoch.length is not None and len(epoch.order) < RECORDED:
+            keys = drawn if isinstance(drawn, list | tuple) else [drawn]
+            order = [operator.index(key) for key in keys if _is_index(key)]
+            epoch.order += order
+            epoch.batch_size = max(epoch.batch_size, len(order))
+            for subset in _subsets(iterator._dataset):
+                order = [_as_index(subset.indices[i]) for i in order if 0 <= i < len(subset)]
+            epoch.indices += order
+        return drawn
+
+    @around(f"{ITERATOR}.__next__")
+    def next_batch(self, original: Callable, iterator: Any) -> Any:
+        epoch = self.iterators.get(iterator)
+        try:
+            batch = original(iterator)
+        except StopIteration:
+            if epoch:
+                epoch.is_complete = len(epoch.order) < RECORDED
+            raise
+        if epoch:
+            if not epoch.loaded:
+                epoch.loop = user_line()
+                self._send_finished(keep=8)
+                self.unsent.append(epoch)
+            rows = row_digests(batch) if len(epoch.contents) < RECORDED else []
+            epoch.contents += rows
+            epoch.batch_size = max(epoch.batch_size, len(rows))
+            epoch.loaded += len(rows) or epoch.batch_size or 1
+            self.latest = epoch
+        return batch
+
+    def on_backward(self, event: BackwardPass) -> None:
+        if self.latest and self.latest in self.iterators.values():
+            self.latest.trained_on += self.training.rows or self.latest.batch_size
+            self.training.shares_data |= self.latest.sampler is not None
+        self._send_finished(keep=0)
+
+    def on_op(self, event: OpRan) -> None:
+        """A script that drops the padding makes a tensor with one row for each real sample."""
+        epoch = self.latest
+        if epoch and epoch.length and not epoch.trained_on and event.outputs:
+            shape = event.outputs[0].shape if not event.outputs[0].is_nested else ()
+            is_cut = event.name in ("slice", "index") and shape[:1] != event.inputs[0].shape[:1]
+            is_last = len(epoch.contents) * len(link.ranks) >= epoch.length
+            epoch.is_trimmed |= is_last and (shape[:1] == (epoch.length,) or is_cut)
+
+    def on_collective(self, event: CollectiveStarts) -> None:
+        epoch = self.latest
+        if epoch and not epoch.trained_on and public_name(event.call) == "all_reduce":
+            with unsimulated():
+                small = [t for t in event.call.inputs if is_plain(t) and t.numel() <= 16]
+                epoch.sums += [value for t in small for value in t.flatten().tolist()]
+            del epoch.sums[:-64]
+
+    def on_optimizer(self, event: Optimizes) -> None:
+        self._judge_orders()  # another experiment begins, which may well repeat the first's order
+
+    def on_finish(self, event: Finishing) -> None:
+        self.iterators.clear()
+        self._judge_orders()
+
+    def _judge_orders(self) -> None:
+        self._send_finished(keep=0)
+        for first, repeats in self.orders.values():
+            if repeats > 0:
+                message = f"Each of {repeats + 1} epochs had the same samples in the same order."
+                fix = "Call sampler.set_epoch(epoch) before each epoch, or seed it with the epoch."
+                link.send(warning("same_order", first.loop, message, fix))
+        self.orders.clear()
+
+    def _new_epoch(self, loader: DataLoader) -> Epoch:
+        subsets = list(_subsets(loader.dataset))
+        base = subsets[-1].dataset if subsets else loader.dataset
+        length = None
+        if not isinstance(base, IterableDataset):
+            with contextlib.suppress(TypeError, NotImplementedError):
+                length = len(loader.dataset)  # type: ignore[arg-type]
+        kept = [list(map(_as_index, itertools.islice(s.indices, 1024))) for s in subsets]
+        sampler = _distributed_sampler(loader, depth=4)
+        return Epoch(
+            loader=self.made.get(loader, user_line()),
+            sampler=None if sampler is None else self.made.get(sampler, user_line()),
+            subset=self.made.get(subsets[0]) if subsets else None,
+            loop=user_line(),
+            dataset=object_digest(base),
+            selection=digest(repr(kept).encode()),
+            length=length,
+            workers=loader.num_workers,
+            shuffles=length is None and _calls_a_shuffle(base),
+        )
+
+    def _send_finished(self, keep: int) -> None:
+        running = [epoch for epoch in self.iterators.values() if not epoch.is_complete]
+        finished = [epoch for epoch in self.unsent if epoch not in running]
+        for epoch in finished[: max(len(finished) - keep, 0)]:
+            self.unsent.remove(epoch)
+            self.latest = None if self.latest is epoch else self.latest
+            kind = (epoch.loader, bool(epoch.trained_on))
+            epoch.ranks = self.training.peers if epoch.trained_on else link.ranks
+            epoch.number = self.numbers[kind]
+            self.numbers[kind] += 1
+            link.send(epoch)
+            if epoch.trained_on:
+                self._compare_order(epoch)
+
+    def _compare_order(self, epoch: Epoch) -> None:
+        is_shuffled = epoch.shuffles or sum(map(operator.gt, epoch.order, epoch.order[1:])) > 1
+        if not is_shuffled or len(epoch.sequence) < 6:  # chance may repeat a shorter one
+            return
+        first, repeats = self.orders.get((epoch.loader, epoch.length), (epoch, -1))
+        is_same = all(map(operator.eq, first.sequence, epoch.sequence)) and (
+            first is epoch or repeats >= 0
+        )
+        self.orders[epoch.loader, epoch.length] = first, repeats + 1 if is_same else -1
+
+
+def _calls_a_shuffle(stream: object) -> bool:
+    code = getattr(getattr(type(stream), "__iter__", None), "__code__", None)
+    return bool(code and {"shuffle", "permutation", "randperm"} & set(code.co_names))
+
+
+def _is_index(key: object) -> bool:
+    return hasattr(key, "__index__") and getattr(key, "ndim", 0) == 0
+
+
+def _as_index(key: Any) -> int:
+    """A Subset may list keys of any type."""
+    return operator.index(key) if _is_index(key) else digest(repr(key).encode())
+
+
+def _subsets(dataset: object) -> Iterator[Subset]:
+    while isinstance(dataset, Subset):
+        yield dataset
+        dataset = dataset.dataset
+
+
+def _distributed_sampler(holder: object, depth: int) -> DistributedSampler | None:
+    """Libraries wrap it in samplers of their own."""
+    if isinstance(holder, DistributedSampler):
+        return holder if holder.num_replicas > 1 else None
+    inner = (getattr(holder, name, None) for name in ("sampler", "batch_sampler") if depth)
+    found = (_distributed_sampler(each, depth - 1) for each in inner if each is not None)
+    return next((sampler for sampler in found if sampler is not None), None)

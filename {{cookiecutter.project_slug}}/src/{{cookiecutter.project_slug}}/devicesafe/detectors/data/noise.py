@@ -1,0 +1,91 @@
+"""Finds ranks that train on the same random numbers, or on the same batches, step after step."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import torch
+
+from ...places import Place, user_line
+from ...simulator.events import OpRan
+from ...watching.link import link
+from ...watching.report import warning
+from ...watching.run import Judge, Meetings, Process, Run, RunEnded
+from ..fingerprints import batch_digest, batched, is_plain
+from ..training import BackwardPass, ModelCalled, Training
+
+WATCHED_PASSES = 32
+NO_NOISE = ("randperm", "_scaled_dot_product", "mkldnn_rnn")  # although torch tags them as random
+
+
+class PassInputs(NamedTuple):
+    """Digests of what went into one backward pass."""
+
+    ranks: tuple[int, ...]
+    number: int
+    noise: dict[Place, int]
+    batch: tuple[Place, int] | None
+
+
+class NoiseProbe:
+    def __init__(self, training: Training) -> None:
+        self.training = training
+        self.draws: dict[Place, tuple[int, int]] = {}  # a line's first: its rows, and its digest
+        self.batch: tuple[Place, int] | None = None
+
+    @property
+    def is_on(self) -> bool:
+        return self.training.passes < WATCHED_PASSES and len(link.ranks) > 1
+
+    def on_op(self, event: OpRan) -> None:
+        if event.is_random and self.is_on and not event.name.startswith(NO_NOISE):
+            drawn = event.outputs[-1]  # dropout's mask comes last
+            is_noise = is_plain(drawn) and drawn.dim() and not isinstance(drawn, torch.nn.Parameter)
+            if is_noise and (place := user_line()) not in self.draws:
+                self.draws[place] = len(drawn), batch_digest(drawn)
+
+    def on_call(self, event: ModelCalled) -> None:
+        if self.is_on and self.batch is None:
+            with torch._C.DisableTorchFunction():
+                data = [t for t in batched(event.inputs, depth=4) if not t.requires_grad]
+            self.batch = (event.place, batch_digest(data)) if data else None
+
+    def on_backward(self, event: BackwardPass) -> None:
+        if self.is_on and len(peers := self.training.peers) > 1:
+            # Only noise for each sample should differ. Ranks share other draws on purpose.
+            rows = self.training.rows
+            noise = {place: drawn for place, (n, drawn) in self.draws.items() if n == rows > 1}
+            link.send(PassInputs(peers, self.training.passes, noise, self.batch))
+        self.draws, self.batch = {}, None
+
+
+class NoiseJudge(Judge):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.meetings = Meetings()
+        # For how many of the latest passes the ranks have agreed, by line.
+        self.noise: Counter[Place] = Counter()
+        self.batches: Counter[Place] = Counter()
+
+    def on_pass(self, event: PassInputs, sender: Process) -> None:
+        if passes := self.meetings.arrive(sender, event.ranks, event.number, event):
+            for place, drawn in event.noise.items():
+                is_equal = all(each.noise.get(place) == drawn for each in passes)
+                self.noise[place] = self.noise[place] + 1 if is_equal else 0
+            if event.batch:
+                place, is_equal = event.batch[0], all(e.batch == event.batch for e in passes)
+                self.batches[place] = self.batches[place] + 1 if is_equal else 0
+
+    def on_end(self, event: RunEnded, sender: None) -> None:
+        is_explained = any(finding.kind == "overlap" for finding in self.run.report.findings)
+        if (place := _always_equal(self.batches)) and not is_explained:
+            message = "Every rank trains on the same batch in every step, so more GPUs add nothing."
+            fix = "Give each rank its own part of the data, or draw batches with seed + rank."
+            self.run.add(warning("overlap", _always_equal(self.noise) or place, message, fix))
+        elif place := _always_equal(self.noise):
+            message = "Every rank draws the same random numbers here, for its different samples."
+            fix = "Seed each rank differently once the model is built: seed + rank."
+            self.run.add(warning("same_noise", place, message, fix))
+
+
+def _always_equal(streaks: Counter[Place]) -> Place | None:
+    return next((place for place, streak in streaks.items() if streak >= 3), None)

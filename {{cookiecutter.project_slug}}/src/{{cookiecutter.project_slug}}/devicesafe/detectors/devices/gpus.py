@@ -1,0 +1,87 @@
+"""Each rank works on its own GPU."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from ...places import Place, user_line
+from ...simulator.collectives.nccl import node
+from ...simulator.events import CollectiveStarts, GpuUsed
+from ...simulator.simulation import CPU, simulations
+from ...watching.link import link
+from ...watching.report import warning
+from ...watching.run import Judge, Process, Run, RunEnded
+from ..training import OptimizerSteps
+from .strays import OWN_GPU
+
+Gpu = tuple[str, int]  # a node, and an index there
+
+
+class Uses(NamedTuple):
+    gpu: Gpu
+    place: Place
+
+
+class Communicates(NamedTuple):
+    """The GPU on which a rank first communicates is its own."""
+
+    gpu: Gpu
+
+
+class GpuProbe:
+    def __init__(self) -> None:
+        self.has_communicated = False
+        self.peak = 0
+
+    def on_gpu(self, event: GpuUsed) -> None:
+        link.accounts.append((event.gpu, event.account))
+        link.send(Uses((node(), event.gpu), user_line()))
+
+    def on_step(self, event: OptimizerSteps) -> None:
+        """A process that is killed cannot give its peak at the end."""
+        if (peak := sum(account.highest for _, account in link.accounts)) > self.peak:
+            self.peak = peak
+            link.send(link.status())
+
+    def on_collective(self, event: CollectiveStarts) -> None:
+        is_firm = type(event.device) is int and "barrier" not in event.call.name
+        if not self.has_communicated and is_firm and event.device != CPU:
+            self.has_communicated = True
+            link.send(Communicates((node(), simulations[-1].visible()[event.device])))
+
+
+class GpuJudge(Judge):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.uses: dict[Process, dict[Gpu, Place]] = defaultdict(dict)
+        self.own: dict[Process, Gpu] = {}
+
+    def on_use(self, event: Uses, sender: Process) -> None:
+        self.uses[sender].setdefault(event.gpu, event.place)
+
+    def on_communication(self, event: Communicates, sender: Process) -> None:
+        self.own[sender] = event.gpu
+
+    def on_end(self, event: RunEnded, sender: None) -> None:
+        if self.run.stopped_over and self.run.stopped_over.kind in ("shared_gpu", "device_mix"):
+            return  # it has the same cause
+        for process, uses in self.uses.items():
+            for other in process.world.members.values():
+                gpu = self._own(other)
+                if other is process or gpu is None or gpu not in uses:
+                    continue
+                if gpu != self._own(process):
+                    message = (
+                        f"Rank {process.rank} takes memory on GPU {gpu[1]} here, which is rank "
+                        f"{other.rank}'s. With its CUDA context that is some hundred MB at least."
+                    )
+                    fix = f"{OWN_GPU} Give torch.load a map_location."
+                    self.run.add(warning("foreign_gpu", uses[gpu], message, fix))
+                elif other.rank < process.rank:
+                    message = f"Ranks {other.rank} and {process.rank} both work on GPU {gpu[1]}."
+                    self.run.add(warning("shared_gpu", uses[gpu], message, OWN_GPU))
+
+    def _own(self, process: Process) -> Gpu | None:
+        """Without a collective on a GPU, it is the one where the rank has had most memory."""
+        used = self.uses.get(process, {})
+        fullest = max(used, key=lambda gpu: process.status.peaks.get(gpu[1], 0), default=None)
+        return self.own.get(process, fullest)

@@ -1,0 +1,117 @@
+"""Follows a tensor on the wrong device back to the line that put it there."""
+
+import os
+import textwrap
+from typing import cast
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ...checker.diagnosis import explain, strays
+from ...checker.report import Finding, Kind
+from ...errors import DeviceError, OutOfMemory
+from ...places import Place, unwound, user_line, user_lines
+from ...simulator.collectives.nccl import DuplicateGpu
+from ...simulator.events import DeviceChosen, OpRan
+from ...simulator.placement import TAG, holder, notes, tensors_in, where
+from ...simulator.simulation import CPU, device_name, thread
+from ...watching.link import link
+from ...watching.report import error
+
+OWN_GPU = (
+    "Call torch.cuda.set_device(local_rank) first, with each rank's own LOCAL_RANK, and name no "
+    "GPU by a fixed index."
+)
+FIXES = {
+    "tensor": "Make it on the device of the tensors that it meets, or move it there.",
+    "parameter": "Move its module with .to(device). Keep layers in an nn.ModuleList, not a list.",
+    "attribute": strays.FIXES["attribute"],
+    "state": "Move the model to its GPU before you make the optimizer and load its state.",
+    "collective": "Make it on this rank's GPU, or use a gloo group for CPU tensors.",
+    "fork": "Keep datasets and collate functions on the CPU, and move each batch in the training "
+    "loop. Start other processes with the spawn method.",
+    "memory": "Use smaller batches with gradient accumulation, mixed precision or checkpointing, "
+    "evaluate under torch.no_grad(), and keep no tensor longer than it is needed.",
+}
+
+
+class OriginProbe:
+    """Notes on each piece of memory the line that chose its device. Results inherit that line."""
+
+    def on_op(self, event: OpRan) -> None:
+        if event.device != CPU and len(link.accounts) < 2:
+            return  # nothing on a process's only GPU is a stray, and this is most ops
+        for memory in map(notes, event.outputs):
+            if "_chosen_at" not in memory:
+                memory["_chosen_at"] = _inherited(event, memory.get(TAG, CPU)) or user_line()
+
+    def on_device_chosen(self, event: DeviceChosen) -> None:
+        notes(event.tensor)["_chosen_at"] = user_line()
+
+
+def _inherited(event: OpRan, device: int) -> Place | None:
+    for tensor in event.inputs:
+        memory = notes(tensor)
+        if memory.get(TAG, CPU) == device and (device != CPU or tensor.dim()):
+            return chosen_at(tensor)
+    return None
+
+
+def chosen_at(tensor: Tensor) -> Place | None:
+    memory = notes(tensor)
+    return memory.get("_chosen_at") or getattr(memory.get("_allocation"), "place", None)
+
+
+def explain_device_error(exception: DeviceError) -> Finding:
+    used = user_lines(unwound(exception))[0]
+    tensors = list(tensors_in(exception.operands))
+    message = textwrap.shorten(str(exception), 240, placeholder=" ...").rstrip(". ") + "."
+    if isinstance(exception, OutOfMemory):
+        place, message = exception.place or used, str(exception).replace("\n", f" At {used}. ", 1)
+        return error("out_of_memory", place, message, FIXES["memory"])
+    if isinstance(exception, DuplicateGpu):
+        place = chosen_at(tensors[0]) or used
+        return error("shared_gpu", place, message + _also(place, used), OWN_GPU)
+    if exception.rule == "fork":
+        return error("forked_cuda", used, message, FIXES["fork"])
+    if exception.rule == "mix" and tensors:
+        return _stray(exception, tensors, used)
+    kind = cast(Kind, exception.rule) if exception.rule in explain.FIXES else "other"
+    return error(kind, exception.place or used, message, explain.FIXES[kind])
+
+
+def _stray(exception: DeviceError, tensors: list[Tensor], used: Place) -> Finding:
+    gpus = [where(tensor) for tensor in tensors if where(tensor) != CPU]
+    own = [int(os.environ.get("LOCAL_RANK", thread.current)), thread.current]
+    expected = next((gpu for gpu in (*own, *gpus) if gpu in gpus), None)
+    others = [tensor for tensor in tensors if where(tensor) != expected] or tensors
+    stray = min(others, key=lambda tensor: (where(tensor) != CPU, not tensor.dim()))
+    place = chosen_at(stray) or used
+    name, cause = _held_as(stray, exception)
+    subject = name or ("The tensor made here" if place != used else "A tensor")
+    user = f"is used on {device_name(expected)}" if expected is not None else "goes to NCCL"
+    where_used = f" at {used}" if place != used else ""
+    message = f"{subject} is on {device_name(where(stray))}, but {user}{where_used}."
+    fix = FIXES[cause if gpus else "collective"]
+    if where(stray) != CPU and cause == "tensor" and "LOCAL_RANK" in os.environ:
+        fix = OWN_GPU
+    return error("device_mix", place, message, fix)
+
+
+def _held_as(stray: Tensor, exception: DeviceError) -> tuple[str | None, str]:
+    """What the running code calls the tensor, and the key of its fix."""
+    for frame, _ in unwound(exception):
+        running = frame.f_locals.get("self")
+        if isinstance(running, Optimizer):
+            return "The optimizer's state", "state"
+        if isinstance(running, nn.Module):
+            registered = running._parameters | running._buffers
+            for key, value in (*registered.items(), *vars(running).items()):
+                if isinstance(value, Tensor) and holder(value) is holder(stray):
+                    cause = "parameter" if key in registered else "attribute"
+                    return f"`{type(running).__name__}.{key}`", cause
+    return None, "tensor"
+
+
+def _also(place: Place, used: Place) -> str:
+    return "" if place == used else f" The collective is at {used}."

@@ -1,0 +1,1 @@
+"""Detects ranks that race to read or write one file."""

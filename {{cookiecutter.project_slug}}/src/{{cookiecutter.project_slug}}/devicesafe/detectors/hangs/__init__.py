@@ -1,0 +1,1 @@
+"""Detects collectives that do not match across ranks, and deadlocks."""

@@ -1,0 +1,89 @@
+"""Chooses the line at which ranks most likely went different ways, from where each one stands.
+
+Source text only picks the line to show. It never decides whether there is a hang.
+"""
+
+import ast
+import linecache
+import re
+from collections.abc import Iterator
+
+from ...places import UNKNOWN, Place
+
+NAMES_A_RANK = re.compile(r"rank|is_main|master|is_global_zero|primary|chief", re.IGNORECASE)
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
+
+
+def parting_line(stacks: list[list[Place]]) -> Place:
+    """Each stack is innermost first, and empty for a rank that has ended."""
+    one = next(filter(None, stacks), [UNKNOWN])
+    other = next((stack for stack in stacks if stack != one), None)
+    if other is None:
+        return one[0]
+    shared = 0
+    while min(len(one), len(other)) > shared + 1 and one[~shared] == other[~shared]:
+        shared += 1
+    one, other = one[::-1][shared:], other[::-1][shared:]
+    clues = [*_clues(one, other), *_clues(other, one)]
+    return min(clues, key=lambda clue: clue[0])[1]
+
+
+def polls(place: Place | None) -> bool:
+    """Whether a line is part of a `while` loop that sleeps."""
+    loops = [b for b in _enclosing(place) if isinstance(b, ast.For | ast.While)] if place else []
+    return bool(loops) and isinstance(loops[-1], ast.While) and "sleep(" in ast.unparse(loops[-1])
+
+
+def _clues(own: list[Place], other: list[Place]) -> Iterator[tuple[int, Place]]:
+    """Lines on one rank's way since the last shared call, each after its rank as evidence."""
+    for depth, place in enumerate(own):
+        beside = other[0].line if other and depth == 0 and other[0].file == place.file else 0
+        function, *blocks = _enclosing(place)
+        for block in blocks:
+            is_shared = _holds(block, beside)
+            if isinstance(block, ast.If) and (not is_shared or _divides(block, place.line, beside)):
+                by_rank = NAMES_A_RANK.search(ast.unparse(block.test))
+                yield 0 if by_rank else 3, place
+            elif isinstance(block, ast.For | ast.While):
+                for test in _tests_that_leave(block):
+                    if not is_shared or beside < test.lineno < place.line:
+                        yield 2, Place(place.file, test.lineno)
+                if not is_shared:
+                    yield 4, place
+        for test in _tests_that_leave(function):
+            if beside < test.lineno < place.line and NAMES_A_RANK.search(ast.unparse(test.test)):
+                yield 1, Place(place.file, test.lineno)
+    if own:  # the rank that is behind has made a call that the other has skipped
+        yield 5 if own[0] < (*other, own[0])[0] or not other else 6, own[0]
+
+
+def _enclosing(place: Place) -> list[ast.AST]:
+    """The function or module around a line, then the statements around it, outermost first."""
+    try:
+        chain: list[ast.AST] = [ast.parse("".join(linecache.getlines(place.file)))]
+    except SyntaxError:
+        return [ast.Module([], [])]
+    for node in ast.walk(chain[0]):
+        if isinstance(node, ast.stmt) and _holds(node, place.line):
+            is_script = isinstance(node, ast.If) and "__name__" in ast.unparse(node.test)
+            chain = [node] if isinstance(node, FUNCTIONS) or is_script else [*chain, node]
+    return chain
+
+
+def _holds(node: ast.AST, line: int) -> bool:
+    return getattr(node, "lineno", 0) <= line <= getattr(node, "end_lineno", -1)
+
+
+def _divides(branch: ast.If, one: int, other: int) -> bool:
+    in_body = [any(_holds(statement, line) for statement in branch.body) for line in (one, other)]
+    return in_body[0] != in_body[1]
+
+
+def _tests_that_leave(block: ast.AST, inner_loop: bool = False) -> Iterator[ast.If]:
+    """The `if` statements that leave a loop or a function, or skip the rest of an iteration."""
+    exits = ast.Return if inner_loop else ast.Return | ast.Break | ast.Continue
+    for node in ast.iter_child_nodes(block):
+        if isinstance(node, ast.If) and any(isinstance(each, exits) for each in node.body):
+            yield node
+        if not isinstance(node, FUNCTIONS):
+            yield from _tests_that_leave(node, inner_loop or isinstance(node, ast.For | ast.While))

@@ -1,0 +1,160 @@
+"""Finds ranks that wait for each other, or for one that has left."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ...places import Place
+from ...simulator.events import WorldConnects
+from ...watching.ranks import Left
+from ...watching.report import error
+from ...watching.run import TICK_SECONDS, Judge, Process, Run, Tick, World
+from .branching import parting_line
+from .collectives import Call
+from .matching import SAME_COLLECTIVES, Joined, Round
+from .waits import Waits
+
+# A rank that vanishes without a word may have been killed. Its launcher then ends the others.
+LAUNCHER_SECONDS = 5
+
+
+class Wait(NamedTuple):
+    round: Round
+    call: Call
+    stack: list[Place]
+
+
+class DeadlockJudge(Judge):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.open: dict[Process, dict[int, Round]] = defaultdict(dict)  # by ticket
+        self.waits: dict[Process, Wait] = {}
+        self.left: dict[Process, list[Place]] = {}  # with where it did so
+        self.ticks_since_end: Counter[Process] = Counter()
+        self.suspects: set[Round] = set()
+
+    def on_world(self, event: WorldConnects, sender: Process) -> None:
+        self.left.pop(sender, None)
+
+    def on_joined(self, event: Joined, sender: Process) -> None:
+        paired = event.round
+        if paired.missing:
+            self.open[sender][paired.calls[sender.rank].ticket] = paired
+            return
+        for rank, call in paired.calls.items():
+            process = paired.world.members[rank]
+            self.open[process].pop(call.ticket, None)
+            if process in self.waits and self.waits[process].round is paired:
+                self._goes_on(process)
+
+    def on_wait(self, event: Waits, sender: Process) -> None:
+        if event.ticket is None:
+            self._goes_on(sender)
+        elif paired := self.open[sender].get(event.ticket):
+            self.waits[sender] = Wait(paired, paired.calls[sender.rank], event.stack)
+            sender.is_waiting = True
+            self._look()
+
+    def on_left(self, event: Left, sender: Process) -> None:
+        self._goes_on(sender)
+        sender.failed = event.failing or sender.crashed
+        self.left[sender] = event.stack or self.left.get(sender, [])
+        sender.has_exited = not event.stack
+        self._look()
+        self._look_for_abandoned(sender.world)
+
+    def on_tick(self, event: Tick, sender: None) -> None:
+        for process in self.run.processes if self.waits else ():
+            if process.ended and process.rank >= 0 and not (process.has_exited or process.failed):
+                self.ticks_since_end[process] += 1
+                if self.ticks_since_end[process] * TICK_SECONDS > LAUNCHER_SECONDS:
+                    self.on_left(Left([], failing=False), process)
+        # A thread that has just been given work still looks idle, so it must do so twice.
+        stuck = self._stuck(lambda process: any(process.ask().threads))
+        if stuck and {self.waits[process].round for process in stuck} == self.suspects:
+            self._report(stuck)
+        self.suspects = {self.waits[process].round for process in stuck}
+
+    def _goes_on(self, process: Process) -> None:
+        self.waits.pop(process, None)
+        process.is_waiting = False
+
+    def _look(self) -> None:
+        if stuck := self._stuck(lambda process: bool(process.ask().threads)):
+            self._report(stuck)
+
+    def _look_for_abandoned(self, world: World) -> None:
+        """NCCL finishes a collective before it shuts down, even if the script never waited."""
+        members = world.members.values()
+        if all(process in self.left and not process.failed for process in members):
+            for process in members:
+                for paired in self.open[process].values():
+                    call = paired.calls[process.rank]
+                    if call.is_nccl and paired.missing and call.name not in ("send", "recv"):
+                        self.waits[process] = Wait(paired, call, call.stack)
+                        self._report({process})
+                        return
+
+    def _stuck(self, has_helper: Callable[[Process], bool]) -> set[Process]:
+        """Frees each rank that waits only for free ones. Those that remain wait for ever."""
+        stuck = {process for process in self.waits if not process.ended}
+        stuck = self._without_the_free(stuck, helped=set())
+        # Only now are they asked whether another of their threads may yet make the missing call.
+        return self._without_the_free(stuck, helped=set(filter(has_helper, stuck)))
+
+    def _without_the_free(self, stuck: set[Process], helped: set[Process]) -> set[Process]:
+        while free := {process for process in stuck if self._may_go_on(process, stuck - helped)}:
+            stuck = stuck - free
+        return stuck
+
+    def _may_go_on(self, process: Process, stuck: set[Process]) -> bool:
+        wait = self.waits[process]
+
+        def may_come(other: Process) -> bool:
+            if other.failed:  # its own error is the finding, and its launcher ends the run
+                return True
+            is_gone = other.has_exited or (other in self.left and not wait.call.connects)
+            return not is_gone and other not in stuck
+
+        for rank in wait.round.missing:
+            launch = process.launched_with
+            if rank in wait.round.world.members:
+                candidates = [wait.round.world.members[rank]]
+            elif launch and len(launch.members) == launch.size:  # any of them may yet take the seat
+                candidates = list(launch.members.values())
+            else:
+                continue
+            if not any(map(may_come, candidates)):
+                return False
+        return True
+
+    def _report(self, stuck: set[Process]) -> None:
+        first = min(stuck, key=lambda process: process.rank)
+        launched = first.launched_with.members.values() if first.launched_with else ()
+        involved = {
+            *stuck,
+            *(p for p in (*first.world.members.values(), *launched) if p in self.left),
+        }
+        lines, stacks = [], []
+        for process in sorted(involved, key=lambda process: process.rank):
+            places = self.waits[process].stack if process in stuck else self.left[process]
+            where = f" at {places[0]}: {places[0].source}" if places else ""
+            if process in stuck:
+                doing = f"waits in {self.waits[process].call}"
+            else:
+                doing = "has destroyed the process group" if places else "has ended"
+            lines.append(f"rank {process.rank} {doing}{where}")
+            stacks.append(places)
+        name = self.waits[first].call.name
+        message = "\n".join(["These ranks can never go on. On GPUs the run hangs here.", *lines])
+        fix = FIXES.get(name, SAME_COLLECTIVES)
+        self.run.stop(error("deadlock", parting_line(stacks), message, fix))
+
+
+PAIR_MESSAGES = "Pair each send with a recv in the same order, or use batch_isend_irecv."
+FIXES = {
+    "init_process_group": "Call it in every process, each with its own rank and the true size.",
+    "new_group": "Call new_group on every rank, members or not, and in the same order.",
+    "send": PAIR_MESSAGES,
+    "recv": PAIR_MESSAGES,
+}

@@ -1,0 +1,154 @@
+"""Tells the monitor which collectives a rank issues, and which of them it waits for."""
+
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from ...places import Place, owner, stack, user_lines
+from ...simulator.collectives.distributed import nccl_groups
+from ...simulator.collectives.gloo import work_of
+from ...simulator.events import (
+    CollectiveIssued,
+    CollectiveStarts,
+    OpRan,
+    StillConnecting,
+    TensorAwaited,
+    WorldConnects,
+)
+from ...simulator.functions.gradients import in_backward
+from ...simulator.placement import notes, tensors_in
+from ...simulator.simulation import CPU
+from ...watching.hooks import around
+from ...watching.link import link
+from .collectives import Call, describe, group_ranks
+
+# The files in which C++ issues collectives for DDP, and waits for them unseen.
+DDP_FILES = (
+    os.path.join("nn", "parallel", "distributed.py"),
+    os.path.join("distributed", "utils.py"),
+)
+DDP_BACKWARD_FILES = (os.path.join("autograd", "graph.py"), os.path.join("autograd", "__init__.py"))
+PATIENT = timedelta(minutes=1)  # a script that waits for less expects to go on without an answer
+
+
+class Waits(NamedTuple):
+    ticket: int | None  # None if it has given up
+    stack: list[Place]
+
+
+class _Latest(threading.local):
+    """A thread's latest collective."""
+
+    ticket: int | None = None
+    work: Any = None
+
+
+class CollectiveProbe:
+    def __init__(self) -> None:
+        self.tickets = itertools.count()
+        self.works: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self.latest = _Latest()
+
+    def on_world(self, event: WorldConnects) -> None:
+        self._connect("init_process_group", "world", link.ranks)
+
+    @around("torch.distributed.distributed_c10d:_new_process_group_helper")
+    def make_group(
+        self, original: Callable, size: int, rank: Any, ranks: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if link.rank in ranks:  # the default group lists none
+            name = args[2] if args[2:] else kwargs["group_name"]
+            self._connect("new_group", f"group {name}", tuple(ranks))
+        return original(size, rank, ranks, *args, **kwargs)
+
+    def on_collective(self, event: CollectiveStarts) -> None:
+        operation, ranks = event.call, group_ranks(event.group)
+        self.latest.ticket = None
+        if link.rank is None or len(ranks) < 2:
+            return
+        call = describe(next(self.tickets), operation, event.group, ranks)
+        call = call._replace(is_nccl=event.group in nccl_groups and event.device != CPU)
+        files = (frame.f_code.co_filename for frame, _ in stack())
+        caller = next((file for file in files if owner(file) != "devicesafe"), "")
+        if in_backward() and caller.endswith(DDP_BACKWARD_FILES):
+            call = call._replace(remark="(DDP's gradients)")
+            self._wait_after_backward(call.ticket)
+        elif caller.endswith(DDP_FILES):
+            call = call._replace(remark="(inside DDP)")
+        self._tell(call)
+        self.latest.ticket = call.ticket
+        limit = operation.argument("timeout") if call.name == "monitored_barrier" else 0
+        if event.blocks or caller.endswith(DDP_FILES) or timedelta(milliseconds=limit) >= PATIENT:
+            self._wait(call.ticket)
+        for tensor in tensors_in(operation.args[:1]):  # a functional collective waits on these
+            notes(tensor)["_ticket"] = call.ticket
+
+    def on_issued(self, event: CollectiveIssued) -> None:
+        if event.result is not None and self.latest.ticket is not None:
+            # While this object lives, torch hands the same one to the caller.
+            self.latest.work = work_of(event.result)
+            self.works[self.latest.work] = self.latest.ticket
+
+    def on_op(self, event: OpRan) -> None:
+        if not event.is_collective:  # the caller has its Work by now
+            self.latest.work = None  # it would keep the collective's tensors alive
+
+    def on_awaited(self, event: TensorAwaited) -> None:
+        if (ticket := notes(event.tensor).pop("_ticket", None)) is not None:
+            self._wait(ticket)
+
+    def on_connecting(self, event: StillConnecting) -> None:
+        self._tell(link.status())
+
+    @around("torch.distributed:Work.get_future", "torch._C:Future.then")
+    def make_future(self, original: Callable, source: Any, *args: Any) -> Any:
+        future = original(source, *args)
+        if (ticket := self.works.get(source)) is not None:
+            self.works[future] = ticket
+            if in_backward() and isinstance(source, dist.Work):  # in a communication hook of DDP's
+                self._wait_after_backward(ticket)
+        return future
+
+    @around("torch.distributed:Work.wait", "torch._C:Future.wait")
+    def wait(self, original: Callable, work: Any, *args: Any, **kwargs: Any) -> Any:
+        ticket, self.latest.work = self.works.pop(work, None), None
+        limit = (*args, *kwargs.values(), None)[0]
+        if ticket is not None and not (
+            isinstance(limit, timedelta) and timedelta() < limit < PATIENT
+        ):
+            self._wait(ticket)
+        try:
+            return original(work, *args, **kwargs)
+        except RuntimeError:
+            link.send(Waits(None, []))
+            raise
+
+    def _connect(self, name: str, channel: str, ranks: tuple[int, ...]) -> None:
+        if len(ranks) > 1:
+            detail = (
+                f"of ranks {list(ranks)}"
+                if name == "new_group"
+                else f"with world_size={len(ranks)}"
+            )
+            ticket, lines = next(self.tickets), user_lines(stack())
+            self._tell(Call(ticket, (channel,), ranks, name, detail, lines, connects=True))
+            self._wait(ticket)
+
+    def _wait(self, ticket: int) -> None:
+        if threading.current_thread() is threading.main_thread():  # else the script goes on
+            link.send(Waits(ticket, user_lines(stack())))
+
+    def _wait_after_backward(self, ticket: int) -> None:
+        """DDP waits for its gradients in a callback, which it is about to queue after this one."""
+        torch.autograd.Variable._execution_engine.queue_callback(lambda: self._wait(ticket))
+
+    def _tell(self, message: object) -> None:
+        if not link.send(message, wait=True):
+            raise dist.DistError("devicesafe has ended the other ranks: see its report")

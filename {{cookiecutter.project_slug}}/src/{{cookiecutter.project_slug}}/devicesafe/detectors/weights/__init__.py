@@ -1,0 +1,1 @@
+"""Detects replicas whose parameters diverge, and gradients that a collective cuts off."""

@@ -1,0 +1,90 @@
+"""Gradients flow: finds a collective whose result feeds the loss, but which cuts the way back."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ...checker.report import Finding
+from ...places import Place, stack, user_line
+from ...simulator.events import CollectiveStarts, OpRan
+from ...simulator.functions import gradients
+from ...simulator.functions.gradients import in_backward
+from ...simulator.placement import notes, tensors_in
+from ...watching.link import link
+from ...watching.report import error, warning
+from ..hangs.collectives import group_ranks, public_name, sent_tensors
+from ..training import BackwardPass, Exchanges, OptimizerSteps, Training
+
+CUT = "_cut_at"  # on the memory of each value that has come through such a collective
+
+
+class GradientProbe:
+    def __init__(self, training: Training) -> None:
+        self.training = training
+        self.has_cut = False
+        self.suspect: Place | None = None
+
+    def on_collective(self, event: CollectiveStarts) -> None:
+        name = public_name(event.call)
+        sent = [tensor for tensor in sent_tensors(event.call) if tensor.grad_fn is not None]
+        if not sent or event.group.size() < 2 or _has_backward():
+            return
+        if name == "all_reduce":  # of the loss itself, or in a split model, it needs no backward
+            if sent[0].numel() == 1 or group_ranks(event.group) != self.training.peers:
+                return
+        elif name not in ("all_gather", "gather", "all_to_all"):
+            return
+        # A script that puts its own part back in place of the copy has kept its gradient.
+        parts = list(tensors_in(event.call.args[:1]))
+        for part in parts[event.group.rank() :][:1] if len(parts) > 1 else parts:
+            notes(part)[CUT], self.has_cut = user_line(), True
+
+    def on_op(self, event: OpRan) -> None:
+        if not self.has_cut or event.is_collective or in_backward():
+            return
+        if event.name == "copy_" and event.inputs[1].requires_grad:  # the same, in one tensor
+            notes(event.inputs[0]).pop(CUT, None)
+        elif cut := next(filter(None, map(_cut_at, event.inputs)), None):
+            is_new = event.name.endswith(("_like", "new_empty", "new_zeros", "new_ones"))
+            for tensor in event.outputs if not is_new else ():
+                if tensor.is_floating_point() and not isinstance(tensor, torch.nn.Parameter):
+                    notes(tensor)[CUT] = cut
+
+    def on_backward(self, event: BackwardPass) -> None:
+        for root in tensors_in(event.roots) if self.has_cut else ():
+            self.suspect = self.suspect or _cut_at(root)
+            if self.suspect and not root.requires_grad:  # torch is about to raise
+                self._report(error)
+        self.has_cut = False
+
+    def on_exchange(self, event: Exchanges) -> None:
+        self.suspect = None  # the script sends the gradients back itself
+
+    def on_step(self, event: OptimizerSteps) -> None:
+        self._report(warning)
+
+    def _report(self, severity: Callable[..., Finding]) -> None:
+        if self.suspect:
+            message = (
+                "The loss uses this collective's result, but no gradient flows back through it."
+            )
+            fix = (
+                "Use all_gather, all_reduce or the like from torch.distributed.nn.functional. If "
+                "no gradient should flow, say so with .detach()."
+            )
+            link.send(severity("cut_gradient", self.suspect, message, fix))
+        self.suspect = None
+
+
+def _cut_at(tensor: Tensor) -> Place | None:
+    return notes(tensor).get(CUT)
+
+
+def _has_backward() -> bool:
+    """Whether the collective is part of an autograd Function, or of a functional collective."""
+    return any(
+        frame.f_code is gradients.apply_function.__code__
+        or frame.f_code.co_filename.endswith("_functional_collectives.py")
+        for frame, _ in stack()
+    )

@@ -1,0 +1,239 @@
+"""Sends a fingerprint of each trained parameter before every backward pass.
+
+With it goes what has happened to the parameter since the last, which explains any difference.
+"""
+
+import itertools
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ...checker.diagnosis.state import unsimulated
+from ...places import Place, user_line
+from ...simulator.events import CollectiveStarts, OpRan
+from ...simulator.functions.gradients import in_backward
+from ...simulator.placement import notes
+from ...watching.hooks import around
+from ...watching.link import link
+from ...watching.ranks import Finishing
+from ..devices.strays import chosen_at
+from ..fingerprints import is_plain
+from ..hangs.collectives import group_ranks, public_name
+from ..training import (
+    BackwardPass,
+    Exchanges,
+    ModelCalled,
+    OptimizerSteps,
+    Optimizes,
+    Training,
+    Wrapped,
+)
+
+
+@dataclass(eq=False)
+class Wrapper:
+    """What a DDP wrapper has been through."""
+
+    place: Place
+    ranks: tuple[int, ...]
+    is_customised: bool = False  # with a hook or Join, under which replicas may differ for a while
+    has_averaged: bool = False
+    called_in: int = -1  # the number of the latest pass that went through it
+    skipped: tuple[str, Place] | None = None  # why the latest call averaged nothing, and where
+    skipped_in_step: tuple[str, Place] | None = None  # the same, for the previous backward pass
+
+
+@dataclass(eq=False)
+class OptimizerHistory:
+    """What an optimizer has been through."""
+
+    place: Place
+    steps: int = 0
+    stepped_at: Place | None = None
+    loaded_at: Place | None = None
+    scheduled_at: Place | None = None
+    gradient_edited_at: Place | None = None  # in place, after the backward pass
+    settings: list[dict[str, float]] = field(default_factory=list)
+
+
+@dataclass
+class History:
+    key: tuple  # the same on every rank
+    name: str
+    wrapper: Wrapper | None = None
+    is_averaged: bool = False  # by its wrapper, which leaves out what was frozen
+    optimizer: OptimizerHistory | None = None
+    made: Place | None = None
+    is_broadcast: bool = False  # by the script, which so makes it a replica
+
+
+class Reading(NamedTuple):
+    history: History
+    total: float
+    norm: float
+    edited_at: Place | None  # in place, by no optimizer
+
+
+class Snapshot(NamedTuple):
+    ranks: tuple[int, ...]
+    moment: tuple | None  # the same on ranks that are at the same step. None is the end
+    readings: list[Reading]
+    exchanged: bool  # activations, since the last snapshot
+    is_data_parallel: bool
+
+
+class ParameterProbe:
+    def __init__(self, training: Training) -> None:
+        self.training = training
+        self.histories: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self.wrappers: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self.optimizers: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self.numbers: dict[object, itertools.count] = defaultdict(itertools.count)
+        # Collectives are a clock that the ranks share, even where they take unequally many steps.
+        self.collectives: Counter[tuple[int, ...]] = Counter()
+        self.since: Counter[tuple[int, ...]] = Counter()
+        self.exchanged = False
+        self.awaits_step = False
+
+    def on_wrapped(self, event: Wrapped) -> None:
+        ddp = event.wrapper
+        self.wrappers[ddp] = wrapper = Wrapper(user_line(), group_ranks(ddp.process_group))
+        number = next(self.numbers[wrapper.ranks])
+        for name, parameter in ddp.module.named_parameters():
+            known = self.histories.pop(parameter, None)
+            if name not in ddp.parameters_to_ignore:
+                record = known.optimizer if known else None
+                is_averaged = parameter.requires_grad
+                history = History((number, name), f"`{name}`", wrapper, is_averaged, record)
+                self._track(parameter, history)
+
+    def on_optimizer(self, event: Optimizes) -> None:
+        place = user_line()
+        record = self.optimizers.setdefault(event.optimizer, OptimizerHistory(place))
+        ignored = {
+            id(parameter)
+            for ddp in self.wrappers
+            for name, parameter in ddp.module.named_parameters()
+            if name in ddp.parameters_to_ignore
+        }
+        for parameter in event.parameters:
+            if parameter in self.histories:
+                self.histories[parameter].optimizer = record
+            elif isinstance(parameter, nn.Parameter) and id(parameter) not in ignored:
+                shape = tuple(parameter.shape)
+                key = (place, shape, next(self.numbers[place, shape]))
+                made = chosen_at(parameter) or place
+                name = f"a parameter of shape {shape} from {made}"
+                self._track(parameter, History(key, name, optimizer=record, made=made))
+
+    def on_call(self, event: ModelCalled) -> None:
+        if wrapper := self.wrappers.get(event.module):
+            averages = event.module.require_backward_grad_sync
+            wrapper.skipped = None if averages else ("no_sync", event.place)
+            wrapper.has_averaged |= bool(averages)
+            wrapper.called_in = self.training.passes
+        elif (first := next(nn.Module.parameters(event.module), None)) is not None:
+            wrapper = getattr(self.histories.get(first), "wrapper", None)
+            if wrapper and wrapper.called_in != self.training.passes:
+                wrapper.skipped = "bypass", event.place
+
+    def on_step(self, event: OptimizerSteps) -> None:
+        self.awaits_step = False
+        if record := self.optimizers.get(event.optimizer):
+            record.steps, record.stepped_at = record.steps + 1, user_line()
+            first = [p.grad for group in event.optimizer.param_groups for p in group["params"][:1]]
+            edits = (notes(gradient).get("_edited_at") for gradient in filter(is_plain, first))
+            record.gradient_edited_at = next(edits, None)
+            record.settings = [
+                {key: value for key, value in group.items() if isinstance(value, float)}
+                for group in event.optimizer.param_groups
+            ]
+
+    @around("torch.optim:Optimizer.load_state_dict")
+    def load_state(
+        self, original: Callable, optimizer: Optimizer, *args: Any, **kwargs: Any
+    ) -> Any:
+        if record := self.optimizers.get(optimizer):
+            record.loaded_at = user_line()
+        return original(optimizer, *args, **kwargs)
+
+    @around(
+        "torch.optim.lr_scheduler:LRScheduler.step",
+        "torch.optim.lr_scheduler:ReduceLROnPlateau.step",
+    )
+    def schedule(self, original: Callable, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+        if record := self.optimizers.get(scheduler.optimizer):
+            record.scheduled_at = user_line()
+        return original(scheduler, *args, **kwargs)
+
+    def on_op(self, event: OpRan) -> None:
+        if event.written and self.histories and not in_backward():
+            place = user_line()
+            for memory in map(notes, event.written):
+                memory["_edited_at"] = place
+
+    def on_collective(self, event: CollectiveStarts) -> None:
+        if public_name(event.call) == "broadcast":
+            notes(event.call.inputs[0])["_is_broadcast"] = True
+        is_message = public_name(event.call) in ("send", "recv")
+        if threading.current_thread() is threading.main_thread() and not is_message:
+            ranks = group_ranks(event.group)
+            self.collectives[ranks] += 1
+            self.since[ranks] = 0
+
+    def on_exchange(self, event: Exchanges) -> None:
+        self.exchanged = True
+
+    def on_backward(self, event: BackwardPass) -> None:
+        # Between DDP's backward pass and the step, as for a saliency map, a rank is on its own.
+        wrappers = list(self.wrappers.values())
+        is_aside = self.awaits_step and any(wrapper.skipped for wrapper in wrappers)
+        if not is_aside:
+            self._send(is_last=False)
+            self.awaits_step = bool(self.optimizers) and not any(each.skipped for each in wrappers)
+        for wrapper in self.wrappers.values():
+            wrapper.skipped_in_step = wrapper.skipped
+
+    def on_finish(self, event: Finishing) -> None:
+        self._send(is_last=True)
+        self.histories.clear()
+
+    def _track(self, parameter: Tensor, history: History) -> None:
+        is_shard = getattr(parameter, "_fsdp_flattened", False)
+        if len(link.ranks) > 1 and is_plain(parameter) and not is_shard:
+            self.histories[parameter] = history
+            notes(parameter).pop("_edited_at", None)
+
+    def _send(self, is_last: bool) -> None:
+        for ddp, wrapper in self.wrappers.items():
+            wrapper.is_customised = bool(ddp._comm_hooks) or ddp._join_config.enable
+        peers = self.training.wrapped_on or self.training.averaged_on or link.ranks
+        by_ranks = defaultdict(list)
+        with unsimulated():
+            for parameter, history in list(self.histories.items()):
+                if parameter.requires_grad and is_plain(parameter):
+                    ranks = history.wrapper.ranks if history.wrapper else peers
+                    by_ranks[ranks].append(_read(parameter, history))
+        for ranks, readings in by_ranks.items():
+            self.since[ranks] += 1
+            moment = None if is_last else (self.collectives[ranks], self.since[ranks])
+            is_data_parallel = bool(self.training.peers) or self.training.shares_data
+            link.send(Snapshot(ranks, moment, readings, self.exchanged, is_data_parallel))
+        self.exchanged = False
+
+
+def _read(parameter: Tensor, history: History) -> Reading:
+    values = torch.view_as_real(parameter) if parameter.is_complex() else parameter
+    values = values.float() if values.itemsize < 4 else values
+    history.is_broadcast = notes(parameter).get("_is_broadcast", False)
+    edited = notes(parameter).pop("_edited_at", None)
+    if history.optimizer and edited == history.optimizer.stepped_at:
+        edited = None
+    return Reading(history, values.sum().item(), torch.linalg.vector_norm(values).item(), edited)

@@ -1,0 +1,1 @@
+"""Simulates NCCL on top of gloo."""

@@ -1,0 +1,146 @@
+"""Process groups. Gloo stands in for NCCL, and each group remembers what was asked for."""
+
+import inspect
+import os
+import weakref
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+from urllib.parse import parse_qsl
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from ...errors import DeviceError, DeviceValueError
+from ..events import WorldConnects, stream
+from ..simulation import device_index, setting, thread
+from ..stand_ins import refuses, returns
+
+_init_process_group, _new_group = dist.init_process_group, dist.new_group
+
+
+@dataclass
+class Nccl:
+    """A group whose GPU tensors would go through NCCL."""
+
+    takes_cpu: bool  # it has a second back end for CPU tensors
+    bound: int | None  # the only GPU that it takes, if it was given a device_id
+    peers: dict[str, int] | None = None  # the other ranks, by the GPU that each first used
+    batch: list[Any] | None = None  # the work begun since _start_coalescing
+
+
+nccl_groups: weakref.WeakKeyDictionary[Any, Nccl] = weakref.WeakKeyDictionary()
+_splits: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # how many of each group
+
+
+def init_process_group(
+    backend: str | None = None, *args: Any, device_id: Any = None, **kwargs: Any
+) -> None:
+    device = torch.device("cuda", device_id) if type(device_id) is int else device_id
+    if device is not None and device.type == "cuda" and device.index is None:
+        raise DeviceValueError("Please use a device_id with index.")
+    bound = device_index(device) if device is not None and device.type == "cuda" else None
+    backend = dist.Backend(backend or ("undefined" if bound is None else "nccl"))
+    _announce(backend, *args, **kwargs)
+    if not _uses_nccl(backend):
+        return _init_process_group(backend, *args, **kwargs)
+    kwargs.pop("pg_options", None)
+    _init_process_group("gloo", *args, **kwargs)
+    _disguise(dist.group.WORLD, backend, bound)
+
+
+def new_group(
+    ranks: Any = None,
+    timeout: Any = None,
+    backend: str | None = None,
+    pg_options: Any = None,
+    *args: Any,
+    device_id: Any = None,
+    **kwargs: Any,
+) -> Any:
+    backend = dist.Backend(backend or dist.get_backend())
+    with setting(thread, "honest", True):  # or torch would split the bound GPU's communicator
+        if not _uses_nccl(backend):
+            return _new_group(ranks, timeout, backend, pg_options, *args, **kwargs)
+        group = _new_group(ranks, timeout, "gloo", None, *args, **kwargs)
+    if isinstance(group, dist.ProcessGroup):
+        world = nccl_groups.get(dist.group.WORLD)
+        inherited = world.bound if world else None
+        _disguise(group, backend, device_id.index if device_id else inherited)
+    return group
+
+
+def split_group(
+    parent_pg: Any = None,
+    split_ranks: list[list[int]] | None = None,
+    timeout: Any = None,
+    pg_options: Any = None,
+    group_desc: str | None = None,
+    backend: str | None = None,
+) -> Any:
+    """Makes this rank's part with new_group, for which ranks outside the parent need not come."""
+    if not split_ranks or not all(split_ranks):
+        raise ValueError("split_ranks cannot be None or empty")
+    if c10d._get_default_group().bound_device_id is None:
+        message = "No device associated with the default pg, not safe to split any process groups"
+        raise DeviceError(message, "collective")
+    parent = parent_pg or c10d._get_default_group()
+    members = dist.get_process_group_ranks(parent)
+    _splits[parent] = _splits.get(parent, 0) + 1
+    part = next((part for part in split_ranks if parent.rank() in part), None)
+    if part is None:
+        return None
+    # torch's own name would count this rank's groups, of which the others may have fewer.
+    name = f"{parent.group_name}:split{_splits[parent]}:{min(part)}"
+    with setting(c10d, "_process_group_name", returns(name)):
+        return new_group(
+            [members[rank] for rank in part],
+            timeout,
+            backend or dist.get_backend(parent),
+            use_local_synchronization=True,
+            group_desc=group_desc,
+        )
+
+
+def _announce(*args: Any, **kwargs: Any) -> None:
+    given = inspect.signature(_init_process_group).bind(*args, **kwargs).arguments
+    address, _, query = (given.get("init_method") or "env://").partition("?")
+    known = {key.lower(): os.environ.get(key, -1) for key in ("RANK", "WORLD_SIZE")}
+    known |= dict(parse_qsl(query)) | {key: given[key] for key in known if given.get(key, -1) != -1}
+    rank, size = int(known["rank"]), int(known["world_size"])
+    if address == "env://":
+        address = os.environ.get("MASTER_PORT", "")
+    if 0 <= rank < size and given["backend"] != "fake" and not dist.is_initialized():
+        stream.emit(WorldConnects(rank, size, address if given.get("store") is None else "store"))
+
+
+def _uses_nccl(backend: str) -> bool:
+    return "nccl" in str(c10d.BackendConfig(backend))  # type: ignore[arg-type]
+
+
+def _disguise(group: Any, backend: Any, bound: int | None) -> None:
+    config = c10d.BackendConfig(backend)
+    nccl_groups[group] = Nccl("cpu" in config.device_backend_map, bound)
+    c10d._world.pg_map[group] = backend, c10d._world.pg_map[group][1]
+    c10d._world.pg_backend_config[group] = str(config)
+
+
+class _ProcessGroupNCCL:
+    """A CPU build lacks the class, whose options a script may set."""
+
+    __init__ = refuses("a ProcessGroupNCCL made by hand")
+
+    class Options(SimpleNamespace):
+        def __init__(self, is_high_priority_stream: bool = False) -> None:
+            self.config, self.is_high_priority_stream = SimpleNamespace(), is_high_priority_stream
+            self._timeout = None  # a device mesh passes it on
+
+
+NCCL_CLASS = {"ProcessGroupNCCL": getattr(dist, "ProcessGroupNCCL", _ProcessGroupNCCL)}
+MAKERS = {
+    "init_process_group": init_process_group,
+    "new_group": new_group,
+    "split_group": split_group,
+}
+GROUPS = {**MAKERS, "is_nccl_available": lambda: True}

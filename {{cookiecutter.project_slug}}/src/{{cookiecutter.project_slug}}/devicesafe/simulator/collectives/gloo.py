@@ -1,0 +1,99 @@
+"""Makes gloo do what only NCCL can: stacked and uneven shapes, and further reductions."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ...errors import DeviceValueError, unsupported
+from ...places import stack
+from ..ops.operation import Operation
+from ..placement import tensors_in
+
+OPS = torch.ops.c10d
+_KINDS: Any = dist.ReduceOp.RedOpType
+REDUCTIONS = {int(kind): name for name, kind in _KINDS.__members__.items()}
+
+
+def reduction(call: Operation) -> str | None:
+    boxed = call.argument("reduce_op")
+    return None if boxed is None else REDUCTIONS[boxed.op()]
+
+
+def work_of(outcome: Any) -> dist.Work:
+    """The Work in what one of c10d's ops has returned, alone or after its tensors."""
+    return dist.Work.unbox(outcome[-1] if isinstance(outcome, tuple) else outcome)
+
+
+def as_nccl_would(call: Operation, group: Any) -> Any:
+    arguments = dict(zip((a.name for a in call.op._schema.arguments), call.args, strict=False))
+    arguments |= call.kwargs
+    if any(tensor.is_floating_point() and tensor.itemsize == 1 for tensor in call.inputs):
+        unsupported("collectives on 8-bit floats")
+    if call.name in ("_allgather_base", "_reduce_scatter_base"):
+        output, source = call.args[:2]
+        whole, part = (output, source) if "gather" in call.name else (source, output)
+        if whole.numel() != part.numel() * group.size():
+            message = "one tensor's size must be equal to world_size times the other's"
+            raise DeviceValueError(message, "collective")
+        arguments |= {"output_tensor": _flat(output), "input_tensor": _flat(source)}
+    if call.name.endswith("_tensor_coalesced"):
+        arguments |= {name: list(map(_flat, arguments[name])) for name in ("outputs", "inputs")}
+    if call.name == "allgather" and any(t.shape != call.args[1][0].shape for t in call.args[0][0]):
+        return call.args[0], _exchange(call.args[0][0], call.args[1] * group.size(), group)
+    if call.name == "alltoall":
+        return call.args[0], _exchange(call.args[0], call.args[1], group)
+
+    kind, results = reduction(call), list(tensors_in(call.args[:1]))
+    is_whole_number = bool(results) and not (
+        results[0].is_floating_point() or results[0].is_complex()
+    )
+    by_hand = kind == "PREMUL_SUM" or (kind == "AVG" and is_whole_number)
+    if by_hand:
+        arguments["reduce_op"] = torch.classes.c10d.ReduceOp()  # a sum
+    outcome = call.op(**arguments)
+    if by_hand or (kind == "SUM" and results[0].dtype == torch.bool):
+        work_of(outcome).wait()
+        is_root = call.argument("root_rank") in (None, group.rank())
+        for result in results if is_root else ():
+            if kind == "PREMUL_SUM":
+                result.mul_(_factor())
+            elif kind == "AVG":
+                result.div_(group.size(), rounding_mode="trunc")
+            else:  # gloo has added up the bytes
+                result.view(torch.uint8).clamp_(max=1)
+        # Each wait for gloo's reduce-scatter would copy the plain sum into the result again.
+        done = _finished(results)
+        return (*outcome[:-1], done) if isinstance(outcome, tuple) else done
+    return outcome
+
+
+def _finished(results: list[Tensor]) -> Any:
+    future: Any = torch.futures.Future()
+    future.set_result(results)
+    c10d: Any = torch._C._distributed_c10d
+    return c10d._create_work_from_future(future).boxed()
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    """The values in the order of their memory, which is all that NCCL looks at."""
+    return tensor.as_strided((tensor.numel(),), (1,))
+
+
+def _exchange(outputs: list[Tensor], sources: list[Tensor], group: Any) -> Any:
+    """all_to_all, for tensors of any sizes. It returns the finished work."""
+    sizes = [[tensor.numel() for tensor in tensors] for tensors in (outputs, sources)]
+    sent = torch.cat([source.reshape(-1) for source in sources])
+    received = sent.new_empty(sum(sizes[0]))
+    work = OPS.alltoall_base_(received, sent, group.boxed(), *sizes)
+    dist.Work.unbox(work).wait()
+    for output, values in zip(outputs, received.split(sizes[0]), strict=True):
+        output.copy_(values.view(output.shape))
+    return work
+
+
+def _factor() -> Any:
+    """PREMUL_SUM's. The dispatcher hides it, but torch.distributed's function still has it."""
+    options: Any = (frame.f_locals.get("opts") for frame, _ in stack())
+    return next(each for each in options if hasattr(each, "reduceOp")).reduceOp.__getstate__()[1]

@@ -1,0 +1,122 @@
+"""What NCCL refuses, although gloo would take it."""
+
+import os
+import time
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ...errors import DeviceError, DeviceTypeError, DeviceValueError
+from ..events import CollectiveIssued, CollectiveStarts, StillConnecting, stream
+from ..ops.operation import Operation
+from ..ops.rules import common_device
+from ..simulation import CPU, simulations
+from . import gloo, groups
+from .distributed import Nccl, nccl_groups
+
+NO_DTYPES = (torch.int16, torch.uint16)
+# These pass through a buffer of NCCL's own, so the tensors in their lists may have any layout.
+BUFFERED = {
+    "allgather": "output_tensors",
+    "reduce_scatter": "input_tensors",
+    "scatter": "input_tensors",
+}
+POINT_TO_POINT = ("send", "recv", "recv_any_source")
+
+
+def run(call: Operation) -> tuple[int, Any]:
+    """Runs one of torch.distributed's ops, and returns its device and its result."""
+    boxed = call.argument("process_group")
+    group = None if boxed is None else dist.ProcessGroup.unbox(boxed)
+    nccl = None if group is None else nccl_groups.get(group)
+    if nccl and call.name == "monitored_barrier" and not nccl.takes_cpu:
+        raise DeviceValueError("monitored_barrier is only implemented for GLOO", "collective")
+    buffered = {id(t) for row in call.argument(BUFFERED.get(call.name, "")) or () for t in row}
+    direct = [tensor for tensor in call.inputs if id(tensor) not in buffered]
+    home = common_device(call.name, direct if nccl else call.inputs)
+    through_nccl = False
+    if nccl and "barrier" not in call.name:
+        if home == CPU and type(home) is int and not nccl.takes_cpu:
+            raise DeviceError("No backend type associated with device type cpu", "mix", direct)
+        if through_nccl := home != CPU:
+            _check_tensors(call, direct)
+    if group is not None:
+        is_first = bool(nccl and nccl.peers is None and through_nccl and type(home) is int)
+        blocks = is_first and call.name not in POINT_TO_POINT
+        stream.emit(CollectiveStarts(call, group, home, blocks))
+    if nccl and through_nccl:
+        _check_device(call, group, nccl, home)
+    result = gloo.as_nccl_would(call, group) if through_nccl else call.op(*call.args, **call.kwargs)
+    groups.add_to_batch(nccl, result)
+    stream.emit(CollectiveIssued(result))
+    return home, result
+
+
+def _check_tensors(call: Operation, direct: list[Tensor]) -> None:
+    for tensor in direct:
+        if tensor.is_sparse:
+            raise DeviceError("NCCL does not support sparse tensors", "collective", [tensor])
+        is_dense = call.name in POINT_TO_POINT and torch._debug_has_internal_overlap(tensor) == 0
+        if not (is_dense or tensor.is_contiguous(memory_format=_layout(tensor))):
+            raise DeviceValueError("Tensors must be contiguous", "collective", [tensor])
+        if tensor.dtype in NO_DTYPES:
+            message = f"Input tensor data type is not supported for NCCL: {tensor.dtype}"
+            raise DeviceTypeError(message, "collective", [tensor])
+    if call.name.endswith("_base") and len({tensor.dtype for tensor in direct}) > 1:
+        raise DeviceTypeError("output tensor must have the same type as input tensor", "collective")
+    reduction = gloo.reduction(call)
+    if reduction in ("BAND", "BOR", "BXOR"):
+        raise DeviceValueError(f"Cannot use ReduceOp.{reduction} with NCCL", "collective")
+    if reduction == "PREMUL_SUM" and not direct[0].is_floating_point():
+        raise DeviceTypeError("PreMulSum needs a floating dtype", "collective")
+    if reduction == "AVG" and direct[0].dtype == torch.bool:
+        raise DeviceTypeError("Cannot use ReduceOp.AVG with boolean inputs", "collective")
+
+
+def _layout(tensor: Tensor) -> torch.memory_format:
+    """channels_last counts as contiguous."""
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    usual = tensor.is_contiguous() or tensor.dim() not in formats
+    return torch.contiguous_format if usual else formats[tensor.dim()]
+
+
+def _check_device(call: Operation, group: Any, nccl: Nccl, home: int) -> None:
+    if type(home) is not int:  # only a guess
+        return
+    if nccl.bound not in (None, home):
+        message = f"Tensor found on device cuda:{home} but backend constrained to cuda:{nccl.bound}"
+        raise DeviceError(message, "collective", call.inputs[:1])
+    if call.name in POINT_TO_POINT:  # the other ranks need not come
+        return
+    gpu = f"GPU {simulations[-1].visible()[home]} of node {node()}"
+    if nccl.peers is None:
+        store = dist.PrefixStore("first gpu", group.get_group_store())
+        store.set(str(group.rank()), gpu)
+        others = (rank for rank in range(group.size()) if rank != group.rank())
+        timeout = group._get_backend(torch.device("cpu")).options._timeout
+        keys, deadline = (
+            list(map(str, range(group.size()))),
+            time.monotonic() + timeout.total_seconds(),
+        )
+        while not store.check(keys) and time.monotonic() < deadline:
+            stream.emit(StillConnecting())
+            time.sleep(0.01)
+        store.wait(keys, timedelta(seconds=1))  # it raises torch's own error
+        nccl.peers = {store.get(str(rank)).decode(): rank for rank in others}
+    if gpu in nccl.peers:
+        ranks = f"rank {group.rank()} and rank {nccl.peers[gpu]}"
+        message = f"ncclInvalidUsage: Duplicate GPU detected: {ranks} both on {gpu}"
+        raise DuplicateGpu(message, "collective", call.inputs[-1:])
+
+
+def node() -> str:
+    """The nodes of a rehearsal share one machine, but not their GPUs."""
+    names = ("GROUP_RANK", "NODE_RANK", "SLURM_NODEID")
+    return next((os.environ[name] for name in names if name in os.environ), "0")
+
+
+class DuplicateGpu(DeviceError, dist.DistBackendError):
+    """Two ranks of a group are on one GPU."""

@@ -1,0 +1,1 @@
+"""Simulates torch.cuda: devices, streams, random generators and the memory allocator."""

@@ -1,0 +1,62 @@
+"""The memory that CUDA's kernels take while they run, where it can rival their operands'."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..ops.operation import Operation
+from ..simulation import CPU, simulations
+from .accounts import Allocation
+from .runtime import CARD
+
+# From ATen/native/cuda/Reduce.cuh.
+BLOCK_THREADS = 512
+FEWEST_VALUES, MOST_VALUES = 16, 256  # that one thread adds up
+
+
+def count(call: Operation, outputs: list[Tensor], home: int) -> None:
+    """Takes the op's scratch memory and gives it back, which may set a peak or find no room."""
+    if home != CPU and call.name in SIZES and (size := SIZES[call.name](call, outputs)):
+        Allocation(simulations[-1].use(home), size)
+
+
+def _partial_sums(call: Operation, outputs: list[Tensor]) -> int:
+    """A sum over many rows, such as a bias's gradient, is shared out among blocks of threads."""
+    source, columns, dims = call.inputs[0], outputs[0].numel(), call.argument("dim")
+    is_dense = source.layout is torch.strided and not source.is_nested
+    if not (dims and is_dense and source.numel() and columns > 1):
+        return 0
+    if any(source.stride(dim) == 1 and source.size(dim) > 1 for dim in dims):
+        return 0  # along the memory's order, it needs only one number for each block
+    rows, vector = source.numel() // columns, math.gcd(columns, 4)
+    threads = BLOCK_THREADS // vector
+    width = min(1 << (columns // vector).bit_length() - 1, CARD["warp_size"])
+    height = threads // width
+    values = math.ceil(rows / height)
+    across = math.ceil(columns / vector / width)
+    resident = CARD["multi_processor_count"] * CARD["max_threads_per_multi_processor"] // threads
+    if values < MOST_VALUES or across > resident:
+        return 0
+    down = min(math.ceil(resident / across), math.ceil(values / FEWEST_VALUES))
+    down = max(down, math.ceil(values / MOST_VALUES))
+    return max(outputs[0].itemsize, 4) * columns * down * width * vector
+
+
+def _unfolded_image(call: Operation, outputs: list[Tensor]) -> int:
+    """Without cuDNN, whose workspace is unknown, a convolution unfolds one image at a time."""
+    weight = call.argument("weight")
+    if torch.backends.cudnn.enabled or math.prod(weight.shape[2:]) == 1:
+        return 0
+    result = call.args[0] if call.name.endswith("backward") else outputs[0]
+    image = call.argument("input") if call.argument("transposed") else result
+    return math.prod((*weight.shape[1:], *image.shape[2:], weight.itemsize))
+
+
+SIZES: dict[str, Callable[[Operation, list[Tensor]], int]] = {
+    "sum": _partial_sums,
+    "mean": _partial_sums,
+    "convolution": _unfolded_image,
+    "convolution_backward": _unfolded_image,
+}

@@ -1,0 +1,1 @@
+"""Intercepts torch's Python functions and tensor methods, above the dispatcher."""

@@ -1,0 +1,127 @@
+"""CUDA's autocast. Its own kernels cast only real CUDA tensors, so ours take their place.
+
+They sit in the dispatcher, and so also see the ops that a composite op calls: cross_entropy's
+nll_loss, for instance.
+"""
+
+import contextlib
+import functools
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...errors import DeviceError
+from ..ops.tables import AUTOCAST
+from ..placement import tensors_in, where
+from ..simulation import CPU
+
+KEY = torch._C.DispatchKey.AutocastCUDA
+# These are not in the lists of torch's header. Most call an op that is, inside their kernel.
+OTHERS = {
+    "float32": ["norm.Scalar", "norm.ScalarOpt_dim", "trace", "mvlgamma", "_safe_softmax"],
+    "lower precision": ["affine_grid_generator"],
+    "refused": ["binary_cross_entropy"],
+}
+
+
+class _Cache(threading.local):
+    def __init__(self) -> None:
+        # Each weight is kept beside its copy, so that no other tensor gets its id.
+        self.copies: dict[tuple[int, torch.dtype], tuple[Tensor, Tensor]] = {}
+
+
+_cache, _clear_cache = _Cache(), torch.clear_autocast_cache
+
+
+@contextlib.contextmanager
+def kernels() -> Iterator[None]:
+    library = torch.library.Library("aten", "IMPL")
+    try:
+        with warnings.catch_warnings(action="ignore"):  # that torch's kernels are overridden
+            for policy, names in (*AUTOCAST.items(), *OTHERS.items()):
+                for name, _, overload in (name.partition(".") for name in names):
+                    op = getattr(getattr(torch.ops.aten, name, None), overload or "default", None)
+                    if op and (op.has_kernel_for_dispatch_key(KEY) or names in OTHERS.values()):
+                        library.impl(op, functools.partial(_kernel, op, policy), KEY.name)
+        yield
+    finally:
+        library._destroy()
+
+
+def for_this_thread() -> contextlib.AbstractContextManager:
+    """CPU tensors do not ask for these kernels. They still run only while autocast is enabled."""
+    return torch._C._IncludeDispatchKeyGuard(KEY)
+
+
+def cast(value: Any, dtype: torch.dtype) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)(cast(item, dtype) for item in value)
+    if not _is_eligible(value):
+        return value
+    if not _is_cached(value, dtype):
+        return value.to(dtype)
+    if (id(value), dtype) not in _cache.copies:
+        _cache.copies[id(value), dtype] = value, value.to(dtype)
+    return _cache.copies[id(value), dtype][1]
+
+
+def clear_cache() -> None:
+    """torch.clear_autocast_cache, which the outermost autocast block calls as it ends."""
+    _cache.copies.clear()
+    _clear_cache()
+
+
+@contextlib.contextmanager
+def in_place_of_the_cpus(borrow: bool) -> Iterator[None]:
+    """Turns the CPU's autocast off for a call on a GPU, or lends it the settings of CUDA's.
+
+    The loan is for the ops of other libraries, which register the same casts for both.
+    """
+    enabled, dtype = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
+    torch.set_autocast_enabled("cpu", borrow and torch.is_autocast_enabled("cuda"))
+    torch.set_autocast_dtype("cpu", torch.get_autocast_dtype("cuda"))
+    try:
+        yield
+    finally:
+        torch.set_autocast_enabled("cpu", enabled)
+        torch.set_autocast_dtype("cpu", dtype)
+
+
+def _kernel(op: Any, policy: str, *args: Any, **kwargs: Any) -> Any:
+    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(KEY)):
+        if dtype := _target(policy, (*args, *kwargs.values())):
+            args, kwargs = cast(args, dtype), {key: cast(kwargs[key], dtype) for key in kwargs}
+        return op(*args, **kwargs)
+
+
+def _target(policy: str, arguments: tuple) -> torch.dtype | None:
+    dtypes = {tensor.dtype for tensor in tensors_in(arguments) if _is_eligible(tensor)}
+    lower = torch.get_autocast_dtype("cuda")
+    if not dtypes:
+        return None
+    if policy == "refused":
+        raise DeviceError("binary_cross_entropy and BCELoss are unsafe to autocast", "autocast")
+    if policy == "float32 result" and any(isinstance(a, torch.dtype) for a in arguments):
+        return None
+    if policy == "widest" and torch.float32 not in dtypes and dtypes != {lower}:
+        raise DeviceError("Unexpected floating ScalarType in at::autocast::prioritize", "dtype_mix")
+    if policy == "lower precision" or (policy == "widest" and dtypes == {lower}):
+        return lower
+    return torch.float32
+
+
+def _is_cached(tensor: Tensor, dtype: torch.dtype) -> bool:
+    """A weight is cast once in a block, so backward keeps one copy however often it is used."""
+    is_weight = tensor.requires_grad and tensor.is_leaf and not tensor._is_view()
+    is_on = torch.is_autocast_cache_enabled() and torch.is_grad_enabled()
+    return is_weight and is_on and tensor.dtype == torch.float32 != dtype
+
+
+def _is_eligible(value: object) -> bool:
+    if not (isinstance(value, Tensor) and value.is_floating_point()):
+        return False
+    return value.dtype != torch.float64 and where(value) != CPU

@@ -1,0 +1,50 @@
+"""TorchScript and torch.export, which look at real devices."""
+
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from ...errors import unsupported
+from ..placement import Guess, tensors_in, where
+from ..simulation import CPU, device_index, setting, simulations, thread
+
+_load = torch.jit.load
+
+
+def load(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+    on_gpu = map_location is not None and device_index(map_location) not in (CPU, None)
+    module = _load(f, "cpu" if on_gpu else map_location, *args, **kwargs)
+    return module.to(map_location) if on_gpu else module
+
+
+def calling(call: Callable) -> Callable:
+    """Runs a scripted function as Python, and a compiled module unchecked.
+
+    Compiled code sees only the CPU, so its moves are invisible, and its mixes must pass.
+    """
+
+    def run(script: object, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(source := getattr(script, "_torchdynamo_inline", None), FunctionType):
+            return source(*args, **kwargs)
+        home = max(map(where, tensors_in((*args, *kwargs.values()))), default=CPU)
+        with (
+            setting(thread, "ambient", Guess(home)),
+            setting(simulations[-1], "on_mix", lambda error: None),
+            torch._C.DisableTorchFunction(),
+        ):
+            return call(script, *args, **kwargs)
+
+    return run
+
+
+def refusing_gpus(make_fake: Callable) -> Callable:
+    """A fake CUDA tensor would reach the driver, which aborts the process."""
+
+    def convert(converter: Any, mode: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if where(tensor) != CPU:
+            unsupported("torch.export or fake tensors on a GPU: export from the CPU")
+        return make_fake(converter, mode, tensor, *args, **kwargs)
+
+    return convert

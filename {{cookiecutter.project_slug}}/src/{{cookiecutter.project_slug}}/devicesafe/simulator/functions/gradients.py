@@ -1,0 +1,114 @@
+"""Autograd's checks that a gradient is on its tensor's device. C++ sees only the CPU."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...errors import DeviceError
+from ..events import BackwardStarts, stream
+from ..placement import move, tensors_in, where
+from ..simulation import CPU, device_name, simulations, thread
+
+_run_backward = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+_NODE: Any = torch._C._FunctionBase
+
+
+def run_backward(
+    outputs: Sequence[Any], gradients: Sequence[Any], *args: Any, **kwargs: Any
+) -> Any:
+    homes = [where(output) if isinstance(output, Tensor) else None for output in outputs]
+    if len(homes) == len(gradients):
+        pairs = zip(gradients, homes, strict=True)
+        gradients = tuple(_validate("backward was given", *pair) for pair in pairs)
+    stream.emit(BackwardStarts(outputs, kwargs.get("accumulate_grad", False)))
+    return _run_backward(outputs, gradients, *args, **kwargs)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def insisting(tensor: Tensor) -> Tensor:
+    """An alias that takes a gradient only on its own device."""
+    alias = tensor.view_as(tensor)
+    alias.register_hook(functools.partial(_validate, "Backward returned", home=where(tensor)))
+    return alias
+
+
+def set_grad(tensor: Tensor, gradient: Tensor | None) -> None:
+    if gradient is not None and where(gradient) != where(tensor):
+        raise DeviceError(
+            f"attempting to assign a gradient on {device_name(where(gradient))} "
+            f"to a tensor on {device_name(where(tensor))}",
+            "mix",
+            [tensor, gradient],
+        )
+    tensor.grad = gradient
+
+
+def register_hook(tensor: Tensor, hook: Callable) -> Any:
+    return tensor.register_hook(_checked(hook))
+
+
+def register_node_hook(node: Any, hook: Callable) -> Any:
+    """For a custom function's node, which is also where a module's backward hooks go."""
+    return _NODE.register_hook(node, _checked(hook))
+
+
+def apply_function(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    """autograd.Function.apply, with what the engine does around a backward on a GPU."""
+    result = vars(_NODE)["apply"].__get__(None, cls)(*args, **kwargs)
+    outputs = [t for t in tensors_in((result,)) if isinstance(t.grad_fn, cls._backward_cls)]
+    if not outputs or not simulations:  # `f = F.apply` may outlive the block
+        return result
+    homes = [where(arg) if arg.requires_grad else None for arg in args if isinstance(arg, Tensor)]
+    device, outer = int(where(outputs[0])), []
+
+    def enter(gradients: tuple) -> None:
+        outer.append(thread.current)
+        thread.current = thread.current if device == CPU else device
+
+    def leave(gradients: tuple, _: tuple) -> tuple:
+        thread.current = outer.pop()
+        source = f"Function {cls.__name__}Backward returned"
+        checked = (_validate(source, *pair) for pair in zip(gradients, homes, strict=False))
+        return (*checked, *gradients[len(homes) :])
+
+    _NODE.register_prehook(outputs[0].grad_fn, enter)
+    _NODE.register_hook(outputs[0].grad_fn, leave)
+    return result
+
+
+def _checked(hook: Callable) -> Callable:
+    @functools.wraps(hook)
+    def checked(old: Any, *others: Any) -> Any:
+        new = hook(old, *others)
+        rows = (value if isinstance(value, tuple) else (value,) for value in (old, new))
+        for before, after in zip(*rows, strict=False):
+            homes = [where(t) for t in tensors_in((before, after)) if type(where(t)) is int]
+            if simulations and homes.count(CPU) == 1 < len(homes):  # torch lets GPUs differ
+                raise DeviceError(
+                    f"hook '{getattr(hook, '__name__', hook)}' has changed the device of a "
+                    f"gradient (was {device_name(homes[0])} got {device_name(homes[1])})",
+                    "gradient",
+                    [after],
+                )
+        return new
+
+    return checked
+
+
+def _validate(source: str, gradient: Tensor | None, home: int | None) -> Tensor | None:
+    if gradient is None or home is None or where(gradient) == home:
+        return gradient
+    if gradient.dim() == 0 or {type(home), type(where(gradient))} != {int}:  # or only a guess
+        return move(gradient, home)
+    raise DeviceError(
+        f"{source} an invalid gradient: expected device {device_name(home)} but got "
+        f"{device_name(where(gradient))}",
+        "gradient",
+        [gradient],
+    )

@@ -1,0 +1,54 @@
+"""torch.FloatTensor, torch.cuda.FloatTensor and their siblings."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...errors import DeviceTypeError
+from ..placement import move, where
+from ..simulation import CPU, device_index, setting, thread
+
+KINDS = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
+_set_default = torch.set_default_tensor_type
+
+
+class LegacyType(type):
+    real: Any  # torch's own class for the CPU
+    is_cuda: bool
+
+    def __call__(cls, *args: Any, device: Any = None) -> Tensor:
+        if args and isinstance(args[0], Tensor):
+            if (where(args[0]) != CPU) != cls.is_cuda:
+                raise DeviceTypeError(
+                    f"expected TensorOptions(device={'cuda' if cls.is_cuda else 'cpu'}) "
+                    f"(got device={args[0].device})",
+                    "legacy_constructor",
+                )
+            return cls.real(*args)
+        with setting(thread, "ambient", CPU):
+            if not cls.is_cuda:
+                return cls.real(*args, device=device)
+            return move(cls.real(*args), device_index("cuda" if device is None else device) or 0)
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, cls.real) and (where(instance) != CPU) == cls.is_cuda
+
+    def __getattr__(cls, name: str) -> Any:
+        return getattr(cls.real, name)
+
+
+def _types(module: str) -> dict[str, type]:
+    names = (f"{kind}Tensor" for kind in KINDS)
+    shared = {"__module__": module, "is_cuda": module == "torch.cuda"}
+    return {name: LegacyType(name, (), {**shared, "real": getattr(torch, name)}) for name in names}
+
+
+def set_default(kind: Any) -> None:
+    """torch.set_default_tensor_type."""
+    name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
+    _set_default(name.replace(".cuda.", "."))
+    torch.set_default_device("cuda" if ".cuda." in name else None)
+
+
+ON_CPU, ON_CUDA = _types("torch"), _types("torch.cuda")

@@ -1,0 +1,1 @@
+"""Simulates the kernels that only CUDA has: cuDNN, cuFFT, fused attention and SyncBatchNorm."""

@@ -1,0 +1,1 @@
+"""Applies CUDA's device, dtype and determinism rules to each op in the dispatcher."""

@@ -1,0 +1,216 @@
+"""Runs each op under CUDA's rules. This sits below autograd, so they hold in backward too."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ...places import owner, stack
+from ..collectives import nccl
+from ..cuda import generators, scratch
+from ..events import OpRan, TensorAwaited, stream
+from ..functions.calls import intercepting
+from ..libraries import cufft
+from ..placement import (
+    TAG,
+    Guess,
+    holder,
+    is_faking,
+    is_wrapper,
+    tag,
+    tag_memory,
+    tensors_in,
+    where,
+)
+from ..simulation import CPU, device_index, setting, simulations, synchronise, thread
+from ..stand_ins import refuses
+from . import determinism, dtypes, rules
+from .operation import Operation
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_EXPLICIT = torch._C.DispatchKey.CompositeExplicitAutograd
+_MADE_OF_OTHERS = {  # whose parts, unlike most, take indices from the CPU
+    torch.ops.aten._unsafe_masked_index,
+    torch.ops.aten._unsafe_masked_index_put_accumulate,
+}
+_FUNCTIONAL = ("_c10d_functional", "_c10d_functional_autograd", "_dtensor")
+_REAL_DEVICE = torch.device("cpu")
+
+
+class Dispatch(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled here, and the guard would slow every op
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if isinstance(op, torch._ops.HigherOrderOperator):  # DTensor draws random numbers in one
+            kernel = op.py_kernels.get(torch._C.DispatchKey.CUDA) or refuses(f"the operator {op}")
+            with self.applied(), intercepting():
+                return kernel(*args, **kwargs)
+        if types and simulations and _is_for_a_subclass(op, (*args, *kwargs.values())):
+            return self._hand_to_subclass(op, args, kwargs)
+        with torch._C.DisableTorchFunction():
+            if not simulations or is_faking():  # a thread may outlive the block
+                return op(*args, **kwargs)
+            if _is_composite(op):  # in inference mode, or inside a tensor subclass
+                with self.applied():  # autograd normally takes these ops apart for us
+                    return op._op_dk(_COMPOSITE, *args, **kwargs)
+            if op.overloadpacket in _MADE_OF_OTHERS:
+                with self.applied():
+                    return op._op_dk(_EXPLICIT, *args, **kwargs)
+            if _is_functional_collective(op):  # it makes its result, and calls one of c10d's ops
+                home = where(next(tensors_in(args)))
+                with self.applied(), setting(thread, "ambient", home):
+                    return op._op_dk(_EXPLICIT, *args, **kwargs)
+            if op is torch.ops.aten._efficientzerotensor.default:  # it crashes a dispatch mode
+                op = torch.ops.aten.zeros.default
+            return _run(Operation(op, args, kwargs))
+
+    def _hand_to_subclass(self, op: Any, args: tuple, kwargs: dict) -> Any:
+        """Lets a wrapper subclass run the op with both modes on, so the rules apply to its parts.
+
+        Only C++ can call DTensor's handler, and does so once a mode declines. So the op is sent
+        round again and declined, while this first call waits to turn the function mode back off.
+        """
+        if (handover := thread.handover) is not None:
+            thread.handover = None
+            handover.enter_context(intercepting())
+            return NotImplemented
+        with (
+            self.applied(),
+            torch._C.DisableTorchFunction(),
+            contextlib.ExitStack() as handover,
+            setting(thread, "handover", handover),
+        ):
+            return op(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        # `with self` would save and restore process-wide flags, which threads scramble.
+        torch._C._push_on_torch_dispatch_stack(self)
+        try:
+            yield
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
+
+
+def _run(call: Operation) -> Any:
+    if call.name.startswith("_foreach_"):
+        homes = rules.foreach_devices(call)
+        result = call.op(*call.args, **call.kwargs)
+        for tensor, home in zip(result or (), homes, strict=False):
+            tag(tensor, home)
+        stream.emit(OpRan(call.exact_name, call.inputs, result or [], call.written))
+        return result
+
+    if call.name == "wait_tensor":
+        stream.emit(TensorAwaited(call.args[0]))
+    if is_collective := call.op.namespace == "c10d":
+        home, result = nccl.run(call)
+    else:
+        home = _home(call)
+        if rules.makes_the_host_wait(call, home):
+            synchronise(call.exact_name)
+        if home != CPU and not call.inputs:
+            _require_room(call, home)
+        result = generators.drawing(call, home, _on_cpu if home == CPU else _on_gpu)
+    if home != CPU:
+        thread.last = home
+
+    outputs = list(tensors_in((result,)))
+    if call.name == "_pack_padded_sequence":
+        tag(outputs[1], CPU)  # the batch sizes
+    if call.name != "set":
+        for memory in map(holder, (*outputs, *call.written)):
+            _settle(memory, home)
+    scratch.count(call, outputs, home)
+    stream.emit(
+        OpRan(
+            call.exact_name, call.inputs, outputs, call.written, home, call.is_random, is_collective
+        )
+    )
+    return result
+
+
+def _home(call: Operation) -> int:
+    """The device of the op's result."""
+    device = call.kwargs.get("device")
+    if device is not None and device.type == "cuda":  # from C++, or from a tensor subclass
+        call.kwargs["device"] = _REAL_DEVICE
+        return device_index(device) or 0
+    if device is not None and device.type == "meta":
+        return CPU  # it has no memory, and so gets no tag
+    if call.name == "_to_copy" and thread.destination is not None:
+        return thread.destination
+    if call.inputs and call.name != "lift_fresh":
+        return rules.result_device(call)
+    if thread.ambient is not None:
+        return thread.ambient
+    # from_numpy comes straight here, as do backward formulas and DDP.
+    return CPU if _called_by_user() else Guess(thread.last)
+
+
+def _require_room(call: Operation, home: int) -> None:
+    """Refuses a new tensor before the host tries to make it, which may have less memory still."""
+    if (size := call.argument("size")) and call.kwargs.get("layout") in (None, torch.strided):
+        dtype = call.kwargs.get("dtype") or torch.get_default_dtype()
+        simulations[-1].account(home).require(math.prod(size) * dtype.itemsize)
+
+
+def _on_cpu(call: Operation) -> Any:
+    return call.op(*call.args, **call.kwargs)
+
+
+def _on_gpu(call: Operation) -> Any:
+    if thread.narrow_fft:
+        cufft.check_sizes(call)
+    dtypes.check(call)
+    determinism.check(call)
+    return dtypes.run(call)
+
+
+def _settle(memory: Any, home: int) -> None:
+    """A firm tag never changes, but an op may have resized the memory."""
+    attributes = vars(memory)
+    if type(attributes.get(TAG, Guess())) is Guess:
+        tag_memory(memory, home)
+    elif "_allocation" in attributes and attributes["_allocation"].requested != memory.nbytes():
+        tag_memory(memory, attributes[TAG])
+
+
+def _is_for_a_subclass(op: Any, arguments: tuple) -> bool:
+    """As under autograd, only a jagged tensor gets a composite op whole."""
+    wrappers = filter(is_wrapper, tensors_in(arguments))
+    return any(not _is_composite(op) or wrapper.is_nested for wrapper in wrappers)
+
+
+@functools.cache
+def _is_composite(op: Any) -> bool:
+    return (
+        op.namespace == "aten"
+        and torch._C._dispatch_has_kernel(op.name())
+        and op.has_kernel_for_dispatch_key(_COMPOSITE)
+        and not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU)
+    )
+
+
+@functools.cache
+def _is_functional_collective(op: Any) -> bool:
+    return op.namespace in _FUNCTIONAL and any(a.name == "group_name" for a in op._schema.arguments)
+
+
+def _called_by_user() -> bool:
+    """Whether the Python code that set off the running op is neither torch's nor ours."""
+    for frame, _ in stack():
+        if frame.f_code is Dispatch.__torch_dispatch__.__code__ and frame.f_back:
+            return owner(frame.f_back.f_code.co_filename) not in ("torch", "devicesafe")
+    return False

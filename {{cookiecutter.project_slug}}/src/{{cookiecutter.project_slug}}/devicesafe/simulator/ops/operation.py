@@ -1,0 +1,35 @@
+"""One call of one of the dispatcher's ops."""
+
+import functools
+from typing import Any
+
+import torch
+
+from ..placement import tensors_in
+
+
+class Operation:
+    def __init__(self, op: Any, args: tuple, kwargs: dict) -> None:
+        self.op, self.args, self.kwargs = op, args, kwargs
+        self.name, self.exact_name, self.is_random, self._positions, writes = _describe(op)
+        self.inputs = list(tensors_in((*args, *kwargs.values())))
+        self.written = list(tensors_in(map(self.argument, writes)))
+
+    def argument(self, name: str) -> Any:
+        """None if it was left out."""
+        position = self._positions.get(name, len(self.args))
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name)
+
+
+@functools.cache
+def _describe(op: Any) -> tuple[str, str, bool, dict[str, int], list[str]]:
+    """Its plain form's name and its own, whether it draws, and its arguments and written ones."""
+    arguments = op._schema.arguments
+    name = op._schema.name.split("::")[1]
+    return (
+        name if name.endswith("__") else name.removesuffix("_"),
+        name,
+        torch.Tag.nondeterministic_seeded in op.tags,
+        {argument.name: position for position, argument in enumerate(arguments)},
+        [a.name for a in arguments if a.alias_info and a.alias_info.is_write],
+    )

@@ -1,7 +1,7 @@
 """Finds multi-GPU bugs on a CPU: virtual GPUs, and a checker that runs a module on them."""
 
-# First, because in a rehearsal's child process this import starts the simulator, which must not
-# find its own modules half loaded.
+# This import comes first. In a child process of `rehearsal` it starts the simulator, which must
+# not find its own modules partly imported.
 import torch  # noqa: F401
 
 from .checker.report import Finding, Report

@@ -40,15 +40,17 @@ def make_parser() -> Parser:
         required=True,
         nargs="+",
         metavar=("FUNCTION", "ARG"),
-        help="returns forward's arguments. Named in the same way: torch:randn 8 3",
+        help="a function that returns forward's arguments, named like MODULE: torch:randn 8 3",
     )
     examine.add_argument("--gpus", type=int, default=4, metavar="N", help="default: 4")
-    examine.add_argument("--skip", action="append", default=[], choices=SETTINGS)
     examine.add_argument(
-        "--timeout", type=float, default=60, metavar="SECONDS", help="for each run; default: 60"
+        "--skip", action="append", default=[], choices=SETTINGS, help="leave out this setting"
     )
     examine.add_argument(
-        "--precision", default="32-true", choices=PRECISIONS, help="of every run; default: 32-true"
+        "--timeout", type=float, default=60, metavar="SECONDS", help="limit per run; default: 60"
+    )
+    examine.add_argument(
+        "--precision", default="32-true", choices=PRECISIONS, help="default: 32-true"
     )
     examine.add_argument(
         "--deterministic", action="store_true", help="allow only deterministic algorithms"
@@ -58,11 +60,13 @@ def make_parser() -> Parser:
     run = commands.add_parser("run", help="run a script on virtual GPUs, and find its bugs")
     run.set_defaults(command=run_command)
     run.add_argument("--gpus", type=int, default=4, metavar="N", help="default: 4")
-    run.add_argument("--memory", metavar="SIZE", help="of each GPU, such as 24GB; default: any")
-    run.add_argument("--timeout", type=float, metavar="SECONDS", help="for the whole run")
+    run.add_argument(
+        "--memory", metavar="SIZE", help="memory of each GPU, such as 24GB; default: no limit"
+    )
+    run.add_argument("--timeout", type=float, metavar="SECONDS", help="limit for the whole run")
     run.add_argument("--report", type=Path, metavar="FILE", help="write the findings as JSON")
     run.add_argument(
-        "--ignore", action="append", default=[], metavar="KIND", help="leave out these findings"
+        "--ignore", action="append", default=[], metavar="KIND", help="hide findings of this kind"
     )
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="MODULE [ARG ...]")
     run.add_argument(
@@ -73,7 +77,8 @@ def make_parser() -> Parser:
 
 def check_command(options: argparse.Namespace) -> int:
     module, inputs = options.module, options.inputs
-    if not (module and is_target(module[0])):  # it may follow --inputs, which has then taken it
+    # A module named after --inputs was parsed as its value.
+    if not (module and is_target(module[0])):
         start = next((i for i, word in enumerate(inputs) if i and is_target(word)), len(inputs))
         module, inputs = inputs[start:] + module, inputs[:start]
     if not module:
@@ -100,7 +105,7 @@ def run_command(options: argparse.Namespace) -> int:
         raise BadInput(f"the timeout must be a positive number, not {options.timeout:g}")
     memory = None if options.memory is None else parse_size(options.memory)
     monitor = Monitor([kind for kinds in options.ignore for kind in kinds.split(",")])
-    write_report(options.report, "")  # before a long run, and so that no earlier report remains
+    write_report(options.report, "")  # fails early on a bad path, and clears any earlier report
 
     status = run_watched(command, monitor, options.gpus, memory, options.timeout)
     report = monitor.report
@@ -126,7 +131,7 @@ def write_report(file: Path | None, text: str) -> None:
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
     options, rest = make_parser().parse_known_args(arguments)
-    # argparse leaves over a module's arguments where they follow a flag.
+    # argparse does not assign a module's arguments if they follow a flag.
     if options.command is check_command and not any(re.match(r"-[^\d.]", word) for word in rest):
         options.module += rest
     elif rest:

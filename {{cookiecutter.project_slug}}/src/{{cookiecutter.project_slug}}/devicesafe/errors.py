@@ -1,4 +1,4 @@
-"""The three things that can go wrong: the user's code, the user's request, or the simulator."""
+"""The exceptions: a fault in the user's code, a bad argument, or a limit of the simulator."""
 
 from collections.abc import Sequence
 from typing import NoReturn
@@ -9,7 +9,10 @@ from .places import Place
 
 
 class DeviceError(RuntimeError):
-    """What CUDA would have raised. `rule` names the broken rule, and `operands` what broke it."""
+    """An error that CUDA would have raised.
+
+    `rule` names the broken rule, and `operands` are the values that broke it.
+    """
 
     def __init__(self, message: str, rule: str = "other", operands: Sequence[object] = ()) -> None:
         super().__init__(message)
@@ -18,27 +21,27 @@ class DeviceError(RuntimeError):
         self.place: Place | None = None  # the line to blame, if it is not the one that raised
 
     def __reduce__(self) -> tuple:
-        return type(self), (str(self), self.rule)  # the operands stay in their process
+        return type(self), (str(self), self.rule)  # the operands are not sent between processes
 
 
 class DeviceTypeError(DeviceError, TypeError):
-    """The same, where torch raises a TypeError."""
+    """A DeviceError for which torch raises a TypeError."""
 
 
 class DeviceValueError(DeviceError, ValueError):
-    """The same, where torch raises a ValueError."""
+    """A DeviceError for which torch raises a ValueError."""
 
 
 class MissingKernel(DeviceError, NotImplementedError):
-    """The same, where torch raises a NotImplementedError."""
+    """A DeviceError for an op or a dtype that CUDA has no kernel for."""
 
 
 class OutOfMemory(DeviceError, torch.OutOfMemoryError):
-    """The same, where a GPU is full."""
+    """A DeviceError for a full GPU."""
 
 
 class BadInput(ValueError):
-    """The checker was asked for something that makes no sense."""
+    """An argument or a command-line option is invalid."""
 
 
 class CannotSimulate(Exception):

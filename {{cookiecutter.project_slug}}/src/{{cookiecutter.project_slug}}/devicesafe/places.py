@@ -1,4 +1,4 @@
-"""Places in source code, and whose code they are in."""
+"""Locates lines of source code on the stack, and tells the user's code from libraries'."""
 
 import functools
 import linecache
@@ -34,7 +34,7 @@ class Place(NamedTuple):
 
 @functools.cache
 def owner(file: str) -> str:
-    """Whose file this is: devicesafe, torch, python, library or user."""
+    """Classifies a source file as "devicesafe", "torch", "python", "library" or "user"."""
     if file.startswith(_OURS):
         return "devicesafe"
     if file.startswith(_TORCH):
@@ -50,7 +50,7 @@ def stack() -> Iterator[tuple[FrameType, int]]:
 
 
 def unwound(error: BaseException) -> list[tuple[FrameType, int]]:
-    """The frames that an exception left, innermost first."""
+    """The frames in an exception's traceback with their lines, innermost first."""
     return list(traceback.walk_tb(error.__traceback__))[::-1]
 
 
@@ -59,16 +59,16 @@ UNKNOWN = Place("<unknown>", 0)
 
 @functools.cache
 def _blame(file: str) -> int:
-    """How much a line of this file tells the user: 2 for their own, 1 for a library's."""
+    """Ranks a file as a place for a finding: 2 for the user's, 1 for a library's, otherwise 0."""
     whose = owner(file)
     return 2 if whose == "user" and not file.startswith("<") else whose in ("user", "library")
 
 
 def user_line() -> Place:
-    """The innermost running line of the user's, or failing that of a library's."""
+    """The innermost running line of the user's code, or of a library if there is none."""
     frame: FrameType | None = sys._getframe(1)
     fallback = None
-    while frame:  # without `stack`, which is too slow for every op
+    while frame:  # walks the frames itself, since `stack` is too slow to call for every op
         if blame := _blame(frame.f_code.co_filename):
             if blame == 2:
                 return Place(frame.f_code.co_filename, frame.f_lineno)
@@ -78,7 +78,7 @@ def user_line() -> Place:
 
 
 def user_lines(frames: Iterable[tuple[FrameType, int]]) -> list[Place]:
-    """The user's lines among these frames, or failing that the libraries'."""
+    """The user's lines among these frames, or the libraries' lines if there are none."""
     places = [
         Place(f.f_code.co_filename, line) for f, line in frames if _blame(f.f_code.co_filename)
     ]
@@ -86,7 +86,7 @@ def user_lines(frames: Iterable[tuple[FrameType, int]]) -> list[Place]:
 
 
 def caller() -> Place:
-    """The nearest line outside torch and devicesafe."""
+    """The line that called into torch. Unlike `user_line`, it does not skip libraries."""
     for frame, line in stack():
         if owner(frame.f_code.co_filename) in ("user", "library"):
             return Place(frame.f_code.co_filename, line)
@@ -94,12 +94,12 @@ def caller() -> Place:
 
 
 def model_lines(frames: Iterable[tuple[FrameType, int]]) -> Iterator[Place]:
-    """The lines that could be to blame: the user's, and those of an installed package's layers."""
+    """The lines that could be at fault: the user's, and those in a library's nn.Module."""
     for frame, line in frames:
         file = frame.f_code.co_filename
         whose = owner(file)
         if whose == "devicesafe" and frame.f_code.co_name == "examine":
-            return  # further out is whoever started the checker
+            return  # the remaining frames belong to the checker's caller
         if file == "<string>" and frame.f_globals.get("__name__") != "__main__":
             continue  # the generated constructor of a named tuple or a dataclass
         if whose == "user" or (

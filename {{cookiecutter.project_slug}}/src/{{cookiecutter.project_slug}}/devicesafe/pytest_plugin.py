@@ -19,7 +19,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.fixture(autouse=True)
 def _virtual_gpus(request: pytest.FixtureRequest) -> Iterator[None]:
-    """It comes before a test's other fixtures, so that they can make tensors on a GPU."""
+    """Enters the simulation before a test's other fixtures, so that they can use a GPU too."""
     if marker := request.node.get_closest_marker("virtual_gpus"):
         count, memory, _ = _settings(*marker.args, **marker.kwargs)
         with _devicesafe().virtual_gpus(count, memory=memory):
@@ -41,7 +41,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
         pytest.skip(str(reason))
     except Exception:
         if all(finding.kind == "exception" for finding in report.errors):
-            raise  # its own traceback says more
+            raise  # pytest's traceback says more than the report
     if report.errors:
         pytest.fail(str(report), pytrace=False)
     for finding in report.findings:
@@ -55,5 +55,5 @@ def _settings(
 
 
 def _devicesafe() -> ModuleType:
-    """The wheel also has this file outside the package."""
+    """Imports the package by name, since the wheel also installs this file outside of it."""
     return importlib.import_module(__package__ or "devicesafe")

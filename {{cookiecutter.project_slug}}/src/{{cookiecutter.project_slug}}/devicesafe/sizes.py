@@ -1,4 +1,4 @@
-"""Amounts of memory, as people write them."""
+"""Parses and formats amounts of memory, such as "24GB"."""
 
 import re
 
@@ -8,7 +8,7 @@ PREFIXES = "KMGT"
 
 
 def parse_size(size: int | str) -> int:
-    """Bytes. A GB is 2**30 of them, as on a GPU's box, and so the same as a GiB."""
+    """Returns the size in bytes. GB means 2**30 bytes, as in GPU specifications."""
     match = re.fullmatch(r"(\d+\.?\d*|\.\d+) *(?:([KMGT])(?:I?B)?|B)", str(size).strip().upper())
     if match:
         size = int(float(match[1]) * 1024 ** (PREFIXES.index(match[2]) + 1 if match[2] else 0))

@@ -9,7 +9,7 @@ import torch
 
 @dataclass(frozen=True)
 class Mode:
-    weights: torch.dtype | None = None  # also that of the inputs, and the default in forward
+    weights: torch.dtype | None = None  # also the inputs' dtype, and the default dtype in forward
     autocast: torch.dtype | None = None
     deterministic: bool = False
 

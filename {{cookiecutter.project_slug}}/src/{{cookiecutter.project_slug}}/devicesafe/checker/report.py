@@ -60,7 +60,7 @@ Kind = Literal[
 
 @dataclass
 class Fault:
-    """A finding in the making, with what it takes to tell whether two have one cause."""
+    """A finding before duplicates are merged. `place` and `attribute` identify its cause."""
 
     kind: Kind
     place: Place
@@ -68,7 +68,7 @@ class Fault:
     fix: str
     attribute: str | None = None
     severity: str = "error"
-    exception: str | None = None  # an error that has no known cause, so the CPU may raise it too
+    exception: str | None = None  # set for an unexplained error, which the CPU may raise too
 
     def as_finding(self, setting: str) -> "Finding":
         return Finding(self.severity, setting, *self.place, self.message, self.fix, self.kind)

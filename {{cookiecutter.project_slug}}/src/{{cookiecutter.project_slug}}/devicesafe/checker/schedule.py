@@ -1,4 +1,4 @@
-"""Takes a module through every setting, and merges what they find into one report."""
+"""`check`: runs a module in every setting, and merges the findings into one report."""
 
 import math
 import re
@@ -59,7 +59,7 @@ def check(
         run = partial(_run_settings, trial, skipped, Path(folder), timeout, find_unused_parameters)
         if forks or not has_fork():
             return run(forks)
-        return in_new_interpreter(run, Path(folder))  # one import of torch, and not one per run
+        return in_new_interpreter(run, Path(folder))  # imports torch once, and forks from there
 
 
 def _run_settings(
@@ -120,7 +120,7 @@ def _validate(make_module: Any, make_inputs: Any, gpus: int, skipped: dict, time
 
 
 def _plan(rendezvous: str, timeout: float, find_unused: bool) -> list[tuple[str, list[Run]]]:
-    """Each setting's runs in order. Those in one list run side by side."""
+    """Each setting's runs, in order. The runs in one list execute concurrently."""
     rank = partial(under_ddp, rendezvous=rendezvous, seconds=timeout, find_unused=find_unused)
     return [
         ("gpu", [on_gpu, after_cpu]),
@@ -132,18 +132,19 @@ def _plan(rendezvous: str, timeout: float, find_unused: bool) -> list[tuple[str,
 
 
 def _fails_on_cpu(runner: Runner, setting: str, outcome: Outcome) -> Finding | None:
+    """A finding if the first run's error also occurs without virtual GPUs."""
     for fault in outcome.faults:
         if fault.exception and not outcome.timed_out:
             for plain in runner.run([on_cpu], simulate=False)[0].faults:
                 if plain.place == fault.place:
                     message = f"This fails on the plain CPU too. {plain.message}"
-                    fix = "Make the module run on these inputs first: this is no device bug."
+                    fix = "Make the module run on these inputs first: this is not a device bug."
                     return Fault("cpu_failure", plain.place, message, fix).as_finding(setting)
     return None
 
 
 def _merge(results: list[tuple[str, Outcome]]) -> list[Finding]:
-    """One finding for each cause, from the first setting that shows it."""
+    """Keeps one finding for each cause, from the first setting that shows it."""
     agreed = {name for _, outcome in results for name in outcome.agreed}
     kept: list[tuple[str, Fault]] = []
     for setting, outcome in results:
@@ -151,8 +152,10 @@ def _merge(results: list[tuple[str, Outcome]]) -> list[Finding]:
         for fault in outcome.faults:
             on_replicas = (setting, fault.kind) == ("data_parallel", "unsynced_buffer")
             if on_replicas and fault.attribute in agreed:
-                fault.severity = "warning"  # the module is written for DDP, and right there
-            # What is broken on one GPU fails in many ways elsewhere, so only a named cause is new.
+                # The module syncs the buffer under DDP, where it is correct.
+                fault.severity = "warning"
+            # A module that fails on one GPU fails in many ways in the other settings. Keep only the
+            # faults there that name an attribute.
             if broken and (fault.exception or (setting != "gpu" and not fault.attribute)):
                 continue
             twins = [pair for pair in kept if _same_cause(pair[1], fault)]

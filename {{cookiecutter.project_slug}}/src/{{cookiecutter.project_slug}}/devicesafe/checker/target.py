@@ -1,4 +1,4 @@
-"""A class or function on the command line: FILE.py:name or package.module:name, and arguments."""
+"""Parses a class or function from the command line, with its arguments."""
 
 import ast
 import copy
@@ -23,7 +23,10 @@ _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 @dataclass
 class Target:
-    """Calls a class or function, imported only then and so inside the simulation."""
+    """Calls FILE.py:name or package.module:name.
+
+    It is imported at the call, so that its module-level code runs on virtual GPUs.
+    """
 
     source: Path | str  # a file, or a module's name
     name: str
@@ -32,7 +35,7 @@ class Target:
 
     @classmethod
     def parse(cls, text: str, *words: str) -> "Target":
-        """Arguments may stand in parentheses after the name, or follow it as words."""
+        """Arguments go in parentheses after the name, or follow it as separate words."""
         if not (match := _TARGET.fullmatch(text.strip()) or _DOTTED.fullmatch(text.strip())):
             raise BadInput(f"expected FILE.py:name or package.module:name, not {text!r}")
         source, name, call = match.groups()
@@ -67,7 +70,7 @@ class Target:
         label = self.source.name if isinstance(self.source, Path) else self.source
         try:
             found: Any = _import(self.source)
-            for part in self.name.split("."):  # a lazy package imports only now
+            for part in self.name.split("."):  # a lazy package may import its submodule here
                 found = getattr(found, part, None)
         except (DeviceError, CannotSimulate):
             raise
@@ -99,7 +102,7 @@ def _parse_call(arguments: str) -> list[tuple[str | None, Any]]:
 
 
 def _parse_word(word: str) -> tuple[str | None, Any]:
-    """`value` or `key=value`. The shell takes quotes away, so plain text is a string."""
+    """Parses `value` or `key=value`. Plain text is a string, since the shell removes quotes."""
     key, equals, text = word.partition("=")
     named = bool(equals) and key.isidentifier()
     text = (text if named else word).strip().removesuffix(",")
@@ -123,7 +126,7 @@ def _evaluate(node: ast.expr) -> Any:
 
 def _import(source: Path | str) -> ModuleType:
     if isinstance(source, str):
-        if str(Path.cwd()) not in sys.path:  # as `python -m` has it, and a console script has not
+        if str(Path.cwd()) not in sys.path:  # `python -m` adds it, but a console script does not
             sys.path.insert(0, str(Path.cwd()))
         return importlib.import_module(source)
     for module in list(sys.modules.values()):

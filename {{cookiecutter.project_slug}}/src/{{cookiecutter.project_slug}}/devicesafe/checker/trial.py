@@ -1,4 +1,4 @@
-"""One module under test: how it is built, fed and stepped."""
+"""The module under test: builds it, makes its inputs and runs its steps."""
 
 import random
 import sys
@@ -32,7 +32,7 @@ class Batch(NamedTuple):
 
     @property
     def rows(self) -> int:
-        """The batch size, or 0 where the tensors do not agree on one."""
+        """The batch size, or 0 if the tensors differ in their first dimension."""
         sizes = {len(tensor) if tensor.dim() else 0 for tensor in tensors_of(self)}
         return sizes.pop() if len(sizes) == 1 else 0
 
@@ -45,11 +45,14 @@ class Batch(NamedTuple):
         return Batch(*tree_map_only(Tensor, lambda t: torch.cat([t, t]), tuple(self)))
 
     def to(self, device: str, dtype: torch.dtype | None = None) -> "Batch":
-        """A copy, since the module may change its inputs in place."""
+        """Copies the batch to a device.
+
+        It always copies, since the module may change its inputs.
+        """
 
         def convert(value: Any) -> Any:
             if isinstance(value, Mapping) and not hasattr(value, "to") and tensors_of(value):
-                make: Any = type(value)  # a class that tree_map does not know, and may not change
+                make: Any = type(value)  # a mapping class that tree_map does not handle
                 return make(tree_map(convert, dict(value)))
             if not isinstance(value, Tensor):
                 return value.to(device) if hasattr(value, "to") else value
@@ -73,7 +76,7 @@ class Trial:
         self.module = nn.Module()
         self.device: str | None = None  # None under DataParallel, where each replica has its own
         self.dtype: torch.dtype | None = None
-        self.place = Place("<unknown>", 0)  # for a fault that no line explains
+        self.place = Place("<unknown>", 0)  # the fallback line for a fault
         self.agreed: set[str] = set()  # the buffers that DDP's ranks keep equal
         self.on_build: Callable[[], object] | None = None
 
@@ -92,12 +95,12 @@ class Trial:
         if self.mode.weights:
             self.cast(self.mode.weights)
         if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
-            with torch.no_grad():  # torch asks for this dry run before any wrapper or optimizer
+            with torch.no_grad():  # lazy modules need a dry run before any wrapper or optimizer
                 self.forward(self.batch(0))
         return module
 
     def cast(self, dtype: torch.dtype) -> None:
-        """As .half() does. Module.to(dtype) would also make complex parameters real."""
+        """Casts as .half() does. Module.to(dtype) would also make complex parameters real."""
         self.dtype = dtype
         self.module._apply(lambda t: t.to(dtype) if t.is_floating_point() else t)
 
@@ -163,7 +166,7 @@ class Trial:
 
 
 def backward(output: Any) -> None:
-    """Backward from every output, with a loss that is a sum over rows however they are split."""
+    """Runs backward from every output, with a loss that does not depend on how rows are split."""
     tensors = [t.to_dense() for t in tensors_of(output) if t.requires_grad]
     if tensors and torch.is_grad_enabled():
         gradients = [t.detach().nan_to_num().cos().nan_to_num() for t in tensors]

@@ -1,4 +1,4 @@
-"""The rules that a distributed script must keep, and the detectors that watch for each."""
+"""The detectors of `devicesafe run`. `watching/` explains their two parts, probes and judges."""
 
 from .crashes import CrashJudge, CrashProbe
 from .data.augmentation import AugmentationJudge, AugmentationProbe
@@ -48,5 +48,5 @@ def make_probes() -> list[object]:
         GradientProbe(training),
         FileProbe(),
         SignallingProbe(),
-        CrashProbe(),  # last, so that the others have spoken when it says that the process ends
+        CrashProbe(),  # last, so that the others report before it announces the exit
     ]

@@ -1,4 +1,4 @@
-"""Puts those of Python's audit events that a probe needs on the stream."""
+"""Forwards the Python audit events that probes need to the event stream."""
 
 import functools
 import sys
@@ -13,7 +13,7 @@ WANTED = frozenset(
 
 
 class Audited(NamedTuple):
-    """Python is about to do this."""
+    """An audit event, which Python raises just before the action."""
 
     name: str
     arguments: tuple

@@ -23,27 +23,29 @@ from .devices.strays import explain_device_error
 DETECTORS = os.path.dirname(__file__)
 FIXES = {  # by a phrase of torch's message
     "finished reduction in the prior iteration": (
-        "Let every parameter take part in every step, or pass find_unused_parameters=True to DDP."
+        "Use every parameter in every step, or pass find_unused_parameters=True to DDP."
     ),
     "ready only once": "Run one backward per forward pass. For a checkpoint, use_reentrant=False.",
-    "'DistributedDataParallel' object has no attribute": "Reach it through `.module`.",
+    "'DistributedDataParallel' object has no attribute": "Access it through `.module`.",
     '"module.': "Save and load `model.module.state_dict()`, whose keys have no prefix.",
 }
 
 
 class Crash(NamedTuple):
     finding: Finding | None
-    is_certain: bool = False  # CUDA would raise it, so no traceback and no restart can help
+    is_certain: bool = False  # CUDA would raise it too, so a restart cannot help
     not_simulated: str | None = None
     is_spawned: bool = False  # by torch.multiprocessing, which raises it again in the parent
 
 
 class Crashing(NamedTuple):
+    """The process is about to report an exception from this line."""
+
     place: Place
 
 
 def announce(exception: BaseException) -> None:
-    """Tells the monitor. If the exception is the simulator's, the monitor ends the run here."""
+    """Reports an exception to the monitor. If the simulator raised it, the monitor ends the run."""
     crash = _describe(exception)
     stream.emit(Finishing())
     if crash.finding and not crash.is_certain:
@@ -76,7 +78,7 @@ def _describe(exception: BaseException) -> Crash:
 
 
 class CrashProbe:
-    """An exception ends a process in three ways: uncaught, in a child, or through sys.exit."""
+    """Sees an exception that is uncaught, ends a child process, or is followed by sys.exit."""
 
     def __init__(self) -> None:
         self.exit: tuple[object, Crash | None] = (0, None)
@@ -107,7 +109,7 @@ class CrashProbe:
 
     def on_exit(self, event: Exiting) -> None:
         (status, crash), self.exit = self.exit, (0, None)
-        if link.connections or crash:  # a data worker has had nothing to say
+        if link.connections or crash:  # skips data workers that never reported
             stream.emit(Finishing())
             link.send(link.status())
             if crash:
@@ -117,7 +119,7 @@ class CrashProbe:
 
     @around("torch._utils:ExceptionWrapper.__init__")
     def wrap(self, original: Callable, wrapper: Any, exc_info: Any = None, **kwargs: Any) -> None:
-        """Only text leaves a data worker or a replica's thread, so the finding is made there."""
+        """Builds the finding in the data worker or replica thread, since only text leaves it."""
         original(wrapper, exc_info, **kwargs)
         if exception := (exc_info or sys.exc_info())[1]:
             wrapper.crash = _describe(exception)
@@ -135,7 +137,7 @@ class CrashProbe:
 class CrashJudge(Judge):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self.first: Finding | None = None  # the later ones follow from it
+        self.first: Finding | None = None  # later crashes are its consequences
         self.first_is_the_cause = False
 
     def on_crash(self, event: Crash, sender: Process) -> None:
@@ -152,7 +154,7 @@ class CrashJudge(Judge):
             self.first_is_the_cause = sender.rank >= 0 or event.is_certain
 
     def on_end(self, event: RunEnded, sender: None) -> None:
-        """A crash counts only if the run failed, since a launcher may have restarted the rank."""
+        """Reports a crash only if the run failed, since a launcher may have restarted the rank."""
         if not (event.failed and self.first):
             return
         findings = self.run.report.findings

@@ -1,4 +1,4 @@
-"""Short stand-ins for tensors and datasets, which ranks can compare without sending them."""
+"""Hashes of tensors and datasets, so that ranks can be compared without sending their data."""
 
 import ctypes
 import hashlib
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..checker.diagnosis.state import unsimulated
 
-SAMPLED = 1024  # values of each row
+SAMPLED = 1024  # about this many values of each row are hashed
 
 
 def is_plain(value: object) -> bool:
@@ -30,7 +30,7 @@ def is_plain(value: object) -> bool:
 
 
 def batched(value: object, depth: int = 3) -> Iterator[Tensor]:
-    """The tensors with a first dimension in a batch, however it is nested."""
+    """Yields the tensors in a nested batch that have at least one dimension."""
     if isinstance(value, Tensor):
         if is_plain(value) and value.dim() and value.numel():
             yield value
@@ -44,7 +44,7 @@ def digest(data: bytes) -> int:
 
 
 def row_digests(batch: object) -> list[int]:
-    """One for each sample, over all tensors that have as many rows as the first."""
+    """One hash per sample, over all tensors that have as many rows as the first."""
     with unsimulated():
         tensors = list(batched(batch))
         parts = [_rows(tensor) for tensor in tensors if len(tensor) == len(tensors[0])]
@@ -64,7 +64,7 @@ def _rows(tensor: Tensor) -> list[bytes]:
 
 
 def object_digest(value: object) -> int:
-    """Equal for datasets with the same settings and data. It looks at the start of each list."""
+    """A hash of a dataset's settings and data. It reads only the start of each list."""
     return digest(repr(list(itertools.islice(_traits(value, 4), 2000))).encode())
 
 

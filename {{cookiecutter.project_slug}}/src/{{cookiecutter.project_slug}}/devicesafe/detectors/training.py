@@ -22,16 +22,20 @@ from .hangs.collectives import group_ranks, public_name, sent_tensors
 
 
 class Wrapped(NamedTuple):
+    """A DDP wrapper has been built."""
+
     wrapper: DistributedDataParallel
 
 
 class Optimizes(NamedTuple):
+    """An optimizer has been given a parameter group."""
+
     optimizer: Optimizer
     parameters: list[Tensor]
 
 
 class ModelCalled(NamedTuple):
-    """The script itself, and no other module, calls a module with gradients enabled."""
+    """The script calls a top-level module with gradients enabled."""
 
     module: nn.Module
     inputs: tuple
@@ -39,13 +43,13 @@ class ModelCalled(NamedTuple):
 
 
 class BackwardPass(NamedTuple):
-    """A backward pass starts, and not inside another."""
+    """A top-level backward pass starts."""
 
     roots: Sequence[Any]
 
 
 class OptimizerSteps(NamedTuple):
-    """It has just changed its parameters."""
+    """An optimizer has just updated its parameters."""
 
     optimizer: Optimizer
 
@@ -73,7 +77,7 @@ class Training:
 
     @property
     def peers(self) -> tuple[int, ...]:
-        """The ranks that train copies of one model with this one, and so should share the data."""
+        """The ranks that train replicas of this rank's model, and so should split the data."""
         if self.wrapped_on is not None:
             return self.wrapped_on
         return () if self.averaged_on in self.exchanged_on else self.averaged_on or ()
@@ -110,7 +114,7 @@ class Training:
         finally:
             self.thread.in_module = False
 
-    @around("torch.optim:Optimizer._optimizer_step_code")  # it is there for profilers to patch
+    @around("torch.optim:Optimizer._optimizer_step_code")  # torch's hook for profilers
     def note_step(self, original: Callable, optimizer: Optimizer) -> None:
         original(optimizer)
         if self.has_own_gradients:  # only now is it clear that autograd.grad was for training

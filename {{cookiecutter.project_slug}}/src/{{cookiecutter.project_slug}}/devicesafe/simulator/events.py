@@ -1,4 +1,4 @@
-"""The stream of events in which a simulation tells its listeners what the code does."""
+"""The event stream, through which the simulator tells its listeners what the code does."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -10,9 +10,9 @@ from .cuda.accounts import Account
 
 
 class Stream:
-    """Calls each listener's `on_...` methods with the events of the type that they are for.
+    """Calls the listeners' `on_...` methods with each event.
 
-    A method names that type in the annotation of its argument `event`.
+    A method gets the events of the type in the annotation of its `event` argument.
     """
 
     def __init__(self) -> None:
@@ -68,7 +68,7 @@ class BackwardStarts(NamedTuple):
 
 
 class CollectiveStarts(NamedTuple):
-    """Also for sending and receiving."""
+    """A collective, a send or a recv is about to run."""
 
     call: Any  # an Operation
     group: Any
@@ -81,7 +81,7 @@ class CollectiveIssued(NamedTuple):
 
 
 class StillConnecting(NamedTuple):
-    """A first collective goes on waiting for the other ranks. A listener may raise."""
+    """A group's first collective is still waiting for the other ranks. A listener may raise."""
 
 
 class TensorAwaited(NamedTuple):

@@ -1,4 +1,4 @@
-"""Everything of torch's that a simulation replaces."""
+"""The table of everything in torch that a simulation replaces."""
 
 import pkgutil
 import sys
@@ -64,7 +64,7 @@ def load_internals() -> list[tuple[object, str, object]]:
 
 
 def _cuda_only() -> dict[str, dict[str, Any]]:
-    """The names that a CPU build, or an older release, may lack."""
+    """The patches for names that a CPU build, or an older release, may lack."""
     driver = (name for name, value in vars(torch._C).items() if not isinstance(value, type))
     modules = {
         name: vars(module)
@@ -114,7 +114,7 @@ def _in_every_build() -> dict[str, dict[str, Any]]:
         "torch:UntypedStorage": storages.ATTRIBUTES,
         "torch.random": {"set_rng_state": generators.set_cpu_state},
         "torch.version": {"cuda": torch.version.cuda or "13.0"},
-        "torch.cuda.nccl": {"is_available": returns(False)},  # so that torch adds up by itself
+        "torch.cuda.nccl": {"is_available": returns(False)},  # so that torch sums without NCCL
         "torch.cuda.nvtx": runtime.NVTX,
         "torch.backends.cuda": {
             "is_built": returns(True),

@@ -1,7 +1,7 @@
-"""Where each tensor pretends to be.
+"""Tracks the virtual device of each tensor.
 
-Every tensor is a real CPU tensor, so kernels and autograd see only the CPU. Its storage carries
-the index of a virtual GPU, which is why views and `parameter.data = ...` need no extra work.
+Every tensor is a real CPU tensor, so kernels and autograd see only the CPU. Its storage is tagged
+with the index of a virtual GPU, so views and `parameter.data = ...` need no extra work.
 """
 
 from collections.abc import Iterable, Iterator
@@ -18,7 +18,10 @@ PINNED = "_pinned"
 
 
 class Guess(int):
-    """The tag of a tensor that C++ made with no hint of a device. Its first use settles it."""
+    """A provisional device index, for a tensor that C++ created.
+
+    Its first use decides the device.
+    """
 
 
 def tensors_in(values: Iterable[object]) -> Iterator[Tensor]:
@@ -30,13 +33,16 @@ def tensors_in(values: Iterable[object]) -> Iterator[Tensor]:
 
 
 def is_pretending() -> bool:
-    """With both modes off, we are in the Python body of a kernel, which needs real devices."""
+    """Whether `.device` gives the virtual device.
+
+    It does not inside a kernel's Python code, where both modes are off and real devices are needed.
+    """
     modes = torch._C._len_torch_dispatch_stack() or torch._C._is_torch_function_mode_enabled()
     return bool(modes) and not thread.honest
 
 
 def is_faking() -> bool:
-    """Whether ops only work out shapes, as DTensor has them do. Their results are on no GPU."""
+    """Whether ops compute only shapes, as they do inside DTensor. Their results get no GPU."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
@@ -46,7 +52,10 @@ def is_wrapper(tensor: Tensor) -> bool:
 
 
 def holder(tensor: Any) -> Any:
-    """The object that carries a tensor's tag. torch keeps it alive as long as the memory."""
+    """The object that carries a tensor's tag, usually its storage.
+
+    It lives as long as the memory.
+    """
     with torch._C.DisableTorchFunction():
         while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
             tensor = torch._C._functorch.get_unwrapped(tensor)
@@ -61,11 +70,12 @@ def holder(tensor: Any) -> Any:
 
 
 def notes(tensor: Tensor) -> dict[str, Any]:
-    """What is known of a tensor's memory. Its views share it."""
+    """A dict for facts about a tensor's memory. The tensor's views share it."""
     return vars(holder(tensor))
 
 
 def where(tensor: Tensor) -> int:
+    """The index of a tensor's virtual GPU, or CPU."""
     return getattr(holder(tensor), TAG, CPU)
 
 
@@ -75,7 +85,7 @@ def tag(tensor: Tensor, index: int) -> Tensor:
 
 
 def tag_memory(memory: Any, index: int) -> None:
-    """Puts a tensor's holder on a device, and counts its present size there."""
+    """Puts a storage on a device, and counts its current size in that GPU's memory."""
     attributes = vars(memory)
     attributes[TAG] = index
     attributes.pop("_allocation", None)
@@ -89,7 +99,7 @@ def pin(tensor: Tensor) -> Tensor:
 
 
 def send_gradient_home(tensor: Tensor, home: int) -> Tensor:
-    """Autograd believes that nothing moved, so the gradient's way back is our job."""
+    """Makes backward move the gradient to the source device, since autograd sees no move."""
 
     def hook(gradients: tuple, _: tuple) -> tuple:
         return tuple(g if g is None else move(g, home) for g in gradients)
@@ -102,6 +112,7 @@ def send_gradient_home(tensor: Tensor, home: int) -> Tensor:
 def move(
     tensor: Tensor, index: int, copy: bool = False, non_blocking: bool = False, **changes: Any
 ) -> Tensor:
+    """Copies a tensor to a virtual GPU or to the CPU, as `.to()` does."""
     home = where(tensor)
     if home == index:
         return tensor.to(copy=copy, **changes)

@@ -13,7 +13,7 @@ from .simulation import VISIBLE, Simulation
 
 @contextlib.contextmanager
 def rehearsal(count: int, memory: int | str | None = None) -> Iterator[Simulation]:
-    """`virtual_gpus` for this process and its children: torchrun, mp.spawn, Lightning's ranks."""
+    """Like `virtual_gpus`, but also for child processes: torchrun, mp.spawn, Lightning's ranks."""
     variables = environment(count, memory)
     with (
         session.virtual_gpus(count, memory=memory) as simulation,
@@ -23,12 +23,13 @@ def rehearsal(count: int, memory: int | str | None = None) -> Iterator[Simulatio
 
 
 def environment(count: int, memory: int | str | None) -> dict[str, str]:
-    """The variables under which a new Python process has virtual GPUs."""
+    """The environment variables that give a new Python process virtual GPUs."""
     startup = str(Path(__file__).with_name("startup"))  # Python runs its sitecustomize.py
     others = [p for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p and p != startup]
     root = Path(session.__file__).parents[session.__name__.count(".")]
     package = session.__name__.removesuffix(".simulator.session")
-    visible = os.environ.get(VISIBLE)  # the real GPUs, unlike a value that a launcher sets later
+    # This value is about real GPUs, unlike one that a launcher sets later.
+    visible = os.environ.get(VISIBLE)
     return {
         "PYTHONPATH": os.pathsep.join([startup, *others]),
         "DEVICESAFE_REHEARSAL": json.dumps([str(root), package, count, memory, visible]),

@@ -34,7 +34,8 @@ def virtual_gpus(
         raise BadInput(f"the number of virtual GPUs must be 1 or more, not {count!r}")
     limit = None if memory is None else parse_size(memory)
     with contextlib.ExitStack() as undo:
-        # The mark is on torch, since the outer block may belong to another copy of this package.
+        # The marker is set on torch, since an outer block may come from another copy of this
+        # package.
         if not hasattr(torch, "_virtual_block"):
             _install(undo)
         yield undo.enter_context(vars(torch)["_virtual_block"](count, record, limit))
@@ -44,7 +45,7 @@ def virtual_gpus(
 def _block(count: int, record: bool, memory: int | None) -> Iterator[Simulation]:
     outer = simulations[-1] if simulations else Simulation()
     simulation = Simulation(count, record, memory=memory or outer.memory)
-    for index in range(count):  # an earlier torch.manual_seed would have reached them
+    for index in range(count):  # on CUDA, an earlier torch.manual_seed would have seeded them
         simulation.generators.append(Generator(index).manual_seed(torch.initial_seed()))
     simulations.append(simulation)
     try:
@@ -74,7 +75,7 @@ def _modes() -> Iterator[None]:
 
 
 def _then_with_modes(future: Any, callback: Callable) -> Any:
-    """A collective's callback, as in a DDP communication hook, may run on one of gloo's threads."""
+    """Simulates a future's callback too, such as a DDP hook that runs on one of gloo's threads."""
     current = thread.current
 
     def with_modes(done: Any) -> Any:
@@ -91,10 +92,11 @@ def _then_with_modes(future: Any, callback: Callable) -> Any:
 
 
 def _start_with_modes(self: threading.Thread) -> None:
-    """Modes belong to a thread, so each new thread has to enter them."""
+    """Thread.start, which also enters torch's modes in the new thread: they are thread-local."""
     target = getattr(getattr(self, "_target", None), "__qualname__", "")
     vars(self)["run"] = _modes()(self.run)
     _start_thread(self)
-    # DataParallel's replicas share the CPU's generator, so a race would not be repeatable.
+    # DataParallel's replicas run one at a time: they share the CPU's generator, so concurrent draws
+    # would not be reproducible.
     if target.startswith("parallel_apply.") and simulations[-1].replicas_in_turn:
         self.join()

@@ -41,12 +41,12 @@ class Simulation:
     sync_debug_mode: int = 0
     generators: list[torch.Generator] = field(default_factory=list)
     accounts: dict[int, Account] = field(default_factory=dict)
-    # The variable's value from outside the simulation, which speaks of real GPUs.
+    # CUDA_VISIBLE_DEVICES from before the simulation. It is about real GPUs, so it is ignored.
     outer_visible: str | None = field(default_factory=lambda: os.environ.get(VISIBLE))
     fixed_visible: list[int] | None = None
 
     def visible(self, fix: bool = True) -> list[int]:
-        """The machine's GPUs that this process sees. CUDA reads the variable once, as it starts."""
+        """The GPUs that this process sees. CUDA reads CUDA_VISIBLE_DEVICES once, when it starts."""
         if self.fixed_visible is not None:
             return self.fixed_visible
         gpus = list(range(self.count))
@@ -64,9 +64,9 @@ class Simulation:
         return self.accounts[index]
 
     def use(self, index: int) -> Account:
-        """The account of a GPU on which CUDA would now make a context, if it has none."""
+        """Returns a GPU's memory account, and emits GpuUsed where CUDA would create a context."""
         account = self.account(index)
-        if not account.in_use and type(index) is int:  # and no mere guess
+        if not account.in_use and type(index) is int:  # a Guess does not count
             account.in_use, gpus = True, self.visible(fix=False)
             stream.emit(GpuUsed(gpus[index] if index < len(gpus) else index, account))
         return account
@@ -80,7 +80,7 @@ class _Thread(threading.local):
     quiet = False  # in CPU code that reads values where the CUDA code would not
     deferred = False  # in a call that CUDA would put off until it starts, such as seeding
     honest = False  # in torch's own code, which must be told a storage's real device
-    handover: contextlib.ExitStack | None = None  # of an op on its way to a tensor subclass
+    handover: contextlib.ExitStack | None = None  # set while an op is passed to a tensor subclass
     narrow_fft = False  # in a 16-bit Fourier transform
 
 
@@ -90,6 +90,7 @@ thread = _Thread()
 
 @contextlib.contextmanager
 def setting(target: object, name: str, value: object) -> Iterator[None]:
+    """Sets an attribute for the duration of the block."""
     before = getattr(target, name)
     setattr(target, name, value)
     try:
@@ -99,7 +100,7 @@ def setting(target: object, name: str, value: object) -> Iterator[None]:
 
 
 def start_cuda() -> None:
-    """What CUDA does when a process first uses it."""
+    """Simulates CUDA's lazy initialization, which fails in a forked process."""
     simulation = simulations[-1]
     if thread.deferred or simulation.pid == os.getpid():
         return
@@ -136,6 +137,7 @@ def gpu_index(index: int) -> int:
 
 
 def synchronise(op: str) -> None:
+    """Records, warns or raises at a point where the host would wait for a GPU."""
     if thread.quiet:
         return
     for simulation in simulations:

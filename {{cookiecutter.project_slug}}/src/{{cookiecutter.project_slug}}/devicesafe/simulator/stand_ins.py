@@ -1,4 +1,4 @@
-"""Stand-ins that do nothing, or that say what cannot be simulated."""
+"""Builds stand-ins for CUDA functions: they return a constant, or raise CannotSimulate."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +15,7 @@ def refuses(what: str) -> Callable:
 
 
 def refusing_class(what: str) -> type:
-    """A class, because libraries use these names in type annotations."""
+    """A stand-in that is a class, because libraries use these names in type annotations."""
     return type("Unsupported", (), {"__init__": refuses(what), "create": refuses(what)})
 
 

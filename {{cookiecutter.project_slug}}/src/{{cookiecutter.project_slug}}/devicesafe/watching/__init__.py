@@ -1,5 +1,5 @@
-"""Watches a whole run: every process reports to one monitor, which judges what they say.
+"""Watches a whole run: every process reports to one monitor, which compares the ranks.
 
-A detector has up to two halves. Its probe runs in each process, listens to the simulator's events
+A detector has up to two parts. Its probe runs in each process, listens to the simulator's events
 and sends short messages. Its judge runs in the monitor, and compares the ranks' messages.
 """

@@ -26,7 +26,7 @@ def command_line(words: list[str]) -> list[str]:
     first, *rest = words
     if first == "-m":
         if not _is_module(rest[0]):
-            raise BadInput(f"no module to run is named {rest[0]}")
+            raise BadInput(f"cannot find a module named {rest[0]} to run")
         return [sys.executable, *words]
     if first == "torchrun":
         return [sys.executable, "-m", "torch.distributed.run", *rest]
@@ -34,7 +34,7 @@ def command_line(words: list[str]) -> list[str]:
         for option in itertools.takewhile(lambda word: re.fullmatch("-[A-Za-z]+", word), rest):
             if re.match("-[^WXcm]*[IES]", option):
                 raise BadInput(f"python {option} would start without virtual GPUs")
-        if first in ("python", "python3"):  # the one that has torch and this package
+        if first in ("python", "python3"):  # use this interpreter, which has torch and this package
             return [sys.executable, *rest]
     elif os.path.isfile(first):
         if os.access(first, os.X_OK) and not first.endswith((".py", ".sh")):
@@ -49,11 +49,11 @@ def command_line(words: list[str]) -> list[str]:
 def run_watched(
     command: list[str], monitor: Monitor, gpus: int, memory: int | None, timeout: float | None
 ) -> int:
-    """Returns the command's status, as a shell would give it."""
+    """Runs the command, and returns its exit status as a shell would report it."""
     with monitor.serving() as variables:
         env = os.environ | environment(gpus, memory) | variables
         try:
-            process = subprocess.Popen(command, env=env, close_fds=False)  # for `<(...)` and such
+            process = subprocess.Popen(command, env=env, close_fds=False)  # keeps `<(...)` open
         except OSError as error:
             raise BadInput(f"cannot start {command[0]}: {error.strerror}") from None
         monitor.root = process.pid
@@ -68,7 +68,7 @@ def run_watched(
 
 
 def _is_module(name: str) -> bool:
-    """Looks without importing, since a package's own code belongs in the run."""
+    """Whether `python -m` would find it. Nothing is imported, so no user code runs here."""
     first, *others = name.split(".")
     if not all(name.split(".")):
         return False
@@ -84,7 +84,7 @@ def _is_module(name: str) -> bool:
 @contextlib.contextmanager
 def _forwarding_signals(process: subprocess.Popen) -> Iterator[None]:
     def forward(number: int, frame: object) -> None:
-        if number != signal.SIGINT or not _is_in_foreground():  # else Ctrl-C has reached it too
+        if number != signal.SIGINT or not _is_in_foreground():  # Ctrl-C reaches it directly
             process.send_signal(number)
 
     numbers = [getattr(signal, name) for name in FORWARDED if hasattr(signal, name)]

@@ -1,4 +1,4 @@
-"""Lets a probe's method stand around a function that the simulator has no event for."""
+"""Lets a probe wrap a function for which the simulator emits no event."""
 
 import contextlib
 import functools
@@ -12,7 +12,10 @@ from ..errors import unsupported
 
 
 def around(*targets: str) -> Callable[[Callable], Callable]:
-    """Marks a method to be called with the original and its arguments, for `module:Class.name`."""
+    """Marks a probe's method to be called in place of each target, given as `module:Class.name`.
+
+    The method gets the original function, followed by the call's arguments.
+    """
 
     def mark(method: Callable) -> Callable:
         vars(method)["targets"] = targets
@@ -23,6 +26,7 @@ def around(*targets: str) -> Callable[[Callable], Callable]:
 
 @contextlib.contextmanager
 def hooked(*probes: object) -> Iterator[None]:
+    """Installs the probes' `@around` methods for the duration of the block."""
     with contextlib.ExitStack() as undo:
         for probe in probes:
             for name, function in vars(type(probe)).items():
@@ -45,8 +49,8 @@ def _patch(target: str, method: Callable) -> contextlib.AbstractContextManager:
         return method(original, *args, **kwargs)
 
     if not holder:
-        hook.__module__ = module  # where pickle will find it
+        hook.__module__ = module  # so that pickle can find it
     for functions in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
-        if owner is os and original in functions:  # shutil asks these what os.stat can do
+        if owner is os and original in functions:  # shutil checks these sets for os.stat
             functions.add(hook)
     return mock.patch.object(owner, name, hook)

@@ -14,21 +14,25 @@ from ..places import Place, user_lines
 from ..simulator.cuda.accounts import Account
 from .threads import helper_threads
 
-MONITOR = "DEVICESAFE_MONITOR"  # the name of its threads, and of the variable with its address
+MONITOR = "DEVICESAFE_MONITOR"  # names the monitor's threads, and the variable with its address
 GO_ON, STOPPED = b"", b"stopped"
 MONITOR_HAS_GONE = (ConnectionError, EOFError, FileNotFoundError)
 
 
 class Hello(NamedTuple):
+    """The first message on a connection."""
+
     pid: int
     parent: int
-    answers: bool  # on this second connection the monitor asks, and the process answers
+    answers: bool  # marks the second connection, on which the monitor asks for a Status
 
 
 class Status(NamedTuple):
+    """Where a process is, and its peak memory on each GPU."""
+
     stack: list[Place]  # of the main thread, innermost first
     peaks: dict[int, int]
-    threads: tuple[bool, ...] = ()  # for each that could issue a collective, whether it is busy
+    threads: tuple[bool, ...] = ()  # whether each helper thread is busy
 
 
 class Link:
@@ -38,14 +42,17 @@ class Link:
         self.reset()
 
     def reset(self) -> None:
-        """Also after a fork, since the child is a process of its own."""
+        """Forgets the connections and the rank.
+
+        A forked child calls it too, and then reconnects.
+        """
         connections, self.connections = self.connections, []
         for connection in connections:
             connection.close()
         self.lock = threading.RLock()
-        self.unanswered = 0  # more than one if a signal's handler has raised during a wait
+        self.unanswered = 0  # can exceed 1 if a signal handler raised during a wait
         self.rank: int | None = None
-        self.ranks: tuple[int, ...] = ()  # all of its world
+        self.ranks: tuple[int, ...] = ()  # all ranks of the default process group
         self.accounts: list[tuple[int, Account]] = []
 
     def open(self) -> None:
@@ -56,9 +63,10 @@ class Link:
         self.reset()
 
     def send(self, message: object, wait: bool = False) -> bool:
-        """With `wait`, returns once the message has been judged, and says whether the run goes on.
+        """Sends a message to the monitor, and returns whether the run continues.
 
-        Only the monitor's own process can hear that it does not, since the others are ended.
+        With `wait`, it blocks until the judges have handled the message. Only the monitor's own
+        process can get False, since the monitor kills the others when it stops the run.
         """
         if self.monitor is None or threading.current_thread().name == MONITOR:
             return True
@@ -88,16 +96,16 @@ class Link:
             self.connections.append(connection)
             connection.send(Hello(os.getpid(), os.getppid(), answers))
             connection.recv_bytes()
-            if answers:  # a bare thread, which the script cannot see and never waits for
+            if answers:  # a low-level thread, which `threading` neither lists nor joins
                 _thread.start_new_thread(self._answer, (connection,))
 
     def _answer(self, connection: Connection) -> None:
         with contextlib.suppress(OSError, EOFError):
             while True:
                 connection.recv_bytes()
-                flush_output()  # the monitor asks before it ends a process
+                flush_output()  # the monitor asks for a status just before it kills a process
                 connection.send(self.status())
-        if connection in self.connections:  # the monitor was killed, and nobody else would end us
+        if connection in self.connections:  # the monitor has died, so exit and leave no orphan
             os._exit(1)
 
 

@@ -30,13 +30,14 @@ class Monitor:
     def __init__(self, ignore: Collection[str] = ()) -> None:
         if unknown := set(ignore) - KINDS:
             raise BadInput(
-                f"no kind of finding is named {min(unknown)}: {', '.join(sorted(KINDS))}"
+                f"unknown kind of finding: {min(unknown)}. The kinds are {', '.join(sorted(KINDS))}"
             )
         self.ignore = ignore
         self.run = Run()
-        self.root: int | None = None  # a process that belongs to the run even if it never reports
-        self.failed = False  # whoever started the run says so
-        self.lock = threading.RLock()  # the judges hear one message at a time
+        # The launched process, ended with the run even if it never reports.
+        self.root: int | None = None
+        self.failed = False  # set by the code that started the run
+        self.lock = threading.RLock()  # the judges handle one message at a time
         self.readers: list[threading.Thread] = []
 
     @property
@@ -45,7 +46,10 @@ class Monitor:
 
     @contextlib.contextmanager
     def serving(self) -> Iterator[dict[str, str]]:
-        """Yields the variables with which a process finds it. Afterwards the report is complete."""
+        """Accepts connections during the block, after which the report is complete.
+
+        Yields the environment variables through which a process finds the monitor.
+        """
         key = secrets.token_hex()
         judges = [make(self.run) for make in (RankJudge, *JUDGES)]
         with (
@@ -66,6 +70,7 @@ class Monitor:
                 self._conclude()
 
     def time_out(self, seconds: float) -> None:
+        """Reports a timeout with the line that each rank is at, and ends the run."""
         with self.lock:
             live = [process for process in self.run.processes if not process.ended]
             ranks = sorted((p for p in live if p.rank >= 0), key=lambda process: process.rank)
@@ -74,11 +79,11 @@ class Monitor:
                 f"{f'rank {p.rank}' if ranks else f'process {p.pid}'} is at {place}: {place.source}"
                 for p, place in places.items()
             ]
-            # The others are usually waiting for the one that is somewhere else.
+            # Blame a rank that is not in a collective: the others usually wait for it.
             busy = [place for process, place in places.items() if not process.is_waiting]
             place = (*busy, *places.values(), UNKNOWN)[0]
-            message = "\n".join([f"The run was still going after {seconds:g} s.", *lines])
-            fix = "Remove the wait, or raise the timeout if the run is merely slow."
+            message = "\n".join([f"The run had not finished after {seconds:g} s.", *lines])
+            fix = "Fix what it waits for, or raise the timeout if the run is just slow."
             self.run.stop(error("timeout", place, message, fix))
             self.end_processes()
 
@@ -96,7 +101,7 @@ class Monitor:
         self.run.add(event)
 
     def on_status(self, event: Status, sender: Process) -> None:
-        """Processes that share a GPU add up there."""
+        """Updates the peak memory of each GPU, summed over the processes that share it."""
         sender.status = event
         together = [p for p in self.run.processes if p is sender or not p.ended]
         for gpu in event.peaks:
@@ -105,7 +110,7 @@ class Monitor:
 
     def _accept(self, listener: Listener) -> None:
         while True:
-            with contextlib.suppress(OSError, EOFError, AuthenticationError):  # it died meanwhile
+            with contextlib.suppress(OSError, EOFError, AuthenticationError):  # the client died
                 connection = listener.accept()
                 if (hello := connection.recv()) is None:
                     return
@@ -143,7 +148,7 @@ class Monitor:
             try:
                 if not self.run.stopped or isinstance(message, Status | RunEnded):
                     self.run.stream.emit(message, sender)
-            except Exception as failure:  # the sender would wait for ever
+            except Exception as failure:  # without an answer, the sender would block forever
                 self.report.not_simulated = f"a detector failed with {failure!r}"
                 self.run.stopped = True
             if self.run.stopped:
@@ -151,7 +156,7 @@ class Monitor:
 
     def _conclude(self) -> None:
         for reader in self.readers:
-            reader.join(1)  # for the last messages
+            reader.join(1)  # lets the last messages arrive
         with self.lock:
             self.end_processes()
             fatal = self.run.stopped_over
@@ -172,7 +177,10 @@ def _start(target: Callable, *args: Any) -> threading.Thread:
 
 @contextlib.contextmanager
 def _address() -> Iterator[str | None]:
-    """A socket's path may have only about 100 characters, which a cluster's TMPDIR can exceed."""
+    """Yields an address for the listener.
+
+    A Unix socket's path is limited to about 100 characters, which a cluster's TMPDIR can exceed.
+    """
     if sys.platform == "win32":
         yield None  # a named pipe
         return

@@ -12,7 +12,7 @@ from .ranks import Exiting, RankProbe
 
 @contextlib.contextmanager
 def probing() -> Iterator[None]:
-    """Reports to the monitor that the environment names. It needs virtual GPUs."""
+    """Runs the probes, which report to the monitor in the environment. Needs virtual GPUs."""
     link.open()
     link.send(link.status())
     probes = [RankProbe(), *make_probes()]

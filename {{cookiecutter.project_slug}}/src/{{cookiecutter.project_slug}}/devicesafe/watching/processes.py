@@ -1,4 +1,4 @@
-"""Ends processes, with all that they have started."""
+"""Kills processes together with their descendants."""
 
 import contextlib
 import os
@@ -11,14 +11,14 @@ from pathlib import Path
 
 
 def end_trees(roots: Iterable[int]) -> None:
-    """Parents go first, so that no launcher restarts a rank or reports its death."""
+    """Kills parents first, so that no launcher restarts a rank or reports its death."""
     if sys.platform == "win32":
         for pid in roots:
             subprocess.run(["taskkill", "/F", "/T", "/PID", str(pid)], capture_output=True)
         return
     doomed: list[int] = []
     found = list(dict.fromkeys(roots))
-    while found:  # a stopped process can neither start another nor notice that one has died
+    while found:  # suspend first, so that none starts a new child or sees another die
         _signal(found, signal.SIGSTOP)
         doomed += found
         found = [pid for pid, up in _parents().items() if up in doomed and pid not in doomed]
@@ -35,7 +35,7 @@ def _signal(pids: list[int], number: int) -> None:
 
 
 def _parents() -> dict[int, int]:
-    """Each live process's parent."""
+    """Maps the id of each live process to that of its parent."""
     rows = []
     if sys.platform == "linux":  # a container may lack ps
         for file in Path("/proc").glob("[0-9]*"):

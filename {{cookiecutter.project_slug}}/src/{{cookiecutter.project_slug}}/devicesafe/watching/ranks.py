@@ -13,18 +13,20 @@ from .hooks import around
 from .link import link
 from .run import Judge, Process, Run, World
 
-CLAIMED = "DEVICESAFE_CLAIMED_RANK"  # a rank's own children inherit its RANK, but are no ranks
+CLAIMED = "DEVICESAFE_CLAIMED_RANK"  # child processes inherit RANK, but are not ranks
 
 
 class Finishing(NamedTuple):
-    """The probes' last chance to speak, as the process leaves its world or ends."""
+    """The process is leaving its process group or exiting, so probes must send their results."""
 
 
 class Exiting(NamedTuple):
-    """The process's own code has ended."""
+    """The process's script has ended."""
 
 
 class Launched(NamedTuple):
+    """A launcher such as torchrun has started this process as a rank."""
+
     rank: int
     size: int
     rendezvous: str
@@ -53,7 +55,7 @@ class RankProbe:
     )
     def destroy(self, original: Callable, group: Any = None) -> None:
         if dist.is_initialized() and group in (None, dist.group.WORLD):
-            error = sys.exc_info()[1]  # in a `finally`
+            error = sys.exc_info()[1]  # set if this is called from a `finally`
             failing = bool(error.code if isinstance(error, SystemExit) else error)
             stream.emit(Finishing())
             link.send(Left(user_lines(stack()), failing), wait=True)
@@ -84,7 +86,7 @@ class RankJudge(Judge):
         sender.failed = sender.crashed = False
 
     def _join(self, process: Process, event: Launched | WorldConnects) -> None:
-        """Takes a free seat in the latest world of this size and rendezvous, or starts another."""
+        """Adds the process to the latest matching world that lacks its rank, or to a new world."""
         for world in reversed(self.worlds):
             is_alike = (world.size, world.rendezvous) == (event.size, event.rendezvous)
             is_live = any(not member.ended for member in world.members.values())

@@ -36,12 +36,12 @@ FIELDS = ("severity", "kind", "file", "line", "message", "fix")
 
 
 def error(kind: Kind | checker.Kind, place: Place, message: str, fix: str) -> Finding:
-    """For what is surely wrong."""
+    """A finding for code that is certainly wrong."""
     return Finding("error", "run", *place, message, fix, kind)
 
 
 def warning(kind: Kind, place: Place, message: str, fix: str) -> Finding:
-    """For what can be meant."""
+    """A finding for code that is suspicious, but may be intended."""
     return Finding("warning", "run", *place, message, fix, kind)
 
 
@@ -49,7 +49,7 @@ def warning(kind: Kind, place: Place, message: str, fix: str) -> Finding:
 class RunReport:
     findings: list[Finding] = field(default_factory=list)
     memory: dict[int, int] = field(default_factory=dict)  # each GPU's peak, in bytes
-    not_simulated: str | None = None  # why there is no verdict
+    not_simulated: str | None = None  # the reason, if the run could not be simulated
 
     @property
     def errors(self) -> list[Finding]:

@@ -18,7 +18,7 @@ TICK_SECONDS = 0.25
 
 @dataclass(eq=False)
 class World:
-    """The processes that count each other as ranks. Those of another node are missing."""
+    """The local processes of one default process group. Ranks on other nodes are not listed."""
 
     size: int = 0
     rendezvous: str = ""
@@ -36,13 +36,13 @@ class Process:
     is_waiting: bool = False  # for other ranks
     failed: bool = False
     crashed: bool = False  # with an exception
-    has_exited: bool = False  # its own code has ended, and it has said so
+    has_exited: bool = False  # it has reported the end of its script
     ended: bool = False
     status: Status = Status([UNKNOWN], {})  # noqa: RUF009  # it is never changed
     questions: Connection | None = None
 
     def ask(self) -> Status:
-        """Where it stands now, or failing that where it last stood."""
+        """Asks the process for its status. If it does not answer, returns the last one known."""
         if self.pid == os.getpid() and not self.ended:
             self.status = link.status()
         with contextlib.suppress(OSError, EOFError):
@@ -54,7 +54,7 @@ class Process:
 
 
 class Tick(NamedTuple):
-    """Comes every TICK_SECONDS, for what no message announces."""
+    """Emitted every TICK_SECONDS, so that judges can notice what no message reports."""
 
 
 class RunEnded(NamedTuple):
@@ -70,35 +70,40 @@ class Run:
         self.stopped_over: Finding | None = None
 
     def is_started_by_python(self, process: Process) -> bool:
-        """Whether its parent has reported too, as a launcher does and a shell does not."""
+        """Whether the parent process also reports here, as torchrun does and a shell does not."""
         return process.parent in (os.getpid(), *(other.pid for other in self.processes))
 
     def add(self, finding: Finding) -> None:
-        """All ranks run the same lines, so one finding of a kind on a line is enough."""
+        """Adds a finding, once for each kind and line, since all ranks run the same code."""
         known = ((other.kind, other.file, other.line) for other in self.report.findings)
         if (finding.kind, finding.file, finding.line) not in known:
             self.report.findings.append(finding)
 
     def stop(self, finding: Finding) -> None:
-        """Reports what the run cannot get past. The monitor then ends every process."""
+        """Reports a fatal finding. The monitor then kills every process."""
         self.stopped, self.stopped_over = True, self.stopped_over or finding
 
 
 class Judge:
+    """The part of a detector that runs in the monitor, and compares the ranks' messages."""
+
     def __init__(self, run: Run) -> None:
         self.run = run
 
 
 class Meetings:
-    """Brings together the messages that ranks send about the same thing."""
+    """Collects one message from each rank for the same key, such as one step or one epoch."""
 
-    KEPT = 256  # some never meet, as when one rank validates alone
+    KEPT = 256  # some keys never get every rank's message, as when one rank validates alone
 
     def __init__(self) -> None:
         self.open: dict[Hashable, dict[int, Any]] = {}
 
     def arrive(self, sender: Process, ranks: Sequence[int], key: Hashable, message: Any) -> list:
-        """All their messages in the order of ranks once the last has come, and else none."""
+        """Stores a message.
+
+        Returns all ranks' messages, in rank order, once the last has arrived.
+        """
         key = (sender.world, tuple(ranks), key)
         arrived = self.open.setdefault(key, {})
         arrived[sender.rank] = message

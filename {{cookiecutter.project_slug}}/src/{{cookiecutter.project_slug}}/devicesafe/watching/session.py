@@ -18,16 +18,17 @@ from .report import RunReport
 def watch(
     count: int, memory: int | str | None = None, ignore: Collection[str] = ()
 ) -> Iterator[RunReport]:
-    """`rehearsal`, with the detectors of `devicesafe run`. The report is complete after the block.
+    """Runs a block as `rehearsal` does, with the detectors of `devicesafe run`.
 
-    A hang ends the other processes, which makes this one's wait for them fail.
+    The yielded report is complete after the block. On a deadlock the other processes are killed, so
+    this process's wait for them raises.
     """
-    if MONITOR in os.environ:  # an outer watch has this process already, and will report
+    if MONITOR in os.environ:  # an outer `watch` already covers this process, and reports
         with rehearsal(count, memory):
             try:
                 yield RunReport()
             except Exception:
-                link.send(Crash(None), wait=True)  # so the ranks that wait for it are in no hang
+                link.send(Crash(None), wait=True)  # the ranks that wait for it are not deadlocked
                 raise
         return
     monitor = Monitor(ignore)

@@ -11,7 +11,7 @@ DISTRIBUTED = os.path.join("torch", "distributed", "")
 
 
 def helper_threads(frames: dict[int, FrameType]) -> tuple[bool, ...]:
-    """Whether each is busy. Libraries' daemons, such as a progress bar's, are left out."""
+    """Whether each such thread is busy. Libraries' daemons, such as a progress bar, are ignored."""
     busy = []
     for thread in threading.enumerate():
         if thread is not threading.main_thread() and (frame := frames.get(thread.ident or 0)):
@@ -22,7 +22,7 @@ def helper_threads(frames: dict[int, FrameType]) -> tuple[bool, ...]:
 
 
 def _waits_for_work(frame: FrameType) -> bool:
-    """Only another thread can wake it: it waits on a queue or an event, or is an idle worker."""
+    """Whether a thread is idle: it waits on a queue or an event, or is a pool's idle worker."""
     if owner(frame.f_code.co_filename) != "python":
         return False
     is_endless = frame.f_code.co_name == "wait" and frame.f_locals.get("timeout", 0) is None

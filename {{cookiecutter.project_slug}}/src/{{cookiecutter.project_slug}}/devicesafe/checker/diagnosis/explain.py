@@ -20,16 +20,19 @@ from .tracing import last_assignment, origin_of
 FIXES: dict[Kind, str] = {
     "attention": "Permit SDPBackend.MATH too, or use a dtype, mask and size that fit the kernel.",
     "autocast": "Use binary_cross_entropy_with_logits.",
-    "collective": "Give NCCL dense, contiguous tensors on this rank's GPU, in a call that it has.",
+    "collective": (
+        "Give NCCL dense, contiguous tensors on this rank's GPU, and use only calls that it "
+        "supports."
+    ),
     "cpu_argument": "Call .cpu() on it.",
-    "cpu_only": "Use an op that CUDA has, or run this one on a .cpu() copy.",
+    "cpu_only": "Use an op that has a CUDA kernel, or run this one on a .cpu() copy.",
     "deterministic": (
         "Use an op that is deterministic on CUDA, or run this one on a .cpu() copy. To accept it, "
         "let deterministic mode only warn."
     ),
     "dtype_mix": "Cast the operands to one dtype: unlike the CPU, CUDA does not mix these.",
     "fft_size": "Call .float() on the input of the FFT, or pad its size to a power of two.",
-    "generator": "Draw on the generator's own device, then move the result.",
+    "generator": "Draw the random numbers on the generator's device, then move the result.",
     "gradient": "Move the gradient to the device of the input that it belongs to.",
     "legacy_constructor": "Cast with .to(dtype), which keeps the device.",
     "no_kernel": "Cast the operands with .float(), and keep autocast off for this call.",
@@ -41,7 +44,7 @@ FIXES: dict[Kind, str] = {
     ),
     "other": "Change this call: the CPU accepts it, but CUDA does not.",
 }
-# For these rules the line to change is the one that made the operand, and not the call.
+# For these rules, blame the line that created the operand, and not the call.
 _ABOUT_AN_OPERAND = ("cpu_argument", "generator", "gradient", "numpy")
 _TORCH_CUDA = os.path.dirname(torch.cuda.__file__)
 
@@ -66,10 +69,10 @@ def explain(trial: Trial, error: Exception, frames: Frames | None = None) -> Fau
     if inspecting or in_checker:
         unsupported(f"this module: the checker itself failed with {summary(error)}")
     kind: Kind = "exception"
-    fix = "Change this line: it works on the CPU alone, but not in this setting."
+    fix = "Change this line: it works on the plain CPU, but not in this setting."
     if "Broadcast" in str(error) and "inplace" in str(error):
         kind = "replica"
-        fix = "Change no parameter in place in forward: a replica's parameters are views."
+        fix = "Do not change a parameter in place in forward: a replica's parameters are views."
     return Fault(kind, place or trial.place, summary(error), fix, exception=summary(error))
 
 
@@ -87,7 +90,7 @@ def _device_error(trial: Trial, error: DeviceError, frames: Frames) -> Fault:
         return wrong_device(trial, stray, expected, frames)
 
     kind = cast(Kind, error.rule) if error.rule in FIXES else "other"
-    # An error in backward has no line of the model's, but the forward call behind it has.
+    # An error in backward has no model code on its stack, so use the matching forward line.
     forward = error.place or getattr(error, "forward_line", None)
     used = place = next(model_lines(frames), forward or trial.place)
     message, name = textwrap.shorten(str(error), 240, placeholder=" ...").rstrip(". "), None
@@ -97,7 +100,7 @@ def _device_error(trial: Trial, error: DeviceError, frames: Frames) -> Fault:
         return Fault(kind, place, f"{prefix}{message}.", FIXES[kind])
     if tensors:
         origin = origin_of(tensors[0])
-        while origin.lines[:1] == (used,) and origin.parents:  # past what torch itself derived
+        while origin.lines[:1] == (used,) and origin.parents:  # skip what torch itself derived
             origin = origin.parents[0].origin
         if origin.lines and origin.call == trial.tracer.call:
             place = origin.lines[0]

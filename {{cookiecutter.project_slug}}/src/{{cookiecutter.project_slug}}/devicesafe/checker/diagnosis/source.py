@@ -1,4 +1,4 @@
-"""Chooses the line to show for a fault. Source text never decides whether there is one."""
+"""Picks the line to show for a fault by reading the source. It never decides if there is one."""
 
 import ast
 import inspect
@@ -10,7 +10,7 @@ from ...places import Place, owner
 
 
 def forward_line(module: nn.Module) -> Place:
-    """Where the outermost forward that is not torch's begins."""
+    """The first line of the outermost `forward` that is not torch's own."""
     methods = [getattr(type(m), name) for name in ("forward", "__init__") for m in module.modules()]
     codes = [getattr(inspect.unwrap(method), "__code__", None) for method in methods]
     places = [Place(code.co_filename, code.co_firstlineno) for code in codes if code]
@@ -30,7 +30,7 @@ def first_use(module: nn.Module, argument: str) -> Place:
 
 
 def caller_chooses(place: Place, keyword: str) -> bool:
-    """Whether a line of a helper passes one of the helper's own arguments on as `keyword`."""
+    """Whether this line passes one of its function's own arguments on as `keyword`."""
     nodes = _function_at(place)
     arguments = {node.arg for node in nodes if isinstance(node, ast.arg)}
     names = [node for node in nodes if isinstance(node, ast.Name)]
@@ -52,7 +52,7 @@ def cache_test(place: Place, name: str) -> Place | None:
         return None
     test = max(naming or enclosing, key=lambda test: test.lineno)
     match test.test:
-        case ast.Compare(left=ast.Name(key), ops=[ast.In() | ast.NotIn()]):  # so the key decides
+        case ast.Compare(left=ast.Name(key), ops=[ast.In() | ast.NotIn()]):  # `key in cache`
             stores = [n for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
             lines = [store.lineno for store in stores if store.id == key]
             return Place(place.file, max(lines, default=test.lineno))

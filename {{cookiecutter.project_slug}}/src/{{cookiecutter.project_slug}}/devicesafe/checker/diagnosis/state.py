@@ -1,4 +1,4 @@
-"""Everything that a module holds, registered or not, and snapshots of it."""
+"""Lists all that a module holds, registered or not, and takes snapshots of it."""
 
 import collections
 import contextlib
@@ -38,7 +38,7 @@ class Slot(NamedTuple):
 def contents(
     value: object, name: str = "", seen: set[int] | None = None, depth: int = _DEPTH
 ) -> Iterator[tuple[str, Any]]:
-    """A value and all that is inside it, each with the expression that reaches it."""
+    """Yields a value and everything nested in it, each with the expression that reaches it."""
     yield name, value
     seen = set() if seen is None else seen
     if depth == 0 or id(value) in seen or isinstance(value, Tensor | ModuleType | type):
@@ -80,7 +80,7 @@ def has_values(value: object) -> bool:
 
 
 def _namespace(value: object) -> dict[str, Any]:
-    """vars(), but past a __getattr__, which may raise anything."""
+    """Like vars(), but bypasses a custom __getattr__, which may raise anything."""
     try:
         found = object.__getattribute__(value, "__dict__")
     except AttributeError:
@@ -95,13 +95,13 @@ def _attributes(layer: nn.Module) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def unsimulated() -> Iterator[None]:
-    """For the checker's own arithmetic, which mixes devices freely."""
+    """Turns the simulation off, for devicesafe's own arithmetic on tensors of any device."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
         yield
 
 
 def frozen(value: Any) -> Any:
-    """A copy on the CPU, which later steps cannot change."""
+    """Returns a detached CPU copy, which later steps cannot change."""
     if not isinstance(value, Tensor):
         return value
     with unsimulated():
@@ -109,7 +109,7 @@ def frozen(value: Any) -> Any:
 
 
 def same(ours: Any, theirs: Any, noise: float = 0.0) -> bool:
-    """Whether two values are equal but for rounding, and for an absolute `noise`."""
+    """Whether two values are equal up to rounding, plus an absolute tolerance `noise`."""
     if not (isinstance(ours, Tensor) and isinstance(theirs, Tensor)):
         return type(ours) is type(theirs) and repr(ours) == repr(theirs)
     if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
@@ -122,7 +122,7 @@ def same(ours: Any, theirs: Any, noise: float = 0.0) -> bool:
 
 
 def all_same(ours: list, theirs: list) -> bool:
-    """For outputs or gradients, where a value that should be zero is noise from its neighbours."""
+    """Compares lists of outputs or gradients, with a tolerance scaled to their largest value."""
     noise = 1e-12 + 1e-6 * max((magnitude(t) for t in ours if t is not None), default=0.0)
     pairs = zip(ours, theirs, strict=False)
     return len(ours) == len(theirs) and all(same(a, b, noise) for a, b in pairs)
@@ -147,12 +147,12 @@ def overwrite(tensor: Tensor, value: Tensor) -> None:
 
 
 def _builtin_type(container: object) -> Any:
-    """Its methods read and write a container whose own class refuses to."""
+    """The container's built-in base class, whose methods work even on a read-only subclass."""
     return next(kind for kind in _MUTABLE if isinstance(container, kind))
 
 
 def _items(container: Any) -> list:
-    """A dictionary's keys and values alternate."""
+    """A container's items as a flat list. A dict's keys and values alternate."""
     builtin = _builtin_type(container)
     if isinstance(container, dict):
         return list(itertools.chain.from_iterable(builtin.items(container)))
@@ -172,7 +172,10 @@ def _refill(container: Any, items: list) -> None:
 
 
 class Snapshot:
-    """A module's state. deepcopy would not do: it refuses graphs and leaves closures behind."""
+    """A module's state, which can be restored.
+
+    deepcopy cannot be used: it rejects tensors with a graph, and does not copy closures.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         held = slots(module)
@@ -194,5 +197,5 @@ class Snapshot:
                 overwrite(slot.value, self.values[name])
 
     def differences(self, values: dict[str, Any]) -> list[str]:
-        """The names that have another value, or none, in `values`."""
+        """The names whose value is different or missing in `values`."""
         return [name for name, value in self.values.items() if not same(value, values.get(name))]

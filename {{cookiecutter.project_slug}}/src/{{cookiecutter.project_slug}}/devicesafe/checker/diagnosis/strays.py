@@ -1,4 +1,4 @@
-"""Follows a tensor with the wrong device or dtype back to the line that must change."""
+"""Traces a stray tensor, one with the wrong device or dtype, to the line that must change."""
 
 import functools
 import inspect
@@ -33,7 +33,7 @@ FIXES = {
     "bound": "Make it a method or a submodule, so that each replica uses its own copy.",
     "shared": "Return the value instead of storing it where all replicas share it.",
 }
-# The causes that say more than that devices or dtypes are mixed.
+# The causes that have a more specific kind than device_mix or dtype_mix.
 KINDS: dict[str, Kind] = {
     "layers": "unregistered",
     "parameters": "unregistered",
@@ -97,7 +97,7 @@ def _trace(
         place, cause = next(filter(None, tests), chosen), "cache"
     elif origin.lines and origin in _default_arguments(trial.module, frames):
         place, cause = made, "default"
-    else:  # a global, which no line could make on every device at once
+    else:  # a global, which cannot be created on every device at once
         place, cause = used, "constant"
 
     subject = f"`{name}`" if name else "The tensor"
@@ -137,9 +137,9 @@ def _held_by_module(trial: Trial, slot: Slot, origin: Origin) -> tuple[Place, st
 
 
 def _reached_original(trial: Trial, stray: Slot, frames: Frames) -> Fault:
-    """A replica used the original's tensor. Finds the attribute that led it there."""
+    """Finds the attribute through which a replica used a tensor of the original module."""
     used = next(model_lines(frames), trial.place)
-    problem = f"leads every replica to the original module's `{stray.name}` on cuda:0"
+    problem = f"makes every replica use the original module's `{stray.name}` on cuda:0"
     running = {frame.f_code for frame, _ in frames}
     for slot in slots(trial.module):
         assignment = last_assignment(slot.layer, slot.key)
@@ -162,7 +162,7 @@ def _code_of(value: Any) -> object:
 
 
 def _shared_values(module: nn.Module, frames: Frames) -> list[tuple[str, Any]]:
-    """What is on the module's classes and in the globals of the running code, by name."""
+    """The class attributes of the module's layers and the running code's globals, by name."""
     spaces = [("", f.f_globals) for f, _ in frames if owner(f.f_code.co_filename) == "user"]
     classes = {kind for layer in module.modules() for kind in type(layer).__mro__}
     return [

@@ -1,4 +1,4 @@
-"""Remembers where each tensor was made and where each attribute was set."""
+"""Records where each tensor was created and where each module attribute was set."""
 
 import contextlib
 import itertools
@@ -19,7 +19,7 @@ from ...simulator.placement import notes, where
 from ...simulator.simulation import setting
 from .state import ASSIGNMENTS, Slot
 
-BUILDING = 0  # the number of the call in progress, before the first
+BUILDING = 0  # the value of `Tracer.call` before the first forward call
 
 
 class Parent(NamedTuple):
@@ -31,7 +31,7 @@ class Parent(NamedTuple):
 
 @dataclass(eq=False)
 class Origin:
-    """How a piece of memory came to be. Views share it."""
+    """Where a tensor's storage was created, and from which tensors. Views share it."""
 
     lines: tuple[Place, ...] = ()  # innermost first; none if it was made before tracing began
     call: int = BUILDING
@@ -47,7 +47,7 @@ class Assignment(NamedTuple):
 
 
 class View(NamedTuple):
-    """A reshape, with the first dimension's size on either side of it."""
+    """A reshape, with the size of the first dimension before and after it."""
 
     place: Place
     before: int
@@ -76,7 +76,7 @@ class Tracer:
     def __init__(self) -> None:
         self.call = BUILDING
         self.in_replica = False
-        self.squeezes: dict[tuple[Place, ...], int] = {}  # the fewest dimensions that each left
+        self.squeezes: dict[tuple[Place, ...], int] = {}  # the fewest dimensions left, by line
         self.views: list[View] = []
         self.collective: Place | None = None  # the latest call that exchanged tensors
         self.listed_parameters: Place | None = None  # where a replica asked for its parameters
@@ -166,7 +166,7 @@ def on_each_line(action: Callable[[Place], None]) -> Iterator[None]:
 
 
 def parting(one: list[Place], other: list[Place]) -> Place | None:
-    """The last line that two runs share before they go separate ways."""
+    """The last line that two runs share before their control flow differs."""
     pairs = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))
     shared = [line for line, _ in pairs]
     return shared[-1] if shared else None

@@ -1,6 +1,7 @@
 """Starts processes: by fork where that is safe, and otherwise as a new interpreter.
 
-multiprocessing's spawn would run the caller's script again, and few callers guard against that.
+multiprocessing's spawn is not used, because it runs the caller's script again, and few scripts that
+call `check` have an `if __name__ == "__main__"` guard.
 """
 
 import contextlib
@@ -63,12 +64,13 @@ def has_fork() -> bool:
 
 
 def can_fork() -> bool:
-    """A fork would inherit a process group, and loses autograd and CUDA once they have begun.
+    """Whether a forked child of this process could run a setting.
 
-    On a machine with a GPU, one backward pass on the CPU is enough to start autograd's threads.
+    A child would inherit a process group, and cannot use autograd or CUDA once the parent has
+    started them. On a machine with a GPU, one backward pass on the CPU starts autograd's threads.
     """
     in_group = torch.distributed.is_available() and torch.distributed.is_initialized()
-    is_daemon = multiprocessing.current_process().daemon  # which may have no children
+    is_daemon = multiprocessing.current_process().daemon  # a daemon cannot have children
     if not has_fork() or in_group or is_daemon or torch.cuda._initialized:
         return False
     try:
@@ -89,7 +91,7 @@ def _try_backward() -> None:
 
 
 def in_new_interpreter(function: Callable[[], T], folder: Path) -> T:
-    """Returns `function()`, from a process that has done nothing yet, and so can fork."""
+    """Returns `function()`, computed in a fresh Python process, which is able to fork."""
     answer = folder / "answer"
     process = Interpreter(partial(_answer, function, answer), folder / "question")
     try:
@@ -98,7 +100,7 @@ def in_new_interpreter(function: Callable[[], T], folder: Path) -> T:
         process.terminate()
         process.join()
     if not answer.exists():
-        unsupported(f"anything here: a new Python process ended with status {process.exitcode}")
+        unsupported(f"on this system: a new Python process ended with status {process.exitcode}")
     result = pickle.loads(answer.read_bytes())
     if isinstance(result, Exception):
         raise result
@@ -107,7 +109,7 @@ def in_new_interpreter(function: Callable[[], T], folder: Path) -> T:
 
 def _answer(function: Callable[[], object], file: Path) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the caller gets it too, and sends SIGTERM
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # which ends this process's children
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # cleanup then kills the children
     try:
         result = function()
     except (BadInput, CannotSimulate) as error:

@@ -1,7 +1,7 @@
-"""Sends functions to a new interpreter, with what pickle refuses: lambdas, closures, local classes.
+"""Pickles functions for a new interpreter, including lambdas, closures and local classes.
 
-pickle stores a function or a class as its name. Where a new interpreter could not import that name,
-this stores the code and the values that it uses.
+pickle stores a function or a class by name. Where a new interpreter could not import that name,
+this module stores its code and the values that it uses.
 """
 
 import contextlib
@@ -40,13 +40,13 @@ _MARKERS = {
 
 
 def portable(*functions: Callable[[], Any]) -> list[Callable[[], Any]]:
-    """Stand-ins that plain pickle can store, and that still share what the functions share."""
+    """Returns picklable wrappers of the functions. Objects that they share stay shared."""
     parcel = _Parcel(functions)
     return [functools.partial(parcel, index) for index in range(len(functions))]
 
 
 class _Parcel:
-    """Opens at its first call, so that imports and tensors land inside the simulation."""
+    """Pickled functions, loaded at the first call so that this happens on virtual GPUs."""
 
     def __init__(self, functions: tuple) -> None:
         buffer = io.BytesIO()
@@ -72,13 +72,13 @@ class _Parcel:
 
 def _cannot_send(error: Exception) -> NoReturn:
     unsupported(
-        f"a module whose maker cannot be sent to a new process ({summary(error)}). "
+        f"a module whose factory function cannot be sent to a new process ({summary(error)}). "
         "Create that object inside the function"
     )
 
 
 class Pickler(pickle.Pickler):
-    """Whatever could refer back to an object is set after that object has been created."""
+    """Creates each object first and sets its contents afterwards, so that cycles can be stored."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -141,7 +141,7 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
 
 
 def _submodules(code: types.CodeType, used: dict[str, Any]) -> list[types.ModuleType]:
-    """Code that reaches `a.b` as an attribute of `a` relies on an earlier `import a.b`."""
+    """The submodules that the code uses as `a.b`, which need an `import a.b` to exist."""
     names = set(_names_in(code))
     found = [value for value in used.values() if isinstance(value, types.ModuleType)]
     for package in found:  # the list grows as it goes
@@ -194,7 +194,7 @@ def _is_installed(module: types.ModuleType) -> bool:
 
 
 def _is_importable(module: types.ModuleType) -> bool:
-    """Whether an import of its name would find its file, which for a test module it may not."""
+    """Whether importing its name would find its file. For a test module it may not."""
     if _is_installed(module):
         return True
     # Importing a script that is still running would start the check again.

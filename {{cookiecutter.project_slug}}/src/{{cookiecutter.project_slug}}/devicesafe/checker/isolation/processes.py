@@ -51,7 +51,7 @@ class Runner:
         load_internals()  # once, and not in every child
 
     def run(self, runs: Sequence[Run], simulate: bool = True) -> list[Outcome]:
-        """Runs these side by side, each in a new process."""
+        """Executes the runs concurrently, each in a new process."""
         files = [self.folder / f"process{number}" for number in range(len(runs))]
         processes = []
         try:
@@ -62,7 +62,7 @@ class Runner:
                 job = file.with_suffix(".job")
                 processes.append(fork(child) if self.forks else Interpreter(child, job))
             for process, file in zip(processes, files, strict=True):
-                # The time that a new interpreter takes to import torch is not the module's.
+                # The time that a new interpreter needs to import torch does not count.
                 while not self.forks and process.is_alive() and not _has_started(file):
                     process.join(0.05)
             deadline = time.monotonic() + self.timeout
@@ -84,12 +84,12 @@ class Runner:
             process.join(2)
         outcome = pickle.loads(file.read_bytes())
         if not (outcome.finished or hung or _has_started(file)):
-            unsupported(f"anything here: a new process ended with status {process.exitcode}")
+            unsupported(f"on this system: a new process ended with status {process.exitcode}")
         if not outcome.finished:
             place = _last_line(file.with_suffix(".log")) or outcome.place
             if hung:
-                message = f"The run was still here after {self.timeout:g} s."
-                fix = "Remove the wait, or raise the timeout if the module is merely slow."
+                message = f"The run was still at this line after {self.timeout:g} s."
+                fix = "Fix what it waits for, or raise the timeout if the module is just slow."
             else:
                 message = f"The process died here with status {process.exitcode}."
                 fix = "Look for a call that aborts, or for collectives whose sizes differ by rank."
@@ -106,7 +106,7 @@ def _has_started(file: Path) -> bool:
 def _child(trial: Trial, run: Run, simulate: bool, file: Path) -> None:
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     warnings.simplefilter("ignore")
-    link.close()  # what goes wrong here is the checker's finding, and not a watching monitor's
+    link.close()  # errors here go in the checker's report, and not to a monitor
     load_internals()
     with file.with_suffix(".log").open("w") as log:
         sys.stdout = sys.stderr = log
@@ -122,7 +122,10 @@ def _child(trial: Trial, run: Run, simulate: bool, file: Path) -> None:
 
 
 def examine(trial: Trial, run: Run, simulate: bool) -> Outcome:
-    """Stack walks stop at this function's name."""
+    """Executes one run and collects its faults.
+
+    Stack walks stop at this function's name, in `places.model_lines` and in `_last_line`.
+    """
     outcome, loaded = Outcome(trial.place, finished=True), set(sys.modules)
     try:
         with contextlib.ExitStack() as stack:
@@ -145,7 +148,7 @@ def examine(trial: Trial, run: Run, simulate: bool) -> Outcome:
 
 
 def _preload(libraries: list[str]) -> None:
-    """Imports the installed packages that a child needed, so that the next need not wait."""
+    """Imports the packages that a child needed, so that later forks already have them."""
     with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
         for name in libraries:
             with contextlib.suppress(Exception):  # the child will import it for itself
@@ -153,7 +156,7 @@ def _preload(libraries: list[str]) -> None:
 
 
 def _last_line(log: Path) -> Place | None:
-    """The innermost line of the user's in the stacks that faulthandler wrote."""
+    """The innermost line of the user's code in the stacks that faulthandler wrote."""
     text = log.read_text(errors="replace") if log.exists() else ""
     for stack in text.split("(most recent call first)")[1:]:
         frames = re.findall(r'File "(.+)", line (\d+) in', stack.partition(" in examine\n")[0])

@@ -1,8 +1,8 @@
 """The DataParallel setting: compares it with one device that runs the same chunks.
 
-The reference starts every chunk from the same state and keeps the first chunk's, as DataParallel
-does for changes made in place. So BatchNorm, dropout and pairwise terms agree, and what differs
-is state that DataParallel throws away.
+The reference starts every chunk from the same state and keeps the state after the first chunk, as
+DataParallel does for in-place changes. So BatchNorm, dropout and pairwise terms agree, and any
+difference comes from state that DataParallel discards.
 """
 
 from collections.abc import Iterator
@@ -55,7 +55,7 @@ def under_data_parallel(trial: Trial) -> Iterator[Fault]:
                 yield fault
                 return
     else:
-        raise Skip("the module does not accept a share of these inputs")
+        raise Skip("the module does not accept a part of this batch")
 
     replicas = Replicas(trial, gpus)
     try:
@@ -111,7 +111,7 @@ def _on_replicas(trial: Trial, start: Snapshot, replicas: Replicas) -> list[Step
 
 def _record(trial: Trial, outputs: list, last_chunk: dict[str, Any]) -> Step:
     tensors = [frozen(tensor) for output in outputs for tensor in tensors_of(output)]
-    # DataParallel gives an unused parameter zeros where one device gives it nothing.
+    # An unused parameter's gradient is zeros under DataParallel, and None on one device.
     parameters = trial.module.parameters()
     gradients = [frozen(torch.zeros_like(p) if p.grad is None else p.grad) for p in parameters]
     return Step(tensors, gradients, Snapshot(trial.module), last_chunk)
@@ -128,25 +128,25 @@ def _first_difference(expected: list[Step], found: list[Step]) -> str | None:
 
 
 def _depends_on_batch_size(trial: Trial, error: Exception) -> Fault | None:
-    """One device fails on a chunk too. That is legal if the module only wants more rows."""
+    """Explains an error on a chunk of the batch, unless the module just needs more rows."""
     batch = trial.batch(0)
     if batch.rows and (fault := squeezed_batch(trial)):
         return fault
     tensors = tensors_of(batch)
     if not batch.rows or (len(tensors) > 1 and any(t.shape[1:] == (len(t),) for t in tensors)):
-        return None  # no batch, but perhaps the nodes of a graph and their adjacency matrix
+        return None  # not a batch: perhaps a graph's nodes and its adjacency matrix
     try:
         backward(trial.forward(batch.doubled()))
     except Exception:
         fault = explain(trial, error)
-        fault.message = f"This fails on a replica's share of the batch. {fault.message}"
+        fault.message = f"This fails on a replica's part of the batch. {fault.message}"
         fault.kind, fault.fix = "batch_size", "Take the batch size from the input."
         return fault
     return None
 
 
 def _lost(expected: list[Step], found: list[Step]) -> list[Slot]:
-    """The state that model code assigns on one device, and that replicas do not keep."""
+    """The state that the model assigns on one device, but that is lost under DataParallel."""
     state = expected[2].state
     changed = [state.slots[name] for name in state.differences(found[2].state.values)]
     assignments = ((slot, last_assignment(slot.layer, slot.key)) for slot in changed)
@@ -154,7 +154,7 @@ def _lost(expected: list[Step], found: list[Step]) -> list[Slot]:
 
 
 def _accumulating(trial: Trial, state: Snapshot, gpus: int) -> list[str]:
-    """The names that change again when a call is repeated, unlike a cache or a record."""
+    """The names of the state that changes again if a call is repeated, unlike a cache."""
     state.restore()
     trial.module.train()
     snapshots = []
@@ -175,19 +175,23 @@ def _explain_difference(
         accumulating = _accumulating(trial, expected[2].state, gpus)
         varying = expected[2].state.differences(expected[1].state.values)
         slot = max(lost, key=lambda slot: (slot.name in accumulating, slot.name in varying))
-        message = f"`{slot.name}` is set on replicas, which are thrown away, so {difference}."
+        message = f"`{slot.name}` is set on replicas, which DataParallel discards, so {difference}."
         return Fault("lost_state", last_change(slot) or trial.place, message, IN_PLACE, slot.name)
     for layer_name, layer in trial.module.named_modules():
         for key in set(layer._modules) | set(vars(layer)):
             made = last_assignment(layer, key)
             if made and made.call != BUILDING and not made.by_torch:
                 name = f"{layer_name}.{key}".lstrip(".")
-                message = f"`{name}` is set on replicas, which are thrown away, so {difference}."
-                return Fault("lost_state", made.place, message, "Make it in __init__.", name)
+                message = (
+                    f"`{name}` is set on replicas, which DataParallel discards, so {difference}."
+                )
+                return Fault("lost_state", made.place, message, "Create it in __init__.", name)
     message = f"On the same chunks, {difference}."
     if not trial.tracer.listed_parameters and (branch := _branch_of_replicas(trial, gpus)):
-        message = f"A replica branches another way here, so {difference}."
-        fix = "Test something that a replica shares: its parameters are plain tensors."
+        message = (
+            f"A replica takes a different branch here than the original module, so {difference}."
+        )
+        fix = "Change the condition: on a replica, weights are plain tensors and not nn.Parameters."
         return Fault("replica", branch, message, fix)
     fix = "Avoid parameters(), which is empty on a replica, and state that replicas share."
     place = trial.tracer.listed_parameters or return_line(trial.module)
@@ -195,6 +199,7 @@ def _explain_difference(
 
 
 def _branch_of_replicas(trial: Trial, gpus: int) -> Place | None:
+    """The line after which a replica and the original module run different code."""
     start = Snapshot(trial.module)
     paths: list[list[Place]] = []
     for module in (trial.module, torch.nn.parallel.replicate(trial.module, [0])[0]):
@@ -211,7 +216,10 @@ def _branch_of_replicas(trial: Trial, gpus: int) -> Place | None:
 def _lost_without_effect(
     trial: Trial, expected: list[Step], found: list[Step], gpus: int
 ) -> Iterator[Fault]:
-    """Lost state that changed no output. A cache is legal, and a record for logging nearly so."""
+    """Reports lost state that changed no output.
+
+    A cache is allowed, and a value that is only stored for logging gets a warning.
+    """
     lost = _lost(expected, found)
     accumulating = _accumulating(trial, expected[2].state, gpus) if lost else []
     varying = expected[2].state.differences(expected[1].state.values)
@@ -219,13 +227,13 @@ def _lost_without_effect(
         saved = slot.is_buffer and slot.key not in slot.layer._non_persistent_buffers_set
         if slot.name in accumulating or slot.name in varying:
             severity = "error" if slot.name in accumulating or saved else "warning"
-            message = f"`{slot.name}` is set on replicas, so the module itself never sees it."
+            message = f"`{slot.name}` is set on replicas, so the original module never gets it."
             place = last_change(slot) or trial.place
             yield Fault("lost_state", place, message, IN_PLACE, slot.name, severity)
 
 
 def _kept_from_first_replica(trial: Trial, step: Step, gpus: int) -> Iterator[Fault]:
-    """A buffer that follows the first replica's rows alone must not steer later training."""
+    """Reports a buffer that only the first replica updates, if it affects later steps."""
     step.state.restore()
     trial.module.train()
     others = {
@@ -235,7 +243,9 @@ def _kept_from_first_replica(trial: Trial, step: Step, gpus: int) -> Iterator[Fa
         if getattr(step.state.values[name], "shape", None) == step.last_chunk[name].shape
     }
     if name := trial.first_that_matters(others, trial.batch(2).split(gpus, 0)[0]):
-        message = f"`{name}` keeps only the first replica's update, and feeds later training steps."
+        message = (
+            f"`{name}` keeps only the first replica's update, and affects later training steps."
+        )
         fix = "Use DDP and all_reduce the update, or take and return the state as an argument."
         place = last_change(step.state.slots[name]) or trial.place
         yield Fault("unsynced_buffer", place, message, fix, name)

@@ -1,7 +1,7 @@
 """The DDP setting: two ranks, each in its own process and with its own data.
 
-The ranks first run without the wrapper and compare notes, because DDP itself answers most faults
-with a hang, an abort or an error that names no line.
+The ranks first run without the DDP wrapper and compare their results, because under DDP most faults
+end in a hang, an abort or an error that names no line.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ from ..trial import STEPS, Batch, Skip, Trial, backward, seed
 
 
 class PeerStopped(Exception):
-    """The other rank failed, and will say why."""
+    """The other rank has failed, and reports its own error."""
 
 
 class Pass(NamedTuple):
@@ -63,21 +63,26 @@ def under_ddp(
     except RuntimeError as error:
         fault = explain(trial, error)
         if fault.exception and "gloo" in str(error).lower():
-            fault.message = "This rank waits here for another, which never makes the same call."
+            fault.message = (
+                "This rank waits here for another rank, which never makes the same call."
+            )
             fault.fix = "Make every rank call the same collectives."
             fault.kind, fault.exception = "collective", None
         yield fault
 
 
 def _try_alone(trial: Trial, rank: int) -> tuple[bool, set[str]]:
-    """Whether the module takes half a batch, and what it then trains, with no process group."""
+    """Runs without a process group.
+
+    Returns whether the module accepts half a batch, and the parameters that get a gradient.
+    """
     module = trial.build(f"cuda:{rank}")
     try:
         with trial.begin(0):
             halves = trial.batch(0).split(2, rank) if trial.batch(0).rows > 1 else []
             for half in halves:
                 backward(trial.forward(half))
-    except Exception as error:  # the run proper reports it, unless the size was the cause
+    except Exception as error:  # the main run reports it, unless the batch size caused it
         return isinstance(error, DeviceError), set()
     return bool(halves), {name for name, p in module.named_parameters() if p.grad is not None}
 
@@ -101,6 +106,7 @@ class Ranks:
         return batch
 
     def exchange(self, value: Any) -> list[Any]:
+        """All-gathers a Python value from both ranks."""
         values = [None, None]
         try:
             with unsimulated():
@@ -133,7 +139,7 @@ class Ranks:
             return Fault("collective", self.trial.tracer.collective, message, fix, min(cut))
         if all(len(each.unused) == len(self.trained) for each in passes):
             raise Skip("no parameter gets a gradient")
-        # With nothing to find, the search would only break reentrant checkpoints.
+        # Without unused parameters, the option would only break reentrant checkpoints.
         self.find_unused &= any(each.unused for each in passes)
         return None if self.find_unused else self._unused(passes)
 
@@ -153,7 +159,7 @@ class Ranks:
             for name in first:
                 if not all(map(same, first[name], second.get(name, (None, None)))):
                     message = f"The ranks end up with different values or gradients for `{name}`."
-                    fix = "Make parameters in __init__, and broadcast any that forward sets."
+                    fix = "Create parameters in __init__, and broadcast any that forward sets."
                     slot = Snapshot(self.module).slots.get(name)
                     place = (slot and last_change(slot)) or self._made(name)
                     return Fault("diverged", place, message, fix, name)
@@ -162,9 +168,9 @@ class Ranks:
     def _cannot_broadcast(self, name: str, tensor: Tensor) -> Fault | None:
         if tensor.layout != torch.strided:
             message = f"`{name}` is sparse, and DDP takes only dense parameters and buffers."
-            fix = "Register it dense with a mask, or register its indices and values apart."
+            fix = "Register it dense with a mask, or register its indices and values separately."
         elif any(n > 1 and not step for step, n in zip(tensor.stride(), tensor.shape, strict=True)):
-            message = f"DDP cannot broadcast into `{name}`, which is expanded."
+            message = f"DDP cannot broadcast into `{name}`, which is an expanded view."
             fix = "Register a .contiguous() tensor."
         else:
             return None
@@ -184,7 +190,9 @@ class Ranks:
                     if place := getattr(frame.f_locals.get("ctx"), "made_at", None):
                         nested[name] = place
                 if counts[name] == 2:
-                    message = f"`{name}` gets its gradient in two parts, which DDP rejects."
+                    message = (
+                        f"`{name}` gets a gradient twice in one backward pass, which DDP rejects."
+                    )
                     fix = "Run one backward per step: for a checkpoint, pass use_reentrant=False."
                     place = nested.get(name, self.trial.place)
                     faults.append(Fault("gradient_twice", place, message, fix, name))
@@ -206,7 +214,10 @@ class Ranks:
         return None
 
     def _diverged_buffers(self, step: int) -> Fault | None:
-        """Before each forward pass, DDP overwrites every rank's buffers with rank 0's."""
+        """Reports a buffer that differs between the ranks in a way that matters.
+
+        Before each forward pass, DDP overwrites every rank's buffers with rank 0's.
+        """
         state = Snapshot(self.module)
         names = [n for n, slot in state.slots.items() if slot.is_buffer and n not in self.ignored]
         theirs = self.exchange({name: state.values[name] for name in names})[1 - self.rank]
@@ -222,10 +233,10 @@ class Ranks:
         found = self.exchange(self.trial.first_that_matters(others, self.batch(step + 1)))
         if name := found[0] or found[1]:
             message = (
-                f"`{name}` follows each rank's own data and feeds later training steps, "
+                f"`{name}` depends on each rank's own data and affects later training steps, "
                 "but DDP overwrites it with rank 0's."
             )
-            fix = "All_reduce the update, or take and return the state as an argument."
+            fix = "All-reduce the update, or take and return the state as an argument."
             place = last_change(state.slots[name]) or self.trial.place
             return Fault("unsynced_buffer", place, message, fix, name)
         self.trial.agreed = {name for name in names if name not in differing}
@@ -243,13 +254,16 @@ class Ranks:
             place = self._made(name, without.unused)
             message = f"`{name}` never gets a gradient, {problem}"
             return Fault("unused_parameter", place, message, fix, name)
-        message = f"Past this branch `{name}` gets a gradient only for some data, {problem}"
-        fix = "Let every parameter take part in every step, if need be on no rows or times zero."
+        message = f"Because of this branch, `{name}` gets a gradient only for some data, {problem}"
+        fix = (
+            "Use every parameter in every step. If necessary, run its layer on an empty batch, or "
+            "add its output times zero."
+        )
         place = parting(using.lines, without.lines) or self._made(name)
         return Fault("unused_parameter", place, message, fix, name)
 
     def _made(self, name: str, among: list[str] | None = None) -> Place:
-        """Where a parameter was assigned, or the largest layer that has only such parameters."""
+        """The line that assigned a parameter, or its outermost layer that has only those `among`."""
         parts = name.split(".")
         for depth, key in enumerate(parts):
             prefix = ".".join(parts[: depth + 1]) + "."

@@ -1,4 +1,4 @@
-"""Faults that float32 does not show: the dtype setting, and errors that a check's mode causes."""
+"""Faults that float32 hides: the dtype setting, and errors caused by precision or determinism."""
 
 import contextlib
 import re
@@ -24,7 +24,7 @@ from ..modes import Mode
 from ..report import Fault
 from ..trial import STEPS, Trial
 
-# How torch says that a kernel does not exist for a dtype.
+# Matches torch's errors for a dtype that an op has no kernel for.
 REFUSAL = re.compile(r"not implemented|unsupported|not support|low precision", re.IGNORECASE)
 
 
@@ -49,7 +49,7 @@ def in_dtype(trial: Trial, dtype: torch.dtype, autocast: bool = False) -> Iterat
 
 
 def explain_in_mode(trial: Trial, error: Exception) -> Fault:
-    """Blames determinism or the precision for an error that goes away without it."""
+    """Explains an error, and blames the precision or determinism if it goes away without them."""
     fault, mode = explain(trial, error), trial.mode
     traced = _explain_mix(trial, error) if mode.weights and not _is_refusal(error) else None
     if not fault.exception:
@@ -62,7 +62,7 @@ def explain_in_mode(trial: Trial, error: Exception) -> Fault:
 
 
 def overflow_in_mode(trial: Trial, output: Any) -> Fault | None:
-    """A first output that has overflowed in the check's 16-bit precision, and not in float32."""
+    """A fault if the first output overflows in the check's 16-bit precision, but not in float32."""
     dtype = trial.mode.dtype
     if dtype not in (torch.float16, torch.bfloat16) or not _has_overflowed(output):
         return None
@@ -95,6 +95,7 @@ def _fails_at(place: Place, trial: Trial, mode: Mode) -> bool:
 
 
 def _is_refusal(error: Exception) -> bool:
+    """Whether the error says that an op has no kernel for a dtype."""
     if isinstance(error, DeviceError):
         return error.rule in ("no_kernel", "attention")
     return not isinstance(error, BadInput | CannotSimulate) and bool(REFUSAL.search(str(error)))
@@ -114,7 +115,7 @@ def _caused_by(mode: Mode, error: Exception, place: Place) -> Fault:
 
 
 def _explain_mix(trial: Trial, error: Exception) -> Fault | None:
-    """The fault, if the module mixed dtypes or overflowed. Anything else is an op's refusal."""
+    """The fault if the module mixed dtypes or overflowed, and otherwise None."""
     frames = unwound(error)
     if isinstance(error, DeviceError | BadInput | CannotSimulate):
         fault = explain(trial, error)
@@ -137,7 +138,7 @@ def _trace_stray(trial: Trial, operands: list[Tensor], error: Exception) -> Faul
 
 
 def _has_overflowed(output: Any) -> bool:
-    """Minus infinity does not count, since masked scores hold it on purpose."""
+    """Whether the output has NaN or +inf. Masked scores hold -inf on purpose, so it is allowed."""
     with unsimulated():
         tensors = [t.to_dense() for t in tensors_of(output) if t.is_floating_point()]
         return any((t.isnan() | t.isposinf()).any() for t in tensors)

@@ -1,4 +1,4 @@
-"""Faults in the autograd graph, which need not raise: old graphs, and unregistered parameters."""
+"""Silent faults in the autograd graph: graphs kept across steps, and unregistered parameters."""
 
 import contextlib
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from ..trial import Trial
 
 
 class GraphWatch:
-    """Call `before` and `after` around each forward pass."""
+    """Inspects the autograd graph. Call `before` and `after` around each forward pass."""
 
     def __init__(self, trial: Trial) -> None:
         self.trial = trial
@@ -39,15 +39,15 @@ class GraphWatch:
                     return self._unregistered(leaf, slot)
         if len(self.kept) == 4 and self.kept == sorted(set(self.kept)):
             slot = list(self.old.values())[-1]
-            message = f"`{slot.name}` keeps the graph of every step, so memory grows without end."
+            message = f"`{slot.name}` keeps the graph of every step, so memory keeps growing."
             return self._fault("kept_graph", slot, message, "Store a .detach()ed value.")
         return None
 
     def _old_graph(self, slot: Slot) -> Fault:
         if len(self.kept) == 1:
             message = (
-                f"`{slot.name}` was computed from a parameter once, as the module was built. "
-                "It is no parameter itself, and follows neither training nor a move."
+                f"`{slot.name}` was computed from a parameter once, when the module was built. "
+                "It is not a parameter itself, so neither training nor .to() updates it."
             )
             return self._fault("unregistered", slot, message, FIXES["derived"])
         message = f"`{slot.name}` keeps an earlier step's graph, which this step uses or extends."
@@ -68,7 +68,7 @@ class GraphWatch:
 
 
 def _node(tensor: Tensor) -> Any:
-    with contextlib.suppress(RuntimeError):  # torch refuses to say for some outdated views
+    with contextlib.suppress(RuntimeError):  # reading grad_fn raises for some outdated views
         return tensor.grad_fn
     return None
 

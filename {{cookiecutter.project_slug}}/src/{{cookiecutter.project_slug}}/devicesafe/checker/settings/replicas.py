@@ -38,7 +38,7 @@ class Replicas:
         self.bad_gather: Fault | None = None
 
     def run(self, batch: Batch, step: int) -> tuple[Any, list[Any]]:
-        """The gathered output, and that of each replica."""
+        """Returns the gathered output, and each replica's output."""
         self.step = step
         self.outputs: dict[int, tuple[int, Any]] = {}
         self.failures: dict[int, Exception] = {}
@@ -55,14 +55,19 @@ class Replicas:
         return gathered, outputs
 
     def race(self, batch: Batch) -> Fault | None:
-        """Replicas normally run in turn. This runs them side by side, one line at a time."""
+        """Looks for a race on shared state, by running the replicas in lockstep, line by line.
+
+        In all other runs, the replicas run one after another.
+        """
         self.barrier = threading.Barrier(len(batch.split(self.gpus, 0)), timeout=1)
         with setting(simulations[-1], "replicas_in_turn", False), contextlib.suppress(Failed):
             self.run(batch, 0)
         for error in self.failures.values():
             if isinstance(error, DeviceError):
                 place = next(model_lines(unwound(error)), self.trial.place)
-                message = "Replicas run at once, and this uses a tensor that another one stored."
+                message = (
+                    "Replicas run concurrently, and this uses a tensor that another one stored."
+                )
                 return Fault("shared_state", place, message, FIXES["shared"])
         return None
 
@@ -72,7 +77,7 @@ class Replicas:
         self.trial.tracer.call += 1
         try:
             pace = on_each_line(self._keep_pace) if self.barrier else contextlib.nullcontext()
-            with self.trial.mode.autocasting(), pace:  # DataParallel forgets autocast's dtype
+            with self.trial.mode.autocasting(), pace:  # DataParallel drops autocast's dtype
                 output = replica(*args, **kwargs)
         except Exception as error:
             self.failures[thread.current] = error  # DataParallel passes on only its text
@@ -93,7 +98,7 @@ class Replicas:
             return self._ungatherable(error) or explain(self.trial, error)
         gpu = min(self.failures)
         error, tracer = self.failures[gpu], self.trial.tracer
-        # The replicas that ran after it have moved the count on.
+        # Undo the calls that later replicas have added to the count.
         call = tracer.call - (max(*self.failures, *self.outputs, gpu) - gpu)
         with setting(thread, "current", gpu), setting(tracer, "call", call):
             fault = explain(self.trial, error)
@@ -105,7 +110,10 @@ class Replicas:
         return (fault.exception and written_past_replicas(self.trial)) or fault
 
     def _lost_in_gather(self, output: Any, gathered: Any) -> Fault:
-        """gather calls a container's class with a generator, which a dataclass merely stores."""
+        """Explains a container whose tensors are lost in DataParallel's gather.
+
+        gather rebuilds a container by passing its class a generator, which a dataclass just stores.
+        """
         found = dict(contents(gathered, "output"))
         tensors = (name for name, value in contents(output, "output") if isinstance(value, Tensor))
         name = next(name for name in tensors if not isinstance(found.get(name), Tensor))
@@ -113,13 +121,17 @@ class Replicas:
             f"DataParallel cannot rebuild this {type(output).__name__}. Nothing raises, but "
             f"`{name}` arrives as a {type(found.get(name)).__name__} and not as a tensor."
         )
-        fix = "Return a tuple or a plain dict, if need be from a module around this one."
+        fix = (
+            "Return a tuple or a plain dict. If you cannot edit this module, wrap it in one that "
+            "does."
+        )
         place = return_line(self.trial.module)
-        # A library's network is right in itself, and mostly sits inside a module that unpacks it.
+        # A library's network only warns: it usually sits in a module that unpacks its output.
         severity = "error" if owner(place.file) == "user" else "warning"
         return Fault("gather", place, message, fix, severity=severity)
 
     def _ungatherable(self, error: Exception) -> Fault | None:
+        """Explains why DataParallel cannot gather the replicas' outputs."""
         if not self.outputs:
             return None
         trial, returned = self.trial, return_line(self.trial.module)
@@ -162,6 +174,7 @@ class _Probe(nn.Module):
 
 
 def written_past_replicas(trial: Trial) -> Fault | None:
+    """A fault if a replica set an attribute on the original module, through a hook or closure."""
     for slot in slots(trial.module):
         assignment = last_assignment(slot.layer, slot.key)
         if assignment and assignment.past_replica and not assignment.by_torch:

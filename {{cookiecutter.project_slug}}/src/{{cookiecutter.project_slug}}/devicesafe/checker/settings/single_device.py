@@ -19,11 +19,11 @@ from ..trial import STEPS, Trial, backward
 from .dtypes import explain_in_mode, overflow_in_mode
 from .graphs import GraphWatch
 
-GPU = "cuda:1"  # while cuda:0 stays the current device, so that a bare .cuda() shows
+GPU = "cuda:1"  # cuda:0 stays the current device, so that a bare .cuda() causes a mix
 
 
 def on_cpu(trial: Trial) -> Iterator[Fault]:
-    """Runs outside the simulation and in float32, to tell a device bug from any other."""
+    """Runs without virtual GPUs and in float32, to tell a device bug from any other bug."""
     trial.mode = Mode()
     trial.build("cpu")
     for step in range(len(STEPS)):
@@ -32,6 +32,7 @@ def on_cpu(trial: Trial) -> Iterator[Fault]:
 
 
 def on_gpu(trial: Trial) -> Iterator[Fault]:
+    """Runs three training steps and one evaluation step on one GPU."""
     trial.build(GPU)
     try:
         yield from _steps(trial)
@@ -60,7 +61,7 @@ def _steps(trial: Trial) -> Iterator[Fault]:
 
 
 def _further_strays(trial: Trial, step: int) -> list[Fault]:
-    """Repeats a step and lets devices mix, so that one report has all of its stray tensors."""
+    """Repeats a step with mixed devices allowed, to report every tensor on a wrong device."""
     faults: list[Fault] = []
 
     def note(error: DeviceError) -> None:
@@ -73,9 +74,9 @@ def _further_strays(trial: Trial, step: int) -> list[Fault]:
 
 
 def after_cpu(trial: Trial) -> Iterator[Fault]:
-    """A first call on the CPU fills the caches that a move then leaves behind."""
+    """Runs a step on the CPU and then moves the module, to find caches that do not move."""
     module = trial.build("cpu")
-    # A module may insist on a GPU, or on the autocast and the 16-bit kernels that a GPU has.
+    # Errors are ignored: a module may need a GPU, or its autocast and 16-bit kernels.
     with contextlib.suppress(Exception if trial.mode.dtype else DeviceError):
         trial.step(0)
     trial.device, tied = GPU, _sharing_memory(module)
@@ -92,7 +93,7 @@ def after_cpu(trial: Trial) -> Iterator[Fault]:
     trial.step(1)
     trial.step(3)
 
-    # A loss has no parameters, so only gradients for its inputs take it through backward.
+    # A loss has no parameters, so its backward runs only if its inputs require gradients.
     with trial.begin(2):
         batch = trial.batch(2)
         for tensor in tensors_of(batch):
@@ -112,7 +113,7 @@ def after_cpu(trial: Trial) -> Iterator[Fault]:
 
 
 def _sharing_memory(module: nn.Module) -> dict[tuple[str, str], tuple[Slot, Slot]]:
-    """Pairs of registered tensors where a change to one changes the other, by name."""
+    """The pairs of parameters and buffers that share memory and get updated, by their names."""
     first: dict[int, Slot] = {}
     pairs = {}
     for slot in tensor_slots(module):

@@ -1,7 +1,8 @@
-"""Arguments that DataParallel cuts wrongly, and outputs that it joins wrongly.
+"""Arguments that DataParallel scatters wrongly, and outputs that it gathers wrongly.
 
-One device running the same chunks shares these faults, so here the reference is the whole batch.
-Values may depend on the split, which is legal. Only what proves a wrong cut or join is a fault.
+One device that runs the same chunks has these faults too, so the reference here is the whole batch.
+Values may depend on the split, so a fault is reported only where the scatter or the gather is
+provably wrong.
 """
 
 import contextlib
@@ -28,10 +29,10 @@ class Evaluation(NamedTuple):
 
 
 def miscut_argument(trial: Trial, start: Snapshot) -> Fault | None:
-    """Cutting by samples reproduces the whole batch's output, and DataParallel's cut does not."""
+    """A fault if a split by sample gives the whole batch's output, but DataParallel's does not."""
     batch = trial.batch(0)
     rows = len(tensors_of(batch)[0])
-    with contextlib.suppress(Exception):  # no proof, and the other runs report what raises
+    with contextlib.suppress(Exception):  # inconclusive, and the other runs report errors
         arguments = inspect.signature(trial.module.forward).bind(*batch.args, **batch.kwargs)
         odd = [
             (name, leaf)
@@ -49,22 +50,24 @@ def miscut_argument(trial: Trial, start: Snapshot) -> Fault | None:
             return None
         name, leaf = odd[0]
         if isinstance(leaf, Tensor):
-            message = f"DataParallel cuts `{name}` along dimension 0, which is not its batch."
+            message = (
+                f"DataParallel splits `{name}` along dimension 0, which is not its batch dimension."
+            )
             fix = "Pass it with the batch first, make it a buffer, or build it in forward."
         else:
             message = f"The argument `{name}` is a list, so each replica gets all samples' items."
-            fix = "Pass it as a tensor, which DataParallel cuts with the batch."
+            fix = "Pass it as a tensor, which DataParallel splits with the batch."
         return Fault("scatter", first_use(trial.module, name), message, fix)
     return None
 
 
 def miscut_samples(trial: Trial, start: Snapshot) -> Fault | None:
-    """A list with an item for each sample, such as a detector's images or targets.
+    """A fault for a list with one item per sample, such as a detector's images or targets.
 
-    A list of batches, such as a feature pyramid, looks much the same, and is cut rightly.
+    A list of batches, such as a feature pyramid, looks similar but is scattered correctly.
     """
     batch = trial.batch(0)
-    with contextlib.suppress(Exception):  # no proof, and the other runs report what raises
+    with contextlib.suppress(Exception):  # inconclusive, and the other runs report errors
         arguments = inspect.signature(trial.module.forward).bind(*batch.args, **batch.kwargs)
         name, count = next(
             (name, _count_samples(leaf))
@@ -89,7 +92,7 @@ def miscut_samples(trial: Trial, start: Snapshot) -> Fault | None:
 
 
 def misjoined_output(trial: Trial, start: Snapshot) -> Fault | None:
-    """An output that follows the batch, but not along the dimension that DataParallel joins."""
+    """A fault for an output whose batch is not in dimension 0, where DataParallel concatenates."""
     batch = trial.batch(0)
     if not batch.rows:
         return None
@@ -109,8 +112,10 @@ def _compare_shapes(trial: Trial, whole: Evaluation, chunk: Evaluation) -> Fault
     for name, value in whole.outputs.items():
         other = chunk.outputs.get(name)
         if isinstance(value, list) and isinstance(other, list) and (len(value), len(other)) == rows:
-            message = f"`{name}` is a list by sample, but DataParallel joins lists item by item."
-            return Fault("gather", returned, message, "Stack it, with padding if need be.")
+            message = (
+                f"`{name}` has one item per sample, but DataParallel gathers lists item by item."
+            )
+            return Fault("gather", returned, message, "Stack it, with padding if necessary.")
         if not (isinstance(value, Tensor) and isinstance(other, Tensor) and other.dim()):
             continue
         if value.dim() > other.dim() and (fault := squeezed_batch(trial)):
@@ -119,21 +124,23 @@ def _compare_shapes(trial: Trial, whole: Evaluation, chunk: Evaluation) -> Fault
         if len(value) == len(other) and rows in sizes:
             message = (
                 f"`{name}` has the batch in dimension {sizes.index(rows)}, "
-                "but DataParallel joins the replicas' outputs along dimension 0."
+                "but DataParallel concatenates the replicas' outputs along dimension 0."
             )
             return Fault("gather", returned, message, "Return it with the batch first.")
         # With one row, heads or frames that are folded into the batch could look the same.
         if len(value) == len(other) == whole.rows and chunk.rows > 1:
             for view, twin in zip(whole.views, chunk.views, strict=False):
                 if view == (twin.place, whole.rows, whole.rows) and twin[1:] == rows[::-1]:
-                    message = f"This makes {whole.rows} rows of a replica's {chunk.rows} samples."
+                    message = (
+                        f"This reshapes a replica's {chunk.rows} samples into {whole.rows} rows."
+                    )
                     fix = "Take the batch size from the input."
                     return Fault("batch_size", view.place, message, fix)
     return None
 
 
 def squeezed_batch(trial: Trial) -> Fault | None:
-    """A squeeze that leaves fewer dimensions of the smallest chunk than of the whole batch."""
+    """A fault for a squeeze that removes more dimensions from the smallest chunk than usual."""
     batch = trial.batch(0)
     left = []
     for rows in (batch.split(trial.gpus, 0)[-1], batch):
@@ -143,20 +150,20 @@ def squeezed_batch(trial: Trial) -> Fault | None:
         left.append(trial.tracer.squeezes)
     for lines, count in left[0].items():
         if count < left[1].get(lines, count):
-            message = "With one row on a replica, this squeezes the batch dimension away."
-            fix = "Name the dimension to squeeze, and never the batch's."
+            message = "When a replica gets one sample, this squeeze removes the batch dimension."
+            fix = "Name the dimension to squeeze, as in .squeeze(1), and never the batch dimension."
             return Fault("squeeze", lines[0], message, fix)
     return None
 
 
 def _count_samples(value: Any) -> int:
-    """The length of a list with tensors in each item, as a list of samples has. Otherwise 0."""
+    """The length of a list or tuple whose items all contain tensors, and otherwise 0."""
     is_list = type(value) in (list, tuple) and all(map(tensors_of, value))
     return len(value) if is_list else 0
 
 
 def _take_samples(batch: Batch, count: int, part: slice) -> Batch:
-    """Raises ValueError for a tensor that belongs to no sample."""
+    """Slices the samples of a batch. Raises ValueError for a tensor that is not per sample."""
 
     def is_by_sample(value: Any) -> bool:
         return (type(value) in (list, tuple) or isinstance(value, Tensor)) and len(value) == count
@@ -178,7 +185,7 @@ def _takes_more_rows(trial: Trial, start: Snapshot, batch: Batch) -> bool:
 
 
 def _under_wrapper(trial: Trial, start: Snapshot) -> str:
-    """What nn.DataParallel comes to, in training and in evaluation."""
+    """Describes what happens under nn.DataParallel, in training and in evaluation."""
     start.restore()
     wrapper = nn.DataParallel(trial.module, list(range(trial.gpus)))
     try:
@@ -198,7 +205,10 @@ def _is_per_sample(value: Any, rows: int) -> bool:
 
 
 def _halves(batch: Batch, rows: int, second_dimension: bool) -> list[Batch]:
-    """Other tensors stay whole, or are cut as an RNN's state is, along their second dimension."""
+    """Splits the per-sample arguments in two.
+
+    Other tensors stay whole or, like an RNN's state, are split along their second dimension.
+    """
 
     def take(part: slice, value: Any) -> Any:
         if _is_per_sample(value, rows):
@@ -223,7 +233,7 @@ def _evaluate(trial: Trial, start: Snapshot, batch: Batch) -> Evaluation:
 
 
 def _reproduces(trial: Trial, start: Snapshot, chunks: list[Batch], whole: dict) -> bool:
-    """Whether the chunks' outputs join to the whole batch's. A scalar is a mean or a sum."""
+    """Whether the chunks' outputs combine to the whole batch's. A scalar may be a mean or a sum."""
     with contextlib.suppress(Exception):
         outputs = [_evaluate(trial, start, chunk).outputs for chunk in chunks]
         with unsimulated():

@@ -1,4 +1,4 @@
-"""Finds ranks whose datasets draw the same random numbers, in their workers or by themselves."""
+"""Finds ranks whose datasets draw the same random numbers, with or without data workers."""
 
 import os
 import pickle
@@ -21,7 +21,7 @@ from .epochs import Epoch, EpochProbe
 
 
 class Drew(NamedTuple):
-    """A loader's first batch has moved the global generators to these states."""
+    """Loading the first batch has advanced the global generators to these states."""
 
     rank_pid: int
     loader: Place
@@ -57,7 +57,8 @@ class AugmentationJudge(Judge):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.meetings = Meetings()
-        self.shared: dict[Place, set[str]] = {}  # the generators that ranks have always agreed on
+        # The generators that were always equal on all ranks.
+        self.shared: dict[Place, set[str]] = {}
         self.trained: set[Place] = set()
 
     def on_epoch(self, event: Epoch, sender: Process) -> None:

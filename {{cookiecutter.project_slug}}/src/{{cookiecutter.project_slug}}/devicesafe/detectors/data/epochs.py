@@ -22,7 +22,7 @@ from ..fingerprints import digest, is_plain, object_digest, row_digests
 from ..hangs.collectives import public_name
 from ..training import BackwardPass, Optimizes, Training
 
-RECORDED = 2**14  # samples of each pass, which bounds the memory
+RECORDED = 2**14  # how many samples of each pass are recorded, to bound the memory
 ITERATOR = "torch.utils.data.dataloader:_BaseDataLoaderIter"
 
 
@@ -30,7 +30,7 @@ ITERATOR = "torch.utils.data.dataloader:_BaseDataLoaderIter"
 class Epoch:
     """One pass over a loader, on one rank."""
 
-    loader: Place  # where each was made
+    loader: Place  # the lines that created the loader, the sampler and the Subset
     sampler: Place | None  # if it is a DistributedSampler
     subset: Place | None
     loop: Place
@@ -38,7 +38,7 @@ class Epoch:
     selection: int  # a digest of the Subset's indices
     length: int | None  # None for an IterableDataset
     workers: int
-    shuffles: bool  # it is a stream that means to
+    shuffles: bool  # it is an IterableDataset whose __iter__ calls a shuffle
     order: list[int] = field(default_factory=list)  # as the sampler gives them
     indices: list[int] = field(default_factory=list)  # in the dataset under any Subset
     contents: list[int] = field(default_factory=list)
@@ -46,10 +46,10 @@ class Epoch:
     loaded: int = 0
     trained_on: int = 0  # the rows that reached a model before a backward pass
     is_complete: bool = False
-    is_trimmed: bool = False  # of its padding
-    sums: list[float] = field(default_factory=list)  # what it all-reduces, a count among them
-    ranks: tuple[int, ...] = ()  # that should share it
-    number: int = 0  # among the passes of its kind
+    is_trimmed: bool = False  # the script has dropped the sampler's padding
+    sums: list[float] = field(default_factory=list)  # all-reduced values, to find a count
+    ranks: tuple[int, ...] = ()  # the ranks that should split the data between them
+    number: int = 0  # counts this loader's training or evaluation passes
 
     @property
     def sequence(self) -> list[int]:
@@ -125,7 +125,7 @@ class EpochProbe:
         self._send_finished(keep=0)
 
     def on_op(self, event: OpRan) -> None:
-        """A script that drops the padding makes a tensor with one row for each real sample."""
+        """Notices a script that drops the sampler's padding by cutting a tensor to size."""
         epoch = self.latest
         if epoch and epoch.length and not epoch.trained_on and event.outputs:
             shape = event.outputs[0].shape if not event.outputs[0].is_nested else ()
@@ -142,7 +142,7 @@ class EpochProbe:
             del epoch.sums[:-64]
 
     def on_optimizer(self, event: Optimizes) -> None:
-        self._judge_orders()  # another experiment begins, which may well repeat the first's order
+        self._judge_orders()  # a new optimizer starts a new experiment, which may repeat the order
 
     def on_finish(self, event: Finishing) -> None:
         self.iterators.clear()
@@ -194,7 +194,7 @@ class EpochProbe:
 
     def _compare_order(self, epoch: Epoch) -> None:
         is_shuffled = epoch.shuffles or sum(map(operator.gt, epoch.order, epoch.order[1:])) > 1
-        if not is_shuffled or len(epoch.sequence) < 6:  # chance may repeat a shorter one
+        if not is_shuffled or len(epoch.sequence) < 6:  # a shorter order may repeat by chance
             return
         first, repeats = self.orders.get((epoch.loader, epoch.length), (epoch, -1))
         is_same = all(map(operator.eq, first.sequence, epoch.sequence)) and (
@@ -213,7 +213,7 @@ def _is_index(key: object) -> bool:
 
 
 def _as_index(key: Any) -> int:
-    """A Subset may list keys of any type."""
+    """An integer for a Subset's key, which may be of any type."""
     return operator.index(key) if _is_index(key) else digest(repr(key).encode())
 
 
@@ -224,7 +224,7 @@ def _subsets(dataset: object) -> Iterator[Subset]:
 
 
 def _distributed_sampler(holder: object, depth: int) -> DistributedSampler | None:
-    """Libraries wrap it in samplers of their own."""
+    """Finds a loader's DistributedSampler, also inside the samplers that libraries wrap it in."""
     if isinstance(holder, DistributedSampler):
         return holder if holder.num_replicas > 1 else None
     inner = (getattr(holder, name, None) for name in ("sampler", "batch_sampler") if depth)

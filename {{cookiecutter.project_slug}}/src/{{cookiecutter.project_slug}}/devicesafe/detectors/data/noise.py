@@ -14,7 +14,7 @@ from ..fingerprints import batch_digest, batched, is_plain
 from ..training import BackwardPass, ModelCalled, Training
 
 WATCHED_PASSES = 32
-NO_NOISE = ("randperm", "_scaled_dot_product", "mkldnn_rnn")  # although torch tags them as random
+NO_NOISE = ("randperm", "_scaled_dot_product", "mkldnn_rnn")  # torch tags these as random too
 
 
 class PassInputs(NamedTuple):
@@ -29,7 +29,7 @@ class PassInputs(NamedTuple):
 class NoiseProbe:
     def __init__(self, training: Training) -> None:
         self.training = training
-        self.draws: dict[Place, tuple[int, int]] = {}  # a line's first: its rows, and its digest
+        self.draws: dict[Place, tuple[int, int]] = {}  # each line's first draw: (rows, hash)
         self.batch: tuple[Place, int] | None = None
 
     @property
@@ -50,8 +50,9 @@ class NoiseProbe:
             self.batch = (event.place, batch_digest(data)) if data else None
 
     def on_backward(self, event: BackwardPass) -> None:
+        """Sends the hashes of this pass's batch and random draws."""
         if self.is_on and len(peers := self.training.peers) > 1:
-            # Only noise for each sample should differ. Ranks share other draws on purpose.
+            # Only per-sample noise must differ. Ranks may share other draws on purpose.
             rows = self.training.rows
             noise = {place: drawn for place, (n, drawn) in self.draws.items() if n == rows > 1}
             link.send(PassInputs(peers, self.training.passes, noise, self.batch))
@@ -62,7 +63,7 @@ class NoiseJudge(Judge):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.meetings = Meetings()
-        # For how many of the latest passes the ranks have agreed, by line.
+        # For each line, the number of consecutive passes in which the ranks were equal.
         self.noise: Counter[Place] = Counter()
         self.batches: Counter[Place] = Counter()
 
@@ -82,7 +83,7 @@ class NoiseJudge(Judge):
             fix = "Give each rank its own part of the data, or draw batches with seed + rank."
             self.run.add(warning("overlap", _always_equal(self.noise) or place, message, fix))
         elif place := _always_equal(self.noise):
-            message = "Every rank draws the same random numbers here, for its different samples."
+            message = "Every rank draws the same random numbers here, although its samples differ."
             fix = "Seed each rank differently once the model is built: seed + rank."
             self.run.add(warning("same_noise", place, message, fix))
 

@@ -1,4 +1,4 @@
-"""The ranks share one epoch of one dataset: each sample goes to one rank, once."""
+"""Checks that in each epoch every sample goes to exactly one rank."""
 
 from ...checker.report import Finding
 from ...watching.report import warning
@@ -25,7 +25,7 @@ class OverlapJudge(Judge):
 
 
 def _repeats(lists: list[list[int]]) -> tuple[int, int]:
-    """How many samples come again on another rank, and how many on the same one."""
+    """Counts the samples that are repeated across ranks, and those repeated within a rank."""
     sets = list(map(set, lists))
     distinct = sum(map(len, sets))
     return distinct - len(set().union(*sets)), sum(map(len, lists)) - distinct
@@ -36,7 +36,7 @@ def _is_one_dataset(epochs: list[Epoch]) -> bool:
 
 
 def _is_padded(epochs: list[Epoch]) -> bool:
-    """Whether a few samples come twice, only to even out the ranks."""
+    """Whether a few samples are repeated only to give every rank the same number."""
     first, drawn = epochs[0], [index for epoch in epochs for index in epoch.order]
     extra = len(drawn) - (first.length or 0)
     most = min(first.batch_size * len(epochs), first.length or 0)
@@ -62,8 +62,9 @@ def _other_datasets(epochs: list[Epoch]) -> Finding | None:
     first = epochs[0]
     if first.sampler and len({(epoch.selection, epoch.length) for epoch in epochs}) > 1:
         message = (
-            "The DistributedSampler takes for granted that all ranks have the same dataset, but "
-            "each has other samples. Some are used twice or never, and may leak into validation."
+            "The DistributedSampler assumes that all ranks have the same dataset, but "
+            "each rank has different samples. Some are used twice or never, and may leak into "
+            "validation."
         )
         fix = "Give all ranks the whole dataset, and split it with the same seed on each."
         return warning("overlap", first.subset or first.sampler, message, fix)
@@ -110,7 +111,7 @@ def _padding(epochs: list[Epoch]) -> Finding | None:
     if _is_one_dataset(epochs) and _is_padded(epochs) and not is_trimmed:
         drawn = sum(len(epoch.order) for epoch in epochs)
         message = (
-            f"To even out the ranks, this evaluation has {drawn} samples in place of "
+            f"To give each rank equally many, this evaluation has {drawn} samples instead of"
             f"{first.length}. Unless the repeats are left out, its result depends on the GPU count."
         )
         fix = "Use `range(rank, len(dataset), world_size)` as the sampler, and all_reduce sums."

@@ -1,4 +1,4 @@
-"""Each rank works on its own GPU."""
+"""Checks that each rank uses only its own GPU."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -17,12 +17,14 @@ Gpu = tuple[str, int]  # a node, and an index there
 
 
 class Uses(NamedTuple):
+    """The process uses this GPU for the first time."""
+
     gpu: Gpu
     place: Place
 
 
 class Communicates(NamedTuple):
-    """The GPU on which a rank first communicates is its own."""
+    """The GPU of a rank's first collective, which is taken to be that rank's own."""
 
     gpu: Gpu
 
@@ -37,7 +39,7 @@ class GpuProbe:
         link.send(Uses((node(), event.gpu), user_line()))
 
     def on_step(self, event: OptimizerSteps) -> None:
-        """A process that is killed cannot give its peak at the end."""
+        """Sends each new memory peak at once, since a killed process cannot report it later."""
         if (peak := sum(account.highest for _, account in link.accounts)) > self.peak:
             self.peak = peak
             link.send(link.status())
@@ -72,7 +74,7 @@ class GpuJudge(Judge):
                 if gpu != self._own(process):
                     message = (
                         f"Rank {process.rank} takes memory on GPU {gpu[1]} here, which is rank "
-                        f"{other.rank}'s. With its CUDA context that is some hundred MB at least."
+                        f"{other.rank}'s. The CUDA context alone takes several hundred MB there."
                     )
                     fix = f"{OWN_GPU} Give torch.load a map_location."
                     self.run.add(warning("foreign_gpu", uses[gpu], message, fix))
@@ -81,7 +83,7 @@ class GpuJudge(Judge):
                     self.run.add(warning("shared_gpu", uses[gpu], message, OWN_GPU))
 
     def _own(self, process: Process) -> Gpu | None:
-        """Without a collective on a GPU, it is the one where the rank has had most memory."""
+        """A rank's own GPU: that of its first collective, or else the one it filled the most."""
         used = self.uses.get(process, {})
         fullest = max(used, key=lambda gpu: process.status.peaks.get(gpu[1], 0), default=None)
         return self.own.get(process, fullest)

@@ -1,4 +1,4 @@
-"""Finds memory that grows with every step, and the line whose tensors are being kept."""
+"""Finds memory that grows with every step, and the line that creates the retained tensors."""
 
 import weakref
 from dataclasses import dataclass
@@ -16,12 +16,14 @@ from ...watching.ranks import Finishing
 from ...watching.report import warning
 from ..training import BackwardPass, ModelCalled, OptimizerSteps
 
-STEPS = 4  # in a row, and up to the last
-SCALAR = 16  # bytes. A list of detached losses is meant, and harmless
+STEPS = 4  # memory must grow in this many consecutive steps, up to the last one
+SCALAR = 16  # bytes per step that are ignored, since a list of detached losses is harmless
 
 
 @dataclass
 class Trend:
+    """Tracks whether an amount grows from step to step."""
+
     held: int
     streak: int = 0
     last_growth: int = 0
@@ -39,7 +41,7 @@ class Trend:
 
 
 class _Graph:
-    """Lives as long as the autograd graph of one loss."""
+    """A marker on one loss's autograd graph, which is freed with that graph."""
 
 
 class GrowthProbe:
@@ -98,7 +100,8 @@ class GrowthProbe:
             place = max(growing, key=lambda place: growing[place].last_growth)
             total = sum(trend.last_growth for trend in growing.values())
             message = (
-                f"GPU memory grew in each of the last {growing[place].streak} steps, lately by "
+                f"GPU memory grew in each of the last {growing[place].streak} steps, most recently "
+                "by"
                 f"{format_size(total)} a step. Most of what is kept was made here."
             )
             link.send(warning("memory_growth", place, message, fix))

@@ -1,4 +1,4 @@
-"""Follows a tensor on the wrong device back to the line that put it there."""
+"""Traces a tensor on the wrong device back to the line that put it there."""
 
 import os
 import textwrap
@@ -19,28 +19,28 @@ from ...watching.link import link
 from ...watching.report import error
 
 OWN_GPU = (
-    "Call torch.cuda.set_device(local_rank) first, with each rank's own LOCAL_RANK, and name no "
-    "GPU by a fixed index."
+    "Call torch.cuda.set_device(local_rank) first, with each rank's own LOCAL_RANK, and do not "
+    "hard-code a GPU's index."
 )
 FIXES = {
-    "tensor": "Make it on the device of the tensors that it meets, or move it there.",
+    "tensor": "Create it on the device of the tensors that it is used with, or move it there.",
     "parameter": "Move its module with .to(device). Keep layers in an nn.ModuleList, not a list.",
     "attribute": strays.FIXES["attribute"],
     "state": "Move the model to its GPU before you make the optimizer and load its state.",
-    "collective": "Make it on this rank's GPU, or use a gloo group for CPU tensors.",
+    "collective": "Create it on this rank's GPU, or use a gloo group for CPU tensors.",
     "fork": "Keep datasets and collate functions on the CPU, and move each batch in the training "
     "loop. Start other processes with the spawn method.",
     "memory": "Use smaller batches with gradient accumulation, mixed precision or checkpointing, "
-    "evaluate under torch.no_grad(), and keep no tensor longer than it is needed.",
+    "evaluate under torch.no_grad(), and free tensors that you no longer need.",
 }
 
 
 class OriginProbe:
-    """Notes on each piece of memory the line that chose its device. Results inherit that line."""
+    """Records on each storage the line that chose its device. An op's results inherit that line."""
 
     def on_op(self, event: OpRan) -> None:
         if event.device != CPU and len(link.accounts) < 2:
-            return  # nothing on a process's only GPU is a stray, and this is most ops
+            return  # a tensor on the process's only GPU cannot be a stray: most ops end here
         for memory in map(notes, event.outputs):
             if "_chosen_at" not in memory:
                 memory["_chosen_at"] = _inherited(event, memory.get(TAG, CPU)) or user_line()
@@ -99,7 +99,7 @@ def _stray(exception: DeviceError, tensors: list[Tensor], used: Place) -> Findin
 
 
 def _held_as(stray: Tensor, exception: DeviceError) -> tuple[str | None, str]:
-    """What the running code calls the tensor, and the key of its fix."""
+    """The name under which the running code holds the tensor, and its key in FIXES."""
     for frame, _ in unwound(exception):
         running = frame.f_locals.get("self")
         if isinstance(running, Optimizer):

@@ -1,4 +1,4 @@
-"""Tells the monitor which files a rank looks for, opens, locks, moves and removes."""
+"""Tells the monitor which files a rank tests for, opens, locks, moves and removes."""
 
 import contextlib
 import importlib.util
@@ -17,10 +17,10 @@ from ..audit import Audited, start_auditing
 from ..crashes import Crashing
 from .signalling import Synchronizes
 
-# To make a folder fails if it is there. To create is any harmless way to bring a path into being.
+# "make" is a mkdir that fails if the folder exists. "create" is any creation that cannot collide.
 Mode = Literal["read", "write", "append", "update", "replace", "remove", "make", "create"]
 
-# Installed packages, the system and libraries' caches look after themselves.
+# Files of installed packages, of the system and in libraries' caches are not watched.
 NOT_THE_SCRIPTS = tuple(
     os.path.join(os.path.realpath(folder), "")
     for folder in (sys.prefix, sys.base_prefix, "/dev", "/proc", "/sys", "/etc")
@@ -39,7 +39,7 @@ class Access(NamedTuple):
 
 
 class TestsPath(NamedTuple):
-    """The rank tests for a path or lists a folder, and may learn that a writer has got that far."""
+    """The rank tests for a path or lists a folder, and so may see a writer's progress."""
 
     path: str
     is_there: bool
@@ -102,7 +102,7 @@ class FileProbe:
 
     def on_crash(self, event: Crashing) -> None:
         if event.place == self.latest:
-            time.sleep(3)  # if it has lost a race, the writer must get there before the run ends
+            time.sleep(3)  # if a race caused the crash, give the writer time to report its access
 
     def _look(self, file: Any, is_there: bool) -> None:
         if path := _watched_path(file):
@@ -121,7 +121,7 @@ class FileProbe:
 
 
 def _is_folder(file: Any) -> bool:
-    """tempfile and rmtree open folders, and rmtree names them relative to another."""
+    """Whether an `open` is of a folder, as in tempfile, or of a relative name inside rmtree."""
     if len(link.ranks) < 2 or isinstance(file, int):
         return False
     with contextlib.suppress(OSError, ValueError):

@@ -1,6 +1,7 @@
-"""A file has one writer, and its readers wait for it.
+"""Checks that a file has one writer, and that its readers wait for that writer.
 
-Vector clocks say whether anything orders two accesses, so it does not matter which came first.
+Vector clocks tell whether anything synchronizes two accesses, so a race is found whichever rank
+happened to come first.
 """
 
 import os
@@ -18,7 +19,7 @@ from .signalling import Synchronizes
 
 VERBS = {"write": "writes", "append": "appends to", "update": "changes"}
 VERBS |= {"replace": "replaces", "remove": "removes", "make": "makes"}
-# Each is safe beside its like: parts of one file, or whole files that are moved into place.
+# Two accesses of one of these modes do not conflict: reads, updates of parts, and atomic renames.
 SHARED = ("read", "update", "replace")
 FORGET_ABOVE = 4096  # files
 
@@ -34,21 +35,21 @@ Table = dict[tuple[int, Mode], TimedAccess]  # one file's latest accesses, by ra
 
 @dataclass
 class Files:
-    """What the ranks of one world have done, and how much of each other's past they know."""
+    """The file accesses of one world's ranks, and each rank's vector clock."""
 
     clocks: dict[int, Counter[int]] = field(default_factory=lambda: defaultdict(Counter))
     accesses: dict[str, Table] = field(default_factory=dict)
-    published: dict[str, Counter[int]] = field(default_factory=dict)  # what seeing a path proves
+    published: dict[str, Counter[int]] = field(default_factory=dict)  # the writers' clocks, by path
     users: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))  # of each lock
     limit: int = FORGET_ABOVE
 
     def follow(self, rank: int, others: set[int]) -> None:
-        """Puts a rank after all that the others have done so far."""
+        """Orders a rank after everything that the others have done so far."""
         for other in others - {rank}:
             self.clocks[rank] |= self.clocks[other]
 
     def forget(self, ranks: list[int]) -> None:
-        """Drops what every rank is past, and data that is only read, to bound the memory."""
+        """Drops accesses that precede every rank, and files that are only read, to save memory."""
         for path, table in list(self.accesses.items()):
             is_past = all(self.clocks[r][p.rank] >= p.time for p in table.values() for r in ranks)
             is_data = (
@@ -87,7 +88,7 @@ class RaceJudge(Judge):
         files = self.files[sender.world]
         clock, table = files.clocks[sender.rank], files.accesses.get(event.path, {})
         for past in list(table.values()):
-            # Had this rank made the same test sooner, it would have acted on it too.
+            # Had this rank tested sooner, it would have made or removed the path too.
             if past.access.tested_at == event.place and past.access.mode in ("make", "remove"):
                 self._compare(past, TimedAccess(past.access, sender.rank, 0), clock, table)
         if event.is_there:
@@ -102,7 +103,7 @@ class RaceJudge(Judge):
             return
         before = clock.copy()
         clock[rank] += 1
-        if event.mode != "read":  # only a file that is moved into place is whole once it is there
+        if event.mode != "read":  # only a renamed file is complete as soon as it exists
             known = clock.copy() if event.mode == "replace" else before
             for seen in (path, os.path.dirname(path)):
                 files.published[seen] = files.published.get(seen, Counter()) | known
@@ -139,7 +140,7 @@ def _conflict(one: TimedAccess, other: TimedAccess, table: Table) -> Finding | N
         there = "" if first.access.place == second.access.place else f" at {first.access.place}"
         message = (
             f"Rank {second.rank} {VERBS[second.access.mode]} {name} here, while rank {first.rank} "
-            f"{VERBS[first.access.mode]} it{there}. Nothing orders them, so they can collide."
+            f"{VERBS[first.access.mode]} it{there}. Nothing synchronizes them, so they can collide."
         )
         fix = "Let only rank 0 do it, or put the rank in the file's name."
         fix = "Pass exist_ok=True, or let only rank 0 do it." if "make" in modes else fix
@@ -149,7 +150,8 @@ def _conflict(one: TimedAccess, other: TimedAccess, table: Table) -> Finding | N
         return None
     message = (
         f"Rank {reader.rank} reads {name} here, and rank {writer.rank} {VERBS[writer.access.mode]} "
-        f"it at {writer.access.place}. Nothing orders them, so it may be missing or half written."
+        f"it at {writer.access.place}. Nothing synchronizes them, so it may be missing or half "
+        "written."
     )
     fix = "Let one rank write it, and call dist.barrier() on every rank between the two lines."
     in_library = reader.access.by_library and reader.access.place == writer.access.place

@@ -15,7 +15,7 @@ QUEUES = ("Queue.put", "Queue.get", "JoinableQueue.put", "SimpleQueue.put", "Sim
 
 
 class Synchronizes(NamedTuple):
-    """The rank uses a lock, a store's key or the like, after whoever used it before."""
+    """The rank uses a lock, a queue or a store's key, which orders it after earlier users."""
 
     name: str
 
@@ -38,7 +38,7 @@ class SignallingProbe:
 
 @contextlib.contextmanager
 def _synchronizing(names: Sequence[object]) -> Iterator[None]:
-    """Says so before the call, for the ranks that it wakes, and after it, for those it awaited."""
+    """Reports before the call, for the ranks that it wakes, and after, for those it waited for."""
     owners = (owner(frame.f_code.co_filename) for frame, _ in stack())
     callers = (whose for whose in owners if whose not in ("python", "devicesafe"))
     if link.rank is None or next(callers, "torch") == "torch":

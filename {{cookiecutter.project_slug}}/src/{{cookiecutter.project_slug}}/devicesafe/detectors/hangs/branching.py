@@ -1,6 +1,6 @@
-"""Chooses the line at which ranks most likely went different ways, from where each one stands.
+"""Guesses the line at which the ranks' control flow diverged, from their stacks.
 
-Source text only picks the line to show. It never decides whether there is a hang.
+The source text only picks the line to show. It never decides whether there is a hang.
 """
 
 import ast
@@ -15,7 +15,7 @@ FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 
 
 def parting_line(stacks: list[list[Place]]) -> Place:
-    """Each stack is innermost first, and empty for a rank that has ended."""
+    """The line to blame. Each stack is innermost first, and empty for a rank that has ended."""
     one = next(filter(None, stacks), [UNKNOWN])
     other = next((stack for stack in stacks if stack != one), None)
     if other is None:
@@ -35,7 +35,7 @@ def polls(place: Place | None) -> bool:
 
 
 def _clues(own: list[Place], other: list[Place]) -> Iterator[tuple[int, Place]]:
-    """Lines on one rank's way since the last shared call, each after its rank as evidence."""
+    """Yields (priority, line) for the candidates in one rank's stack. The lowest priority wins."""
     for depth, place in enumerate(own):
         beside = other[0].line if other and depth == 0 and other[0].file == place.file else 0
         function, *blocks = _enclosing(place)
@@ -75,6 +75,7 @@ def _holds(node: ast.AST, line: int) -> bool:
 
 
 def _divides(branch: ast.If, one: int, other: int) -> bool:
+    """Whether exactly one of two lines is in the body of the `if`."""
     in_body = [any(_holds(statement, line) for statement in branch.body) for line in (one, other)]
     return in_body[0] != in_body[1]
 

@@ -1,4 +1,4 @@
-"""Describes a rank's part in a collective, so that it can be compared with the others'."""
+"""Describes a rank's call of a collective, so that it can be compared with the other ranks'."""
 
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from ...simulator.collectives import gloo
 from ...simulator.ops.operation import Operation
 from ...simulator.placement import tensors_in
 
-NAMES = {  # as torch.distributed has them
+NAMES = {  # from c10d's op names to torch.distributed's function names
     "allreduce": "all_reduce",
     "allgather": "all_gather",
     "alltoall": "all_to_all",
@@ -21,9 +21,9 @@ ANY_RANK = -1
 
 
 class Call(NamedTuple):
-    """One rank's part in a collective. The ranks on a channel must make equal calls, in order."""
+    """One rank's call of a collective. The ranks on a channel must make equal calls, in order."""
 
-    ticket: int  # its number in the process
+    ticket: int  # numbers the calls of one process
     channel: tuple
     ranks: tuple[int, ...]
     name: str
@@ -32,7 +32,7 @@ class Call(NamedTuple):
     remark: str = ""
     is_nccl: bool = False
     size: int = 0  # of a message, in bytes
-    connects: bool = False  # it makes a group, so not all of its ranks need have started
+    connects: bool = False  # it creates a group, so some of its ranks may not have started yet
     splits: tuple[list[int], list[int]] | None = None  # what all_to_all sends to and gets from each
 
     def __str__(self) -> str:
@@ -45,7 +45,7 @@ def public_name(call: Operation) -> str:
 
 
 def group_ranks(group: Any) -> tuple[int, ...]:
-    """Empty for a group that torch.distributed does not know."""
+    """The group's global ranks. Empty for a group that torch.distributed does not know."""
     return tuple(dist.distributed_c10d._world.pg_group_ranks.get(group, ()))
 
 

@@ -1,4 +1,4 @@
-"""Finds ranks that wait for each other, or for one that has left."""
+"""Finds ranks that wait for each other, or for a rank that has exited."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -14,7 +14,8 @@ from .collectives import Call
 from .matching import SAME_COLLECTIVES, Joined, Round
 from .waits import Waits
 
-# A rank that vanishes without a word may have been killed. Its launcher then ends the others.
+# A rank that disappears silently may have been killed. Its launcher gets this long to end the
+# others.
 LAUNCHER_SECONDS = 5
 
 
@@ -29,7 +30,7 @@ class DeadlockJudge(Judge):
         super().__init__(run)
         self.open: dict[Process, dict[int, Round]] = defaultdict(dict)  # by ticket
         self.waits: dict[Process, Wait] = {}
-        self.left: dict[Process, list[Place]] = {}  # with where it did so
+        self.left: dict[Process, list[Place]] = {}  # with the stack at which each left
         self.ticks_since_end: Counter[Process] = Counter()
         self.suspects: set[Round] = set()
 
@@ -69,7 +70,7 @@ class DeadlockJudge(Judge):
                 self.ticks_since_end[process] += 1
                 if self.ticks_since_end[process] * TICK_SECONDS > LAUNCHER_SECONDS:
                     self.on_left(Left([], failing=False), process)
-        # A thread that has just been given work still looks idle, so it must do so twice.
+        # A thread that has just been given work still looks idle, so wait for a second tick.
         stuck = self._stuck(lambda process: any(process.ask().threads))
         if stuck and {self.waits[process].round for process in stuck} == self.suspects:
             self._report(stuck)
@@ -84,7 +85,10 @@ class DeadlockJudge(Judge):
             self._report(stuck)
 
     def _look_for_abandoned(self, world: World) -> None:
-        """NCCL finishes a collective before it shuts down, even if the script never waited."""
+        """Reports an async collective that some rank never joined.
+
+        NCCL finishes every collective before it shuts down, even if the script never waited for it.
+        """
         members = world.members.values()
         if all(process in self.left and not process.failed for process in members):
             for process in members:
@@ -96,10 +100,10 @@ class DeadlockJudge(Judge):
                         return
 
     def _stuck(self, has_helper: Callable[[Process], bool]) -> set[Process]:
-        """Frees each rank that waits only for free ones. Those that remain wait for ever."""
+        """The deadlocked ranks: those left after removing every rank whose wait can still end."""
         stuck = {process for process in self.waits if not process.ended}
         stuck = self._without_the_free(stuck, helped=set())
-        # Only now are they asked whether another of their threads may yet make the missing call.
+        # Then ask the remaining ones whether another of their threads could make the missing call.
         return self._without_the_free(stuck, helped=set(filter(has_helper, stuck)))
 
     def _without_the_free(self, stuck: set[Process], helped: set[Process]) -> set[Process]:
@@ -108,6 +112,7 @@ class DeadlockJudge(Judge):
         return stuck
 
     def _may_go_on(self, process: Process, stuck: set[Process]) -> bool:
+        """Whether every rank that this process waits for could still make the matching call."""
         wait = self.waits[process]
 
         def may_come(other: Process) -> bool:
@@ -120,7 +125,8 @@ class DeadlockJudge(Judge):
             launch = process.launched_with
             if rank in wait.round.world.members:
                 candidates = [wait.round.world.members[rank]]
-            elif launch and len(launch.members) == launch.size:  # any of them may yet take the seat
+            # Any of them may still become that rank.
+            elif launch and len(launch.members) == launch.size:
                 candidates = list(launch.members.values())
             else:
                 continue
@@ -153,7 +159,9 @@ class DeadlockJudge(Judge):
 
 PAIR_MESSAGES = "Pair each send with a recv in the same order, or use batch_isend_irecv."
 FIXES = {
-    "init_process_group": "Call it in every process, each with its own rank and the true size.",
+    "init_process_group": (
+        "Call it in every process, each with its own rank and the actual world size."
+    ),
     "new_group": "Call new_group on every rank, members or not, and in the same order.",
     "send": PAIR_MESSAGES,
     "recv": PAIR_MESSAGES,

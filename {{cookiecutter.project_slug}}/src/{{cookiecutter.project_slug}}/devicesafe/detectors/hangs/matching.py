@@ -1,4 +1,4 @@
-"""Ranks issue the same collectives, in the same order, on matching tensors."""
+"""Checks that the ranks call the same collectives, in the same order, on matching tensors."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from .collectives import ANY_RANK, Call
 
 @dataclass(eq=False)
 class Round:
-    """The calls that are paired, because each is the n-th of its rank on one channel."""
+    """The calls that must match: the n-th call of each rank on one channel."""
 
     world: World
     needs: set[int]
@@ -30,7 +30,7 @@ class Joined(NamedTuple):
 
 
 class Unpaired(NamedTuple):
-    """A message is sent to, or awaited by, a rank that takes them from any other."""
+    """A send or recv cannot be matched, because its receiver accepts any source rank."""
 
     receiver: int
 
@@ -66,7 +66,7 @@ class MatchJudge(Judge):
             self._report(dict(sorted(paired.calls.items())))
 
     def _stop_pairing(self, receiver: Process) -> None:
-        """Nobody can tell which message it takes, so no wait for one of them is certain."""
+        """Stops matching messages to this receiver, since it is unknown which one it will take."""
         self.unpaired.add(receiver)
         for key, paired in list(self.rounds.items()):
             call = next(iter(paired.calls.values()))
@@ -85,7 +85,9 @@ class MatchJudge(Judge):
             problem = "The ranks make this call with different arguments or tensors"
             fix = "Give every rank the same size, dtype and root. Pad tensors whose sizes differ."
         else:
-            problem = "The ranks have gone different ways, and their collectives no longer pair up"
+            problem = (
+                "The ranks have taken different branches, so their collectives no longer match"
+            )
             fix = SAME_COLLECTIVES
         message = f"{problem}. On GPUs that hangs, or mixes up their data."
         message = "\n".join([message, *lines])

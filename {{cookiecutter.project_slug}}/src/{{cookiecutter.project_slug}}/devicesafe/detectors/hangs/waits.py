@@ -29,17 +29,19 @@ from ...watching.hooks import around
 from ...watching.link import link
 from .collectives import Call, describe, group_ranks
 
-# The files in which C++ issues collectives for DDP, and waits for them unseen.
+# DDP's C++ code issues collectives from these files, and waits for them out of our sight.
 DDP_FILES = (
     os.path.join("nn", "parallel", "distributed.py"),
     os.path.join("distributed", "utils.py"),
 )
 DDP_BACKWARD_FILES = (os.path.join("autograd", "graph.py"), os.path.join("autograd", "__init__.py"))
-PATIENT = timedelta(minutes=1)  # a script that waits for less expects to go on without an answer
+PATIENT = timedelta(minutes=1)  # with a shorter timeout, the script expects to handle a failure
 
 
 class Waits(NamedTuple):
-    ticket: int | None  # None if it has given up
+    """The rank blocks on a collective."""
+
+    ticket: int | None  # None if the wait has failed
     stack: list[Place]
 
 
@@ -142,11 +144,11 @@ class CollectiveProbe:
             self._wait(ticket)
 
     def _wait(self, ticket: int) -> None:
-        if threading.current_thread() is threading.main_thread():  # else the script goes on
+        if threading.current_thread() is threading.main_thread():  # else it does not block
             link.send(Waits(ticket, user_lines(stack())))
 
     def _wait_after_backward(self, ticket: int) -> None:
-        """DDP waits for its gradients in a callback, which it is about to queue after this one."""
+        """Reports the wait at the end of backward, just before DDP waits for its all-reduces."""
         torch.autograd.Variable._execution_engine.queue_callback(lambda: self._wait(ticket))
 
     def _tell(self, message: object) -> None:

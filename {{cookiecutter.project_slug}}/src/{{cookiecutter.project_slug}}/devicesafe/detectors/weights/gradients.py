@@ -1,4 +1,4 @@
-"""Gradients flow: finds a collective whose result feeds the loss, but which cuts the way back."""
+"""Finds a collective whose result feeds the loss, but through which no gradient flows back."""
 
 from collections.abc import Callable
 
@@ -16,7 +16,7 @@ from ...watching.report import error, warning
 from ..hangs.collectives import group_ranks, public_name, sent_tensors
 from ..training import BackwardPass, Exchanges, OptimizerSteps, Training
 
-CUT = "_cut_at"  # on the memory of each value that has come through such a collective
+CUT = "_cut_at"  # marks the storage of each value computed from such a collective
 
 
 class GradientProbe:
@@ -30,12 +30,13 @@ class GradientProbe:
         sent = [tensor for tensor in sent_tensors(event.call) if tensor.grad_fn is not None]
         if not sent or event.group.size() < 2 or _has_backward():
             return
-        if name == "all_reduce":  # of the loss itself, or in a split model, it needs no backward
+        if name == "all_reduce":  # a scalar's, or a model-parallel one, needs no backward
             if sent[0].numel() == 1 or group_ranks(event.group) != self.training.peers:
                 return
         elif name not in ("all_gather", "gather", "all_to_all"):
             return
-        # A script that puts its own part back in place of the copy has kept its gradient.
+        # Only this rank's part is marked: a script that replaces it with the original keeps the
+        # gradient.
         parts = list(tensors_in(event.call.args[:1]))
         for part in parts[event.group.rank() :][:1] if len(parts) > 1 else parts:
             notes(part)[CUT], self.has_cut = user_line(), True
@@ -43,7 +44,8 @@ class GradientProbe:
     def on_op(self, event: OpRan) -> None:
         if not self.has_cut or event.is_collective or in_backward():
             return
-        if event.name == "copy_" and event.inputs[1].requires_grad:  # the same, in one tensor
+        # The original is copied back in.
+        if event.name == "copy_" and event.inputs[1].requires_grad:
             notes(event.inputs[0]).pop(CUT, None)
         elif cut := next(filter(None, map(_cut_at, event.inputs)), None):
             is_new = event.name.endswith(("_like", "new_empty", "new_zeros", "new_ones"))
@@ -70,7 +72,7 @@ class GradientProbe:
                 "The loss uses this collective's result, but no gradient flows back through it."
             )
             fix = (
-                "Use all_gather, all_reduce or the like from torch.distributed.nn.functional. If "
+                "Use the differentiable collective from torch.distributed.nn.functional. If "
                 "no gradient should flow, say so with .detach()."
             )
             link.send(severity("cut_gradient", self.suspect, message, fix))

@@ -1,6 +1,6 @@
 """Sends a fingerprint of each trained parameter before every backward pass.
 
-With it goes what has happened to the parameter since the last, which explains any difference.
+It also sends what has happened to the parameter since the last one, to explain any difference.
 """
 
 import itertools
@@ -39,7 +39,7 @@ from ..training import (
 
 @dataclass(eq=False)
 class Wrapper:
-    """What a DDP wrapper has been through."""
+    """How a DDP wrapper has been used so far."""
 
     place: Place
     ranks: tuple[int, ...]
@@ -52,7 +52,7 @@ class Wrapper:
 
 @dataclass(eq=False)
 class OptimizerHistory:
-    """What an optimizer has been through."""
+    """How an optimizer has been used so far."""
 
     place: Place
     steps: int = 0
@@ -65,27 +65,33 @@ class OptimizerHistory:
 
 @dataclass
 class History:
+    """What is known about one parameter."""
+
     key: tuple  # the same on every rank
     name: str
     wrapper: Wrapper | None = None
     is_averaged: bool = False  # by its wrapper, which leaves out what was frozen
     optimizer: OptimizerHistory | None = None
     made: Place | None = None
-    is_broadcast: bool = False  # by the script, which so makes it a replica
+    is_broadcast: bool = False  # the script broadcasts it, so it is meant to be a replica
 
 
 class Reading(NamedTuple):
+    """A parameter's fingerprint at one step: its sum and its norm."""
+
     history: History
     total: float
     norm: float
-    edited_at: Place | None  # in place, by no optimizer
+    edited_at: Place | None  # the latest in-place change outside an optimizer
 
 
 class Snapshot(NamedTuple):
+    """One rank's readings at one step."""
+
     ranks: tuple[int, ...]
     moment: tuple | None  # the same on ranks that are at the same step. None is the end
     readings: list[Reading]
-    exchanged: bool  # activations, since the last snapshot
+    exchanged: bool  # whether activations were exchanged since the last snapshot
     is_data_parallel: bool
 
 
@@ -96,7 +102,8 @@ class ParameterProbe:
         self.wrappers: WeakIdKeyDictionary = WeakIdKeyDictionary()
         self.optimizers: WeakIdKeyDictionary = WeakIdKeyDictionary()
         self.numbers: dict[object, itertools.count] = defaultdict(itertools.count)
-        # Collectives are a clock that the ranks share, even where they take unequally many steps.
+        # Snapshots are matched by the count of collectives, since ranks may take different numbers
+        # of steps.
         self.collectives: Counter[tuple[int, ...]] = Counter()
         self.since: Counter[tuple[int, ...]] = Counter()
         self.exchanged = False
@@ -192,7 +199,7 @@ class ParameterProbe:
         self.exchanged = True
 
     def on_backward(self, event: BackwardPass) -> None:
-        # Between DDP's backward pass and the step, as for a saliency map, a rank is on its own.
+        # Ignore a local backward pass between DDP's and the step, as for a saliency map.
         wrappers = list(self.wrappers.values())
         is_aside = self.awaits_step and any(wrapper.skipped for wrapper in wrappers)
         if not is_aside:

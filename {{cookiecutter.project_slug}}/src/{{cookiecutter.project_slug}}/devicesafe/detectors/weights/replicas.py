@@ -1,4 +1,4 @@
-"""Replicas stay equal. A parameter that parts and later agrees again, as in local SGD, is fine."""
+"""Checks that replicas stay equal. Parameters may differ for a while, as in local SGD."""
 
 import math
 from collections import defaultdict
@@ -15,7 +15,7 @@ TOLERANCE = 1e-6  # of a parameter's norm, since ranks may add the same numbers 
 
 @dataclass
 class Comparison:
-    """How one parameter has compared so far."""
+    """One parameter's history of agreement across the ranks."""
 
     first: Reading
     started_equal: bool
@@ -96,7 +96,7 @@ def _explain(comparison: Comparison, replicas: Replicas) -> Finding | None:
         return _outside_ddp(comparison, replicas)
     if not history.is_averaged:
         message = f"{differs}: it was frozen when DDP wrapped it, so its gradient is not averaged."
-        fix = "Wrap the model anew after unfreezing, or freeze only after wrapping."
+        fix = "Wrap the model in DDP again after unfreezing, or freeze only after wrapping."
         return error("outside_ddp", wrapper.place, message, fix)
     if wrapper.is_customised and wrapper.has_averaged:
         return None
@@ -129,7 +129,7 @@ SKIPPED = {
 
 
 def _one_rank_differs(comparison: Comparison, differs: str) -> tuple | None:
-    """The line, message and fix for something that the ranks did not do alike."""
+    """The line, message and fix for an action that not all ranks took in the same way."""
     readings = comparison.parted or []
     edits = [reading.edited_at for reading in readings]
     if len(set(edits)) > 1:
@@ -148,14 +148,19 @@ def _one_rank_differs(comparison: Comparison, differs: str) -> tuple | None:
     if any(optimizer.settings != optimizers[0].settings for optimizer in optimizers):
         rates = [[group.get("lr") for group in optimizer.settings] for optimizer in optimizers]
         scheduled = next(filter(None, (optimizer.scheduled_at for optimizer in optimizers)), None)
-        message = f"{differs}: their optimizers' settings do, with learning rates {rates}."
-        fix = "Step the scheduler on every rank, and all_reduce any score that it follows."
+        message = (
+            f"{differs}: their optimizers have different settings, with learning rates {rates}."
+        )
+        fix = "Step the scheduler on every rank, and all-reduce any metric that it depends on."
         return scheduled or stepped, message, fix
     return None
 
 
 def _outside_ddp(comparison: Comparison, replicas: Replicas) -> Finding | None:
-    """Parameters may differ on purpose, in a model that is split or in runs side by side."""
+    """Explains a differing parameter that no DDP wrapper holds.
+
+    It may differ on purpose, under model parallelism or in independent runs.
+    """
     history, comparisons = comparison.latest[0].history, replicas.comparisons.values()
     is_split = replicas.steps_with_exchange >= 0.75 * (replicas.steps - 1)
     if (
@@ -174,7 +179,10 @@ def _outside_ddp(comparison: Comparison, replicas: Replicas) -> Finding | None:
         return warning("diverged", *alone)
     if has_ddp:
         message = f"{differs}: this optimizer trains it, but no DDP wrapper holds it."
-        fix = "Make it part of the module before DDP wraps that, or wrap its own module too."
+        fix = (
+            "Make it part of the module before DDP wraps that module, or give it a DDP wrapper of "
+            "its own."
+        )
         return warning("outside_ddp", history.optimizer.place, message, fix)
     if not comparison.started_equal:
         message = f"{differs} from the start, and nothing makes them equal."

@@ -1,4 +1,4 @@
-"""Process groups. Gloo stands in for NCCL, and each group remembers what was asked for."""
+"""Creates process groups. A group that asks for NCCL runs on gloo, and reports itself as NCCL."""
 
 import inspect
 import os
@@ -79,7 +79,7 @@ def split_group(
     group_desc: str | None = None,
     backend: str | None = None,
 ) -> Any:
-    """Makes this rank's part with new_group, for which ranks outside the parent need not come."""
+    """Creates this rank's subgroup with new_group, without waiting for ranks outside it."""
     if not split_ranks or not all(split_ranks):
         raise ValueError("split_ranks cannot be None or empty")
     if c10d._get_default_group().bound_device_id is None:
@@ -104,6 +104,7 @@ def split_group(
 
 
 def _announce(*args: Any, **kwargs: Any) -> None:
+    """Emits WorldConnects with the rank, size and address that init_process_group will use."""
     given = inspect.signature(_init_process_group).bind(*args, **kwargs).arguments
     address, _, query = (given.get("init_method") or "env://").partition("?")
     known = {key.lower(): os.environ.get(key, -1) for key in ("RANK", "WORLD_SIZE")}
@@ -127,7 +128,7 @@ def _disguise(group: Any, backend: Any, bound: int | None) -> None:
 
 
 class _ProcessGroupNCCL:
-    """A CPU build lacks the class, whose options a script may set."""
+    """A stand-in for CPU builds, which lack the class. A script may still set its options."""
 
     __init__ = refuses("a ProcessGroupNCCL made by hand")
 

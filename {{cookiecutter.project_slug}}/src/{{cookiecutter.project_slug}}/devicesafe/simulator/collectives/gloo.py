@@ -1,4 +1,4 @@
-"""Makes gloo do what only NCCL can: stacked and uneven shapes, and further reductions."""
+"""Adds what NCCL has and gloo lacks: stacked and uneven shapes, and more reduce ops."""
 
 from typing import Any
 
@@ -27,6 +27,7 @@ def work_of(outcome: Any) -> dist.Work:
 
 
 def as_nccl_would(call: Operation, group: Any) -> Any:
+    """Runs a collective on gloo, with the result that NCCL would give."""
     arguments = dict(zip((a.name for a in call.op._schema.arguments), call.args, strict=False))
     arguments |= call.kwargs
     if any(tensor.is_floating_point() and tensor.itemsize == 1 for tensor in call.inputs):
@@ -77,7 +78,7 @@ def _finished(results: list[Tensor]) -> Any:
 
 
 def _flat(tensor: Tensor) -> Tensor:
-    """The values in the order of their memory, which is all that NCCL looks at."""
+    """A flat view in memory order, which is how NCCL reads a tensor."""
     return tensor.as_strided((tensor.numel(),), (1,))
 
 
@@ -94,6 +95,6 @@ def _exchange(outputs: list[Tensor], sources: list[Tensor], group: Any) -> Any:
 
 
 def _factor() -> Any:
-    """PREMUL_SUM's. The dispatcher hides it, but torch.distributed's function still has it."""
+    """The factor of PREMUL_SUM, read from the calling frame because the dispatcher hides it."""
     options: Any = (frame.f_locals.get("opts") for frame, _ in stack())
     return next(each for each in options if hasattr(each, "reduceOp")).reduceOp.__getstate__()[1]

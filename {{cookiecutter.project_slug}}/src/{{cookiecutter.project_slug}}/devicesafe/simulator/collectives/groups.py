@@ -1,4 +1,4 @@
-"""ProcessGroup's attributes, as they are with NCCL. Libraries choose their devices by them."""
+"""Makes a ProcessGroup's attributes look like NCCL's, since libraries pick devices by them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +14,7 @@ _REAL = dict(vars(dist.ProcessGroup))
 
 
 class Batch(dist.Work):
-    """Stands for all the work of a coalesced block, as NCCL's one launch would."""
+    """One Work for all collectives of a coalesced block, as NCCL returns."""
 
     def __init__(self, works: list[dist.Work]) -> None:
         super().__init__()
@@ -57,7 +57,7 @@ def _bound_device(nccl: Nccl) -> torch.device | None:
 
 
 def _for_nccl(name: str, simulated: Callable) -> Any:
-    """The attribute, answered by `simulated` for a group that stands in for NCCL's."""
+    """Wraps an attribute, so that `simulated` answers for the groups that stand in for NCCL."""
     real = _REAL[name]
     is_property = isinstance(real, property)
 

@@ -1,4 +1,4 @@
-"""What NCCL refuses, although gloo would take it."""
+"""Runs collectives, and raises NCCL's errors for what only gloo would accept."""
 
 import os
 import time
@@ -77,19 +77,19 @@ def _check_tensors(call: Operation, direct: list[Tensor]) -> None:
 
 
 def _layout(tensor: Tensor) -> torch.memory_format:
-    """channels_last counts as contiguous."""
+    """The memory format to test for contiguity. NCCL accepts channels_last too."""
     formats = {4: torch.channels_last, 5: torch.channels_last_3d}
     usual = tensor.is_contiguous() or tensor.dim() not in formats
     return torch.contiguous_format if usual else formats[tensor.dim()]
 
 
 def _check_device(call: Operation, group: Any, nccl: Nccl, home: int) -> None:
-    if type(home) is not int:  # only a guess
+    if type(home) is not int:  # the device is only a Guess
         return
     if nccl.bound not in (None, home):
         message = f"Tensor found on device cuda:{home} but backend constrained to cuda:{nccl.bound}"
         raise DeviceError(message, "collective", call.inputs[:1])
-    if call.name in POINT_TO_POINT:  # the other ranks need not come
+    if call.name in POINT_TO_POINT:  # the other ranks do not take part
         return
     gpu = f"GPU {simulations[-1].visible()[home]} of node {node()}"
     if nccl.peers is None:
@@ -113,7 +113,7 @@ def _check_device(call: Operation, group: Any, nccl: Nccl, home: int) -> None:
 
 
 def node() -> str:
-    """The nodes of a rehearsal share one machine, but not their GPUs."""
+    """The simulated node's id. Nodes share this machine, but each has its own virtual GPUs."""
     names = ("GROUP_RANK", "NODE_RANK", "SLURM_NODEID")
     return next((os.environ[name] for name in names if name in os.environ), "0")
 

@@ -8,7 +8,7 @@ from ...places import Place, user_line
 from ...sizes import format_size
 
 BLOCK = 512  # bytes
-USUAL_CAPACITY = 16 * 2**30  # what a GPU without a limit says that it has
+USUAL_CAPACITY = 16 * 2**30  # the capacity that a GPU without a limit reports
 LINES_SHOWN = 5
 
 
@@ -33,7 +33,7 @@ class Statistic:
 
 @dataclass(eq=False)
 class Account:
-    """What one process has on one GPU."""
+    """The memory that one process holds on one GPU."""
 
     index: int
     limit: int | None
@@ -50,7 +50,7 @@ class Account:
         return self.limit or USUAL_CAPACITY
 
     def require(self, size: int) -> None:
-        """Raises CUDA's error unless that many further bytes fit."""
+        """Raises CUDA's out-of-memory error unless `size` more bytes fit."""
         if self.limit is None or self.bytes.current + size <= self.limit * self.fraction:
             return
         self.refusals += 1
@@ -61,7 +61,7 @@ class Account:
             f"CUDA out of memory. Tried to allocate {format_size(size)}. GPU {self.index} has a "
             f"total capacity of {format_size(self.limit)} of which "
             f"{format_size(self.limit - self.bytes.current)} is free.\n"
-            "These lines hold the most, with this request:\n" + "\n".join(lines),
+            "These lines hold the most memory, including this request:\n" + "\n".join(lines),
             "out_of_memory",
         )
         error.place = largest[0][0]
@@ -72,7 +72,7 @@ class Account:
 
 
 class Allocation:
-    """Lives on a storage, and so counts for as long as that does."""
+    """Counts a storage's bytes. It is attached to the storage, and freed with it."""
 
     size = 0
 

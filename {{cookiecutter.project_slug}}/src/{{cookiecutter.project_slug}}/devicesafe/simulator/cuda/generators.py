@@ -35,7 +35,7 @@ class _OnCpu(torch.Generator):
 
 
 class Generator(torch.Generator, metaclass=_AnyGenerator):
-    """torch.Generator. Only those for a GPU are instances of this class."""
+    """Replaces torch.Generator. Only generators for a GPU are real instances of this class."""
 
     def __new__(cls, device: Any = "cpu") -> Any:
         device = torch.device("cuda", device) if type(device) is int else torch.device(device)
@@ -92,14 +92,14 @@ class Generator(torch.Generator, metaclass=_AnyGenerator):
         self.state = state
 
     def start_draw(self) -> int:
-        """Moves on, and returns a seed for the CPU's kernel. No GPU draws the CPU's numbers."""
+        """Advances the offset, and returns a seed for the CPU kernel that does the drawing."""
         seed = hash(self.state) % 2**32
         self.set_offset(self.get_offset() + 4)
         return seed
 
 
 class Defaults:
-    """torch.cuda.default_generators, for whichever block is the innermost."""
+    """Replaces torch.cuda.default_generators with those of the innermost simulation."""
 
     def __len__(self) -> int:
         return len(simulations[-1].visible(fix=False))
@@ -120,7 +120,7 @@ def set_cpu_state(new_state: Tensor) -> None:
 
 
 def drawing(call: Operation, home: int, run: Callable[[Operation], Any]) -> Any:
-    """Runs an op, and takes any random numbers that it needs from the generator of its device."""
+    """Runs an op, with any random numbers taken from the generator of its device."""
     if not call.is_random or call.argument("dropout_p") == 0:
         return run(call)
     is_attention = call.name.startswith("_scaled_dot_product")

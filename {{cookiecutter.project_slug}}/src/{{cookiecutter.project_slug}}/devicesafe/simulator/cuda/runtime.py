@@ -18,7 +18,7 @@ from ..stand_ins import Partial, refuses, refusing_class, returns
 from . import generators, memory, streams
 
 DRIVER_PREFIXES = ("_cuda_", "_nccl_", "_broadcast_out", "_scatter_out", "_gather_out")
-CARD: dict[str, Any] = {  # an A100's, but for the memory
+CARD: dict[str, Any] = {  # the properties of an A100, except its memory
     **{"name": "Virtual GPU", "gcnArchName": "Virtual GPU", "major": 8, "minor": 0},
     **{"L2_cache_size": 40 * 2**20, "memory_bus_width": 5120},
     **{"clock_rate": 1_410_000, "memory_clock_rate": 1_215_000, "multi_processor_count": 108},
@@ -56,7 +56,7 @@ def _current_device() -> int:
 
 
 def _lazy_init() -> None:
-    # Python code that calls this names it. C++ calls it on its way to the driver.
+    # Python callers name this function. Any other caller is C++ that is about to use the driver.
     if "_lazy_init" not in sys._getframe(1).f_code.co_names:
         unsupported("a call that needs the CUDA driver")
     start_cuda()
@@ -74,7 +74,7 @@ def _synchronize(index: int | None = None) -> None:
 
 
 def driver_call(name: str) -> Callable:
-    """For each of the driver's functions that has no stand-in. A CPU build lacks them all."""
+    """A stand-in that raises CannotSimulate, for each driver function that is not simulated."""
     if not name.startswith(DRIVER_PREFIXES):
         raise AttributeError(f"module 'torch._C' has no attribute {name!r}")
     return refuses(f"the CUDA driver's {name.removeprefix('_cuda_').lstrip('_')}")

@@ -1,4 +1,4 @@
-"""The memory that CUDA's kernels take while they run, where it can rival their operands'."""
+"""Estimates the temporary memory of CUDA kernels, where it is comparable to their operands."""
 
 import math
 from collections.abc import Callable
@@ -17,19 +17,19 @@ FEWEST_VALUES, MOST_VALUES = 16, 256  # that one thread adds up
 
 
 def count(call: Operation, outputs: list[Tensor], home: int) -> None:
-    """Takes the op's scratch memory and gives it back, which may set a peak or find no room."""
+    """Allocates and frees the op's temporary memory, which may set a peak or run out of memory."""
     if home != CPU and call.name in SIZES and (size := SIZES[call.name](call, outputs)):
         Allocation(simulations[-1].use(home), size)
 
 
 def _partial_sums(call: Operation, outputs: list[Tensor]) -> int:
-    """A sum over many rows, such as a bias's gradient, is shared out among blocks of threads."""
+    """The bytes for a sum over many rows, such as a bias's gradient, split over thread blocks."""
     source, columns, dims = call.inputs[0], outputs[0].numel(), call.argument("dim")
     is_dense = source.layout is torch.strided and not source.is_nested
     if not (dims and is_dense and source.numel() and columns > 1):
         return 0
     if any(source.stride(dim) == 1 and source.size(dim) > 1 for dim in dims):
-        return 0  # along the memory's order, it needs only one number for each block
+        return 0  # a sum along contiguous memory needs only one number per block
     rows, vector = source.numel() // columns, math.gcd(columns, 4)
     threads = BLOCK_THREADS // vector
     width = min(1 << (columns // vector).bit_length() - 1, CARD["warp_size"])
@@ -45,7 +45,7 @@ def _partial_sums(call: Operation, outputs: list[Tensor]) -> int:
 
 
 def _unfolded_image(call: Operation, outputs: list[Tensor]) -> int:
-    """Without cuDNN, whose workspace is unknown, a convolution unfolds one image at a time."""
+    """The bytes of the im2col buffer of a convolution without cuDNN. cuDNN's own are unknown."""
     weight = call.argument("weight")
     if torch.backends.cudnn.enabled or math.prod(weight.shape[2:]) == 1:
         return 0

@@ -1,7 +1,7 @@
-"""CUDA's autocast. Its own kernels cast only real CUDA tensors, so ours take their place.
+"""Simulates CUDA's autocast, whose own kernels cast only real CUDA tensors.
 
-They sit in the dispatcher, and so also see the ops that a composite op calls: cross_entropy's
-nll_loss, for instance.
+The replacements are registered in the dispatcher, so they also see the ops that a composite op
+calls, such as cross_entropy's nll_loss.
 """
 
 import contextlib
@@ -53,7 +53,7 @@ def kernels() -> Iterator[None]:
 
 
 def for_this_thread() -> contextlib.AbstractContextManager:
-    """CPU tensors do not ask for these kernels. They still run only while autocast is enabled."""
+    """Routes this thread's CPU tensors through the kernels. They act only under autocast."""
     return torch._C._IncludeDispatchKeyGuard(KEY)
 
 
@@ -77,9 +77,9 @@ def clear_cache() -> None:
 
 @contextlib.contextmanager
 def in_place_of_the_cpus(borrow: bool) -> Iterator[None]:
-    """Turns the CPU's autocast off for a call on a GPU, or lends it the settings of CUDA's.
+    """Turns the CPU's autocast off for a call on a GPU, or with `borrow` gives it CUDA's settings.
 
-    The loan is for the ops of other libraries, which register the same casts for both.
+    `borrow` is for other libraries' ops, which register the same casts for the CPU and for CUDA.
     """
     enabled, dtype = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
     torch.set_autocast_enabled("cpu", borrow and torch.is_autocast_enabled("cuda"))
@@ -115,7 +115,7 @@ def _target(policy: str, arguments: tuple) -> torch.dtype | None:
 
 
 def _is_cached(tensor: Tensor, dtype: torch.dtype) -> bool:
-    """A weight is cast once in a block, so backward keeps one copy however often it is used."""
+    """Whether autocast caches this cast. It casts a weight once per block, to save memory."""
     is_weight = tensor.requires_grad and tensor.is_leaf and not tensor._is_view()
     is_on = torch.is_autocast_cache_enabled() and torch.is_grad_enabled()
     return is_weight and is_on and tensor.dtype == torch.float32 != dtype

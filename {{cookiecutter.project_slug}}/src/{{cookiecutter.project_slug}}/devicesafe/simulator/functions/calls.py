@@ -1,4 +1,4 @@
-"""torch's Python functions: moves, `device=` arguments, and checks that C++ makes early."""
+"""Intercepts torch's Python functions: moves, `device=` arguments, and C++'s early checks."""
 
 import contextlib
 import functools
@@ -62,7 +62,7 @@ class Calls(TorchFunctionMode):
         return _call(func, args, kwargs)
 
     def _step_into(self, func: FunctionType, types: Any, args: tuple, kwargs: dict) -> Any:
-        """A mode is off inside its own handler, but the calls that `func` makes must reach us."""
+        """Calls a Python function with this mode on. torch turns it off inside its handler."""
         outer, self.running.func = getattr(self.running, "func", None), func
         try:
             with self:
@@ -147,7 +147,7 @@ def _call(func: Any, args: tuple, kwargs: dict) -> Any:
 
 
 def _on_gpu(name: str, func: Any, args: tuple, kwargs: dict) -> Any:
-    """Some functions choose a library by the device, where C++ would take the CPU's."""
+    """Calls a function on a GPU, with CUDA's backend where C++ would choose the CPU's."""
     qualified = getattr(func, "_qualified_op_name", None) or getattr(func, "_name", "aten::")
     foreign = not qualified.startswith("aten::")
     if func is ATTENTION:
@@ -165,7 +165,7 @@ def _on_gpu(name: str, func: Any, args: tuple, kwargs: dict) -> Any:
 
 
 def _fused_dropout(input: Tensor, p: float, train: bool) -> Tensor:
-    """CUDA keeps a mask of bytes for backward, where the CPU keeps one of floats."""
+    """CUDA's dropout, which keeps a mask of bytes for backward where the CPU keeps floats."""
     if train and 0 < p < 1 and input.numel() and input.is_floating_point() and not input.is_nested:
         return torch.native_dropout(input, p, train)[0]
     return torch.dropout(input, p, train)
@@ -178,7 +178,7 @@ def _masks_moved(index: Any, home: int) -> Any:
 
 
 def _take_device(kwargs: dict, is_factory: bool) -> int | None:
-    """The simulated device that a call asks for. The real call is pointed at the CPU."""
+    """Returns the virtual device that a call asks for, and replaces it with "cpu" in `kwargs`."""
     device = kwargs.get("device")
     if is_factory and device is None:  # `with torch.device(...)` sits below us in the stack
         for mode in torch.overrides._get_current_function_mode_stack():
@@ -203,7 +203,7 @@ def _pinned(func: Callable, args: tuple, kwargs: dict, target: int | None) -> Te
 
 
 def _convert(func: Callable, args: tuple, kwargs: dict, target: int | None) -> Tensor:
-    """The result may share memory with the argument, so it is moved and not tagged in place."""
+    """Runs torch.as_tensor or similar. Its result may alias the argument, so a copy is tagged."""
     source = where(args[0]) if args and isinstance(args[0], Tensor) else CPU
     with setting(thread, "ambient", source):
         result = func(*args, **kwargs)
@@ -225,7 +225,7 @@ def _check_early(name: str, operands: list[Tensor], home: int) -> None:
 
 
 def _route_gradients(name: str, args: tuple, home: int) -> tuple:
-    """In a legal mix (copy_, x[:] = y, a CPU scalar) each gradient returns to its own device."""
+    """Returns each gradient to its own device where mixing is allowed: copy_, x[:] = y, scalars."""
     in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
 
     def route(arg: Any) -> Any:
@@ -233,7 +233,7 @@ def _route_gradients(name: str, args: tuple, home: int) -> tuple:
             return type(arg)(map(route, arg))
         if not (isinstance(arg, Tensor) and arg.requires_grad):
             return arg
-        if name in ANY_DEVICE and arg.dim():  # their backward formulas forget the way back
+        if name in ANY_DEVICE and arg.dim():  # their backward does not move the gradient back
             return gradients.insisting(arg)
         is_away = in_place or where(arg) != home or not arg.dim()
         return send_gradient_home(arg.view_as(arg), where(arg)) if is_away else arg

@@ -1,4 +1,4 @@
-"""TorchScript and torch.export, which look at real devices."""
+"""Handles TorchScript and torch.export, which see the real devices."""
 
 from collections.abc import Callable
 from types import FunctionType
@@ -20,9 +20,9 @@ def load(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
 
 
 def calling(call: Callable) -> Callable:
-    """Runs a scripted function as Python, and a compiled module unchecked.
+    """Wraps TorchScript's call: a scripted function runs as Python, a compiled module unchecked.
 
-    Compiled code sees only the CPU, so its moves are invisible, and its mixes must pass.
+    Compiled code sees only the CPU, so its moves are invisible and mixed devices must be allowed.
     """
 
     def run(script: object, *args: Any, **kwargs: Any) -> Any:
@@ -40,7 +40,7 @@ def calling(call: Callable) -> Callable:
 
 
 def refusing_gpus(make_fake: Callable) -> Callable:
-    """A fake CUDA tensor would reach the driver, which aborts the process."""
+    """Rejects fake tensors on a GPU. They would call the driver, which aborts the process."""
 
     def convert(converter: Any, mode: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if where(tensor) != CPU:

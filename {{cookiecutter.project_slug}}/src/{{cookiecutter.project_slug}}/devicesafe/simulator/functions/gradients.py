@@ -1,4 +1,4 @@
-"""Autograd's checks that a gradient is on its tensor's device. C++ sees only the CPU."""
+"""Simulates autograd's checks that a gradient is on the same device as its tensor."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -32,7 +32,7 @@ def in_backward() -> bool:
 
 
 def insisting(tensor: Tensor) -> Tensor:
-    """An alias that takes a gradient only on its own device."""
+    """Returns an alias whose backward raises if the gradient is on another device."""
     alias = tensor.view_as(tensor)
     alias.register_hook(functools.partial(_validate, "Backward returned", home=where(tensor)))
     return alias
@@ -54,12 +54,12 @@ def register_hook(tensor: Tensor, hook: Callable) -> Any:
 
 
 def register_node_hook(node: Any, hook: Callable) -> Any:
-    """For a custom function's node, which is also where a module's backward hooks go."""
+    """Registers a checked hook on a custom function's node, as module backward hooks do."""
     return _NODE.register_hook(node, _checked(hook))
 
 
 def apply_function(cls: Any, *args: Any, **kwargs: Any) -> Any:
-    """autograd.Function.apply, with what the engine does around a backward on a GPU."""
+    """Replaces autograd.Function.apply, to set the current GPU in backward and check gradients."""
     result = vars(_NODE)["apply"].__get__(None, cls)(*args, **kwargs)
     outputs = [t for t in tensors_in((result,)) if isinstance(t.grad_fn, cls._backward_cls)]
     if not outputs or not simulations:  # `f = F.apply` may outlive the block

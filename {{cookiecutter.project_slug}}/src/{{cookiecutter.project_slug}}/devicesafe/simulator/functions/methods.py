@@ -95,7 +95,7 @@ def _set(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _set_data(tensor: Tensor, other: Tensor) -> None:
-    """A leaf that changes its device gets a new gradient accumulator, without DDP's hooks."""
+    """Sets `.data`. As on CUDA, a new device resets the gradient accumulator and DDP's hooks."""
     setter = vars(torch._C.TensorBase)["data"].__set__
     is_dense = type(other) is Tensor and other.layout is torch.strided and not other.is_nested
     if is_dense and tensor.requires_grad and where(tensor) != where(other) and not other.is_meta:
@@ -105,7 +105,7 @@ def _set_data(tensor: Tensor, other: Tensor) -> None:
 
 
 def _can_take_data(tensor: Tensor, other: Tensor) -> bool:
-    """Module.to asks this. Assigning `.data` would leave a compressed sparse tensor's values."""
+    """Whether Module.to may assign `.data`, which cannot move a compressed sparse tensor."""
     stays = tensor.layout in (torch.strided, torch.sparse_coo) or where(tensor) == where(other)
     return stays and torch._has_compatible_shallow_copy_type(tensor, other)
 
@@ -122,14 +122,14 @@ def _record_stream(tensor: Tensor, stream: Any) -> None:
 
 
 def _new(cls: type, *args: Any, **kwargs: Any) -> Tensor:
-    """torch.Tensor(...). Under a dispatch mode, torch cannot make a subclass that way."""
+    """Replaces torch.Tensor(...), which cannot create a subclass under a dispatch mode."""
     unseen = contextlib.nullcontext() if cls is Tensor else torch._C._DisableTorchDispatch()
     with setting(thread, "ambient", CPU), unseen:
         return torch._C.TensorBase.__new__(cls, *args, **kwargs)  # type: ignore[type-var]
 
 
 def _make_wrapper_subclass(cls: type, *args: Any, **kwargs: Any) -> Tensor:
-    """A subclass that really was on CUDA would take autograd to the driver."""
+    """Creates the subclass on the CPU. On real CUDA, autograd would call the driver."""
 
     def real(value: Any) -> Any:
         names_gpu = isinstance(value, str | torch.device) and str(value).startswith("cuda")

@@ -1,4 +1,4 @@
-"""Storages on virtual GPUs, and their way into files and other processes."""
+"""Storages on virtual GPUs: creating, saving and loading them, and sharing them with processes."""
 
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -36,7 +36,7 @@ def _resize(storage: UntypedStorage, size: int) -> UntypedStorage:
 
 
 def _send(storage: UntypedStorage) -> tuple:
-    """In place of CUDA's handle, another process gets the pickle of shared CPU memory."""
+    """Shares a storage with another process, through shared CPU memory instead of CUDA IPC."""
     with setting(thread, "honest", True):
         handle = bytes(ForkingPickler.dumps(storage))
     return getattr(storage, TAG), handle, storage.nbytes(), 0, None, 0, None, False

@@ -1,4 +1,4 @@
-"""C++ routines that look at real devices. The rest of DataParallel is torch's own."""
+"""Replaces the C++ scatter, gather and broadcast under DataParallel. The rest is torch's own."""
 
 import functools
 from collections.abc import Sequence
@@ -41,7 +41,7 @@ def reduce_add(rows: Sequence[Sequence[Tensor]], destination: int, buffer_size: 
 
 
 def group_by_device(lists: Sequence[Sequence[Any]], with_indices: bool = False) -> dict:
-    """For foreach optimizers. C++ would put all virtual GPUs in one group."""
+    """Groups tensors for foreach optimizers. C++ would put all virtual GPUs in one group."""
     groups: dict[tuple, list[int]] = {}
     for position, tensor in enumerate(lists[0]):
         groups.setdefault((tensor.device, tensor.dtype), []).append(position)

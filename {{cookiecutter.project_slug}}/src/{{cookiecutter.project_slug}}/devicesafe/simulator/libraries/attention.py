@@ -1,4 +1,4 @@
-"""Which of CUDA's attention back ends take a call, and the op that it then becomes."""
+"""Chooses the backend of scaled_dot_product_attention as CUDA does, and calls its op."""
 
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -49,7 +49,7 @@ def attend(func: Callable, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _is_regular(call: Any) -> bool:
-    """Whether the operands fit each other as they are. torch broadcasts or refuses the others."""
+    """Whether the operands' shapes and dtypes fit a fused kernel without broadcasting."""
     query, key, value, mask = call.query, call.key, call.value, call.attn_mask
     if any(t.is_nested or t.dim() != 4 or t.dtype != query.dtype for t in (query, key, value)):
         return False

@@ -26,7 +26,7 @@ def recurrent(func: Callable, *args: Any) -> tuple:
                 raise DeviceError(f"rnn: {name} is not contiguous", "rnn_layout", [state])
         place = caller()
         args = tree_map_only(Tensor, lambda tensor: _guarded(tensor, train, place), args)
-    if torch.is_autocast_enabled("cuda"):  # cuDNN's is float16, whatever was asked for
+    if torch.is_autocast_enabled("cuda"):  # cuDNN's RNNs always autocast to float16
         args = autocast.cast(args, torch.float16 if on_cudnn else torch.get_autocast_dtype("cuda"))
     dtypes = {tensor.dtype for tensor in tensors_in(args) if tensor.is_floating_point()}
     if dtypes not in ({torch.float16}, {torch.bfloat16}):
@@ -36,7 +36,7 @@ def recurrent(func: Callable, *args: Any) -> tuple:
 
 
 def _guarded(tensor: Tensor, train: bool, place: Place) -> Tensor:
-    """An alias that raises once a backward pass that cuDNN lacks has reached it."""
+    """Returns an alias that raises in a backward pass that cuDNN does not support."""
 
     def refuse(message: str) -> NoReturn:
         error = DeviceError(message, "rnn_mode")

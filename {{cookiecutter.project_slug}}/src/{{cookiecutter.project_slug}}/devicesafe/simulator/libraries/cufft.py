@@ -1,4 +1,4 @@
-"""Fourier transforms in 16 bits, which cuFFT has for powers of two and the CPU not at all."""
+"""16-bit Fourier transforms, which cuFFT supports for powers of two and the CPU not at all."""
 
 from collections.abc import Callable
 from typing import Any

@@ -14,7 +14,7 @@ from torch import Tensor
 
 @dataclass
 class Attention:
-    """One call, computed in float32 and sample by sample, which spares the host's memory."""
+    """One attention call, computed in float32 and one sample at a time to save host memory."""
 
     query: Tensor
     key: Tensor
@@ -75,6 +75,7 @@ def _new_seed(dropout_p: float) -> Tensor:
 
 
 def _heads_inside(like: Tensor, features: int) -> Tensor:
+    """An empty (batch, heads, positions, features) tensor, stored with positions before heads."""
     batch, heads, positions, _ = like.shape
     return like.new_empty(batch, positions, heads, features).transpose(1, 2)
 

@@ -1,4 +1,4 @@
-"""CPU forms of kernels that only CUDA has. Most are SyncBatchNorm's, with channels second."""
+"""CPU versions of kernels that only CUDA has. Most belong to SyncBatchNorm."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +10,12 @@ from . import fused_attention
 
 
 def _across(x: Tensor) -> list[int]:
+    """Every dimension but the channels."""
     return [0, *range(2, x.dim())]
 
 
 def _along(x: Tensor, *per_channel: Tensor) -> list[Tensor]:
+    """Reshapes per-channel values, so that they broadcast against `x`."""
     return [values.view(-1, *[1] * (x.dim() - 2)) for values in per_channel]
 
 
@@ -74,7 +76,7 @@ def _input_gradient(
 
 
 def _nansum(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Also of complex numbers."""
+    """nansum that also accepts complex numbers, as CUDA's does."""
     total = torch.ops.aten.sum.IntList_out if "out" in kwargs else torch.ops.aten.sum.dim_IntList
     return total(x.masked_fill(x.isnan(), 0), *args or [None], **kwargs)
 

@@ -10,7 +10,7 @@ from ...places import caller
 from .operation import Operation
 from .tables import NONDETERMINISTIC
 
-# The ops that are deterministic for some arguments, each with the test for the others.
+# Ops that are nondeterministic only for some arguments, each with the test for those.
 ONLY_IF: dict[str, Callable[[Operation], bool]] = {
     "_embedding_bag_backward": lambda call: call.argument("mode") == 2,  # max
     "_embedding_bag_dense_backward": lambda call: call.argument("mode") == 2,

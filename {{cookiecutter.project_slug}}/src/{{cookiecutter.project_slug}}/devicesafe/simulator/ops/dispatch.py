@@ -33,7 +33,7 @@ from .operation import Operation
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _EXPLICIT = torch._C.DispatchKey.CompositeExplicitAutograd
-_MADE_OF_OTHERS = {  # whose parts, unlike most, take indices from the CPU
+_MADE_OF_OTHERS = {  # decomposed, since their inner ops accept CPU indices
     torch.ops.aten._unsafe_masked_index,
     torch.ops.aten._unsafe_masked_index_put_accumulate,
 }
@@ -76,10 +76,11 @@ class Dispatch(TorchDispatchMode):
             return _run(Operation(op, args, kwargs))
 
     def _hand_to_subclass(self, op: Any, args: tuple, kwargs: dict) -> Any:
-        """Lets a wrapper subclass run the op with both modes on, so the rules apply to its parts.
+        """Lets a wrapper subclass run the op with both modes on, so that its parts are checked.
 
-        Only C++ can call DTensor's handler, and does so once a mode declines. So the op is sent
-        round again and declined, while this first call waits to turn the function mode back off.
+        Only C++ can call DTensor's handler, and it does so when a mode returns NotImplemented. So
+        the op is dispatched again and declined, and this outer call then turns the function mode
+        back off.
         """
         if (handover := thread.handover) is not None:
             thread.handover = None
@@ -160,7 +161,7 @@ def _home(call: Operation) -> int:
 
 
 def _require_room(call: Operation, home: int) -> None:
-    """Refuses a new tensor before the host tries to make it, which may have less memory still."""
+    """Raises out-of-memory before the host allocates the tensor, which it may be unable to do."""
     if (size := call.argument("size")) and call.kwargs.get("layout") in (None, torch.strided):
         dtype = call.kwargs.get("dtype") or torch.get_default_dtype()
         simulations[-1].account(home).require(math.prod(size) * dtype.itemsize)
@@ -179,7 +180,7 @@ def _on_gpu(call: Operation) -> Any:
 
 
 def _settle(memory: Any, home: int) -> None:
-    """A firm tag never changes, but an op may have resized the memory."""
+    """Replaces a missing or guessed tag, and recounts a storage that the op has resized."""
     attributes = vars(memory)
     if type(attributes.get(TAG, Guess())) is Guess:
         tag_memory(memory, home)
@@ -188,7 +189,7 @@ def _settle(memory: Any, home: int) -> None:
 
 
 def _is_for_a_subclass(op: Any, arguments: tuple) -> bool:
-    """As under autograd, only a jagged tensor gets a composite op whole."""
+    """Whether a wrapper subclass handles the op. Only jagged tensors handle composite ops."""
     wrappers = filter(is_wrapper, tensors_in(arguments))
     return any(not _is_composite(op) or wrapper.is_nested for wrapper in wrappers)
 
@@ -209,7 +210,7 @@ def _is_functional_collective(op: Any) -> bool:
 
 
 def _called_by_user() -> bool:
-    """Whether the Python code that set off the running op is neither torch's nor ours."""
+    """Whether the running op was called from outside torch and devicesafe."""
     for frame, _ in stack():
         if frame.f_code is Dispatch.__torch_dispatch__.__code__ and frame.f_back:
             return owner(frame.f_back.f_code.co_filename) not in ("torch", "devicesafe")

@@ -1,4 +1,4 @@
-"""The dtypes that CUDA's kernels take. Where the CPU's differ, it computes in a wider one."""
+"""Enforces the dtypes of CUDA's kernels. Where the CPU lacks one, it computes in a wider dtype."""
 
 import re
 from typing import Any
@@ -74,7 +74,7 @@ def run(call: Operation) -> Any:
 
 
 def _starts_no_kernel(call: Operation) -> bool:
-    """Most ops return an empty result before they look at the dtype."""
+    """Whether an operand is empty, so that the op returns before it checks the dtype."""
     return not all(map(Tensor.numel, call.inputs[:2])) and torch.Tag.pointwise not in call.op.tags
 
 

@@ -16,14 +16,18 @@ class Operation:
         self.written = list(tensors_in(map(self.argument, writes)))
 
     def argument(self, name: str) -> Any:
-        """None if it was left out."""
+        """The value of the argument with this name, or None if it was left out."""
         position = self._positions.get(name, len(self.args))
         return self.args[position] if position < len(self.args) else self.kwargs.get(name)
 
 
 @functools.cache
 def _describe(op: Any) -> tuple[str, str, bool, dict[str, int], list[str]]:
-    """Its plain form's name and its own, whether it draws, and its arguments and written ones."""
+    """Reads an op's schema.
+
+    Returns its out-of-place name, its exact name, whether it is random, its arguments' positions,
+    and the arguments that it writes to.
+    """
     arguments = op._schema.arguments
     name = op._schema.name.split("::")[1]
     return (

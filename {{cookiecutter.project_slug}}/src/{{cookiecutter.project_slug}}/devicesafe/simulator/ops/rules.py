@@ -16,7 +16,7 @@ def _ops(names: str) -> frozenset[str]:
     return frozenset(names.split())
 
 
-# Besides the table's, these take only a shape or a number from the other operand.
+# Ops that accept any mix of devices. The extra ones read only a shape or a number.
 ANY_MIX = ANY_DEVICE | _ops("""fill set is_same_size is_set_to _has_same_storage_numel
     _new_zeros_with_same_feature_meta""")
 FETCH_SCALARS = _ops("where masked_fill")
@@ -67,7 +67,7 @@ def result_device(call: Operation) -> int:
 
 
 def foreach_devices(call: Operation) -> list[int]:
-    """Each position in a foreach op's lists has a device of its own, and the plain op's rules."""
+    """The device at each position of a foreach op's lists, checked by the plain op's rules."""
     plain = call.name.removeprefix("_foreach_")
     lists = [
         a for a in call.args if isinstance(a, list | tuple) and any(True for _ in tensors_in(a))
@@ -82,7 +82,10 @@ def foreach_devices(call: Operation) -> list[int]:
 
 
 def common_device(name: str, operands: Sequence[Tensor], scalars: Sequence[Tensor] = ()) -> int:
-    """The one device of these operands. Those in `scalars` may be CPU scalars."""
+    """The device that all operands share, or CUDA's error.
+
+    Those in `scalars` may be CPU scalars.
+    """
     tags = [where(operand) for operand in operands]
     firm = [
         (operand, index)

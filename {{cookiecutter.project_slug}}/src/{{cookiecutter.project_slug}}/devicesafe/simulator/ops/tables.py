@@ -20,10 +20,10 @@ def _dtypes(table: str) -> dict[str, set[torch.dtype]]:
 
 
 AUTOCAST = _words("autocast")  # the ops under each policy
-ANY_DEVICE = set(_RULES["any_device"])  # they fetch their other operands from anywhere
+ANY_DEVICE = set(_RULES["any_device"])  # ops whose other operands may be on any device
 CPU_ONLY = set(_RULES["cpu_only"])
 CPU_SCALARS = _words("cpu_scalars")  # the arguments that may be CPU tensors with no dimensions
 MISSING_DTYPES = _dtypes("missing_dtypes")
 EXTRA_DTYPES = _dtypes("extra_dtypes")  # CUDA has a kernel, and the CPU has none
-REFUSED_MIXES = _words("refused_mixes")  # "weight:float32" if it must have the first one's dtype
+REFUSED_MIXES = _words("refused_mixes")  # by op: "argument:dtype" pairs that CUDA refuses
 NONDETERMINISTIC: dict[str, str] = _RULES["nondeterministic"]  # with the name in torch's message

@@ -47,7 +47,7 @@ def simulate(
 
 
 def run_hidden_sitecustomize() -> None:
-    """This file takes the place of any other of its name, which must still get its turn."""
+    """Runs the environment's own sitecustomize.py, which this file shadows."""
     later = sys.path[sys.path.index(os.path.dirname(__file__)) + 1 :]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", later)
     if spec is not None and spec.loader is not None:

@@ -32,6 +32,9 @@ class Place(NamedTuple):
         return linecache.getline(self.file, self.line).strip()
 
 
+UNKNOWN = Place("<unknown>", 0)
+
+
 @functools.cache
 def owner(file: str) -> str:
     """Classifies a source file as "devicesafe", "torch", "python", "library" or "user"."""
@@ -49,19 +52,21 @@ def stack() -> Iterator[tuple[FrameType, int]]:
     return traceback.walk_stack(sys._getframe(1))
 
 
-def unwound(error: BaseException) -> list[tuple[FrameType, int]]:
+def traceback_frames(error: BaseException) -> list[tuple[FrameType, int]]:
     """The frames in an exception's traceback with their lines, innermost first."""
     return list(traceback.walk_tb(error.__traceback__))[::-1]
 
 
-UNKNOWN = Place("<unknown>", 0)
+@functools.cache
+def _is_users(file: str) -> bool:
+    """Generated code, such as "<string>", has no line that the user could open."""
+    return owner(file) == "user" and not file.startswith("<")
 
 
 @functools.cache
-def _blame(file: str) -> int:
-    """Ranks a file as a place for a finding: 2 for the user's, 1 for a library's, otherwise 0."""
-    whose = owner(file)
-    return 2 if whose == "user" and not file.startswith("<") else whose in ("user", "library")
+def _is_outside_torch(file: str) -> bool:
+    """Whether a file is the user's or a library's, and not torch's, Python's or ours."""
+    return owner(file) in ("user", "library")
 
 
 def user_line() -> Place:
@@ -69,8 +74,8 @@ def user_line() -> Place:
     frame: FrameType | None = sys._getframe(1)
     fallback = None
     while frame:  # walks the frames itself, since `stack` is too slow to call for every op
-        if blame := _blame(frame.f_code.co_filename):
-            if blame == 2:
+        if _is_outside_torch(frame.f_code.co_filename):
+            if _is_users(frame.f_code.co_filename):
                 return Place(frame.f_code.co_filename, frame.f_lineno)
             fallback = fallback or frame
         frame = frame.f_back
@@ -79,16 +84,15 @@ def user_line() -> Place:
 
 def user_lines(frames: Iterable[tuple[FrameType, int]]) -> list[Place]:
     """The user's lines among these frames, or the libraries' lines if there are none."""
-    places = [
-        Place(f.f_code.co_filename, line) for f, line in frames if _blame(f.f_code.co_filename)
-    ]
-    return [place for place in places if _blame(place.file) == 2] or places or [UNKNOWN]
+    places = [Place(frame.f_code.co_filename, line) for frame, line in frames]
+    places = [place for place in places if _is_outside_torch(place.file)]
+    return [place for place in places if _is_users(place.file)] or places or [UNKNOWN]
 
 
-def caller() -> Place:
+def torch_caller() -> Place:
     """The line that called into torch. Unlike `user_line`, it does not skip libraries."""
     for frame, line in stack():
-        if owner(frame.f_code.co_filename) in ("user", "library"):
+        if _is_outside_torch(frame.f_code.co_filename):
             return Place(frame.f_code.co_filename, line)
     return UNKNOWN
 

@@ -127,4 +127,4 @@ _WHOLE_WORDS: dict = {"break_long_words": False, "break_on_hyphens": False}
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"

@@ -158,13 +158,15 @@ def _merge(results: list[tuple[str, Outcome]]) -> list[Finding]:
             # faults there that name an attribute.
             if broken and (fault.exception or (setting != "gpu" and not fault.attribute)):
                 continue
-            twins = [pair for pair in kept if _same_cause(pair[1], fault)]
-            if all(twin.severity == "warning" != fault.severity for _, twin in twins):
-                kept = [pair for pair in kept if pair not in twins] + [(setting, fault)]
+            duplicates = [pair for pair in kept if _same_cause(pair[1], fault)]
+            only_warnings = all(duplicate.severity == "warning" for _, duplicate in duplicates)
+            if not duplicates or (only_warnings and fault.severity == "error"):
+                kept = [pair for pair in kept if pair not in duplicates] + [(setting, fault)]
     kept.sort(key=lambda pair: pair[1].severity)
     return [fault.as_finding(setting) for setting, fault in kept]
 
 
 def _same_cause(one: Fault, other: Fault) -> bool:
-    names = [re.sub(r"\[.*", "", fault.attribute or "") for fault in (one, other)]
-    return one.place == other.place or "" != names[0] == names[1]
+    """Whether two faults are on one line, or about one attribute or its items."""
+    name, other_name = (re.sub(r"\[.*", "", fault.attribute or "") for fault in (one, other))
+    return one.place == other.place or (bool(name) and name == other_name)

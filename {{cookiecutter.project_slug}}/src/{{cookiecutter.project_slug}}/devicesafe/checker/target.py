@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ..errors import BadInput, CannotSimulate, DeviceError
-from ..places import model_lines, owner, unwound
+from ..places import model_lines, owner, traceback_frames
 
 _NAME = r"(?!\d)\w+(?:\.(?!\d)\w+)*"
 _TARGET = re.compile(rf"(.+?\.py|{_NAME})::?({_NAME})\s*(?:\((.*)\))?", re.DOTALL)
@@ -61,7 +61,7 @@ class Target:
             if self.args or self.kwargs:
                 message = f"cannot call {self.name} with these arguments: {_describe(error)}"
                 raise BadInput(message) from error
-            if any(owner(place.file) == "user" for place in model_lines(unwound(error))):
+            if any(owner(place.file) == "user" for place in model_lines(traceback_frames(error))):
                 raise  # a fault of the user's code, which gets a finding
             message = f"cannot call {self.name} without arguments: {_describe(error)}"
             raise BadInput(message) from error
@@ -86,7 +86,7 @@ def is_target(word: str) -> bool:
 
 
 def _describe(error: BaseException) -> str:
-    line = "".join(f" at {place}" for place in list(model_lines(unwound(error)))[:1])
+    line = "".join(f" at {place}" for place in list(model_lines(traceback_frames(error)))[:1])
     return f"{type(error).__name__}{line}: {error}".splitlines()[0]
 
 
@@ -139,7 +139,9 @@ def _import(source: Path | str) -> ModuleType:
     name = ".".join(source.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
     if root != source.parent:
         return importlib.import_module(name)
-    spec: Any = importlib.util.spec_from_file_location(name + "_" * (name in sys.modules), source)
+    if name in sys.modules:  # another module has this name
+        name += "_"
+    spec: Any = importlib.util.spec_from_file_location(name, source)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

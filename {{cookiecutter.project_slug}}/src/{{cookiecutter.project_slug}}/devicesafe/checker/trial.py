@@ -11,15 +11,17 @@ from torch.nn.parallel.scatter_gather import scatter_kwargs
 from torch.utils._pytree import tree_map, tree_map_only
 
 from ..errors import BadInput
-from ..places import Place, model_lines, unwound
+from ..places import UNKNOWN, model_lines, traceback_frames
+from ..simulator.placement import unsimulated
 from ..simulator.simulation import simulations
 from .diagnosis.source import forward_line
-from .diagnosis.state import Snapshot, all_same, frozen, overwrite, tensors_of, unsimulated
-from .diagnosis.tracing import Tracer
+from .diagnosis.state import Snapshot, all_same, cpu_copy, overwrite, tensors_of
+from .diagnosis.tracing import BUILDING, Tracer
 from .modes import Mode
 
 # Whether each step trains. Three training steps show whether state keeps changing.
 STEPS = (True, True, True, False)
+EVALUATION_STEP = STEPS.index(False)
 
 
 class Skip(Exception):
@@ -76,12 +78,12 @@ class Trial:
         self.module = nn.Module()
         self.device: str | None = None  # None under DataParallel, where each replica has its own
         self.dtype: torch.dtype | None = None
-        self.place = Place("<unknown>", 0)  # the fallback line for a fault
+        self.place = UNKNOWN  # the fallback line for a fault
         self.agreed: set[str] = set()  # the buffers that DDP's ranks keep equal
         self.on_build: Callable[[], object] | None = None
 
     def build(self, device: str) -> nn.Module:
-        self.device, self.tracer.call = device, 0
+        self.device, self.tracer.call = device, BUILDING
         seed(0)
         if self.mode.deterministic != torch.are_deterministic_algorithms_enabled():
             torch.use_deterministic_algorithms(self.mode.deterministic)
@@ -138,7 +140,7 @@ class Trial:
             backward(output)
         return output
 
-    def first_that_matters(self, others: dict[str, Any], batch: Batch) -> str | None:
+    def first_that_changes_output(self, others: dict[str, Any], batch: Batch) -> str | None:
         """The first name whose value in `others` would change the module's next output."""
         start = Snapshot(self.module)
 
@@ -148,7 +150,7 @@ class Trial:
             seed(0)
             try:
                 return [
-                    frozen(t) for t in tensors_of(self.forward(batch.to(self.device or "cuda")))
+                    cpu_copy(t) for t in tensors_of(self.forward(batch.to(self.device or "cuda")))
                 ]
             finally:
                 start.restore()
@@ -186,6 +188,6 @@ def _call_factory(factory: Callable[[], Any], what: str) -> Any:
     try:
         return factory()
     except TypeError as error:
-        if any(model_lines(unwound(error))):
+        if any(model_lines(traceback_frames(error))):
             raise
         raise BadInput(f"cannot make {what} without arguments: {error}") from error

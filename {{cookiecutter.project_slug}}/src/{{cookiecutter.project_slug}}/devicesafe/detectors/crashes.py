@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from ..checker.diagnosis.explain import summary
 from ..checker.report import Finding
 from ..errors import CannotSimulate, DeviceError
-from ..places import Place, owner, unwound, user_lines
+from ..places import Place, owner, traceback_frames, user_lines
 from ..simulator.events import stream
 from ..watching.hooks import around
 from ..watching.link import link
-from ..watching.ranks import Exiting, Finishing, Left
+from ..watching.ranks import Exiting, Finishing, RankLeft
 from ..watching.report import error
 from ..watching.run import Judge, Process, Run, RunEnded
 from .audit import Audited, start_auditing
@@ -60,11 +60,11 @@ def _describe(exception: BaseException) -> Crash:
         if hasattr(cause, "crash"):
             return cause.crash
         if isinstance(cause, CannotSimulate):
-            return Crash(None, True, f"{cause}, at {user_lines(unwound(cause))[0]}")
+            return Crash(None, True, f"{cause}, at {user_lines(traceback_frames(cause))[0]}")
         if isinstance(cause, DeviceError):
             return Crash(explain_device_error(cause), True)
         cause = cause.__cause__
-    frames = unwound(exception)
+    frames = traceback_frames(exception)
     place = user_lines(frames)[0]
     in_detector = frames and frames[0][0].f_code.co_filename.startswith(DETECTORS)
     if in_detector and "original" not in frames[0][0].f_code.co_varnames:
@@ -115,7 +115,7 @@ class CrashProbe:
             if crash:
                 is_spawned = multiprocessing.parent_process() is not None
                 link.send(crash._replace(is_spawned=is_spawned), wait=True)
-            link.send(Left([], bool(status)), wait=True)
+            link.send(RankLeft([], bool(status)), wait=True)
 
     @around("torch._utils:ExceptionWrapper.__init__")
     def wrap(self, original: Callable, wrapper: Any, exc_info: Any = None, **kwargs: Any) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..checker.diagnosis.state import unsimulated
+from ..simulator.placement import unsimulated
 
 SAMPLED = 1024  # about this many values of each row are hashed
 

@@ -15,19 +15,19 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..places import Place, user_line
 from ..simulator.events import BackwardStarts, CollectiveStarts, stream
 from ..simulator.functions.gradients import in_backward
-from ..simulator.placement import holder
+from ..simulator.placement import storage_of
 from ..watching.hooks import around
 from .fingerprints import batched, is_plain
 from .hangs.collectives import group_ranks, public_name, sent_tensors
 
 
-class Wrapped(NamedTuple):
+class DdpWrapped(NamedTuple):
     """A DDP wrapper has been built."""
 
     wrapper: DistributedDataParallel
 
 
-class Optimizes(NamedTuple):
+class ParametersAdded(NamedTuple):
     """An optimizer has been given a parameter group."""
 
     optimizer: Optimizer
@@ -54,7 +54,7 @@ class OptimizerSteps(NamedTuple):
     optimizer: Optimizer
 
 
-class Exchanges(NamedTuple):
+class ActivationsExchanged(NamedTuple):
     """A collective carries activations or their gradients, as when a model is split over ranks."""
 
 
@@ -86,7 +86,7 @@ class Training:
     def wrap(self, original: Callable, wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
         original(wrapper, *args, **kwargs)
         self.wrapped_on = group_ranks(wrapper.process_group)
-        stream.emit(Wrapped(wrapper))
+        stream.emit(DdpWrapped(wrapper))
 
     @around("torch.optim:Optimizer.add_param_group")
     def add_parameters(self, original: Callable, optimizer: Optimizer, param_group: dict) -> None:
@@ -96,7 +96,7 @@ class Training:
             self.by_shape[parameter.shape][parameter] = True
         size = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
         self.sizes[optimizer] = self.sizes.get(optimizer, 0) + size
-        stream.emit(Optimizes(optimizer, parameters))
+        stream.emit(ParametersAdded(optimizer, parameters))
 
     @around("torch.nn:Module.__call__")
     def call(self, original: Callable, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -134,15 +134,17 @@ class Training:
         if not tensors or not tensors[0].is_floating_point():
             return
         tensor, ranks = tensors[0], group_ranks(event.group)
-        twins = list(self.by_shape.get(tensor.shape, ()))
-        is_gradient = any(is_plain(p.grad) and holder(p.grad) is holder(tensor) for p in twins)
+        same_shape = list(self.by_shape.get(tensor.shape, ()))
+        is_gradient = any(
+            is_plain(p.grad) and storage_of(p.grad) is storage_of(tensor) for p in same_shape
+        )
         is_bucket = tensor.dim() == 1 and (in_backward() or len(tensor) in self.sizes.values())
         if name in ("all_reduce", "reduce_scatter") and (is_gradient or is_bucket):
             self.averaged_on = self.averaged_on or ranks
-        elif tensor.dim() > 1 and not any(holder(p) is holder(tensor) for p in twins):
+        elif tensor.dim() > 1 and not any(storage_of(p) is storage_of(tensor) for p in same_shape):
             if torch.is_grad_enabled() or in_backward() or self.thread.in_module:
                 self.exchanged_on.add(ranks)
-            stream.emit(Exchanges())
+            stream.emit(ActivationsExchanged())
 
     def _count_pass(self, roots: Sequence[Any]) -> None:
         with torch._C.DisableTorchFunction():

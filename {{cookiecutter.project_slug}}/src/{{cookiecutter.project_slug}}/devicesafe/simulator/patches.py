@@ -144,9 +144,13 @@ def _in_every_build() -> dict[str, dict[str, Any]]:
         "torch.distributed.device_mesh": distributed.MAKERS,
         "torch.distributed:ProcessGroup": groups.ATTRIBUTES,
         "torch.jit": {"load": compilers.load},
-        "torch._C:ScriptFunction": {"__call__": compilers.calling(torch.ScriptFunction.__call__)},
-        "torch._C:ScriptMethod": {"__call__": compilers.calling(torch.ScriptMethod.__call__)},
+        "torch._C:ScriptFunction": {
+            "__call__": compilers.wrap_script_call(torch.ScriptFunction.__call__)
+        },
+        "torch._C:ScriptMethod": {
+            "__call__": compilers.wrap_script_call(torch.ScriptMethod.__call__)
+        },
         "torch._subclasses.fake_tensor:FakeTensorConverter": {
-            "from_real_tensor": compilers.refusing_gpus(make_fake)
+            "from_real_tensor": compilers.rejecting_gpu_tensors(make_fake)
         },
     }

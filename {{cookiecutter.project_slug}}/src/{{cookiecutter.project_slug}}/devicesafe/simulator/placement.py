@@ -4,6 +4,7 @@ Every tensor is a real CPU tensor, so kernels and autograd see only the CPU. Its
 with the index of a virtual GPU, so views and `parameter.data = ...` need no extra work.
 """
 
+import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,17 +12,10 @@ import torch
 from torch import Tensor
 
 from .cuda.accounts import Allocation
-from .simulation import CPU, device_name, setting, simulations, synchronise, thread
+from .simulation import CPU, device_name, simulations, synchronise, temporarily, thread
 
 TAG = "_virtual_gpu"
 PINNED = "_pinned"
-
-
-class Guess(int):
-    """A provisional device index, for a tensor that C++ created.
-
-    Its first use decides the device.
-    """
 
 
 def tensors_in(values: Iterable[object]) -> Iterator[Tensor]:
@@ -32,16 +26,23 @@ def tensors_in(values: Iterable[object]) -> Iterator[Tensor]:
             yield from tensors_in(value)
 
 
-def is_pretending() -> bool:
+def shows_virtual_devices() -> bool:
     """Whether `.device` gives the virtual device.
 
     It does not inside a kernel's Python code, where both modes are off and real devices are needed.
     """
     modes = torch._C._len_torch_dispatch_stack() or torch._C._is_torch_function_mode_enabled()
-    return bool(modes) and not thread.honest
+    return bool(modes) and not thread.shows_real_devices
 
 
-def is_faking() -> bool:
+@contextlib.contextmanager
+def unsimulated() -> Iterator[None]:
+    """Turns the simulation off, for devicesafe's own arithmetic on tensors of any device."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
+        yield
+
+
+def in_fake_mode() -> bool:
     """Whether ops compute only shapes, as they do inside DTensor. Their results get no GPU."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
@@ -51,7 +52,7 @@ def is_wrapper(tensor: Tensor) -> bool:
     return type(tensor) is not Tensor and hasattr(tensor, "__tensor_flatten__")
 
 
-def holder(tensor: Any) -> Any:
+def storage_of(tensor: Any) -> Any:
     """The object that carries a tensor's tag, usually its storage.
 
     It lives as long as the memory.
@@ -60,7 +61,7 @@ def holder(tensor: Any) -> Any:
         while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
             tensor = torch._C._functorch.get_unwrapped(tensor)
         if is_wrapper(tensor):
-            return holder(getattr(tensor, tensor.__tensor_flatten__()[0][0]))
+            return storage_of(getattr(tensor, tensor.__tensor_flatten__()[0][0]))
         if tensor.layout is not torch.strided:
             if tensor.is_mkldnn or tensor.is_nested:
                 return tensor
@@ -69,18 +70,18 @@ def holder(tensor: Any) -> Any:
         return tensor.untyped_storage()
 
 
-def notes(tensor: Tensor) -> dict[str, Any]:
+def storage_notes(tensor: Tensor) -> dict[str, Any]:
     """A dict for facts about a tensor's memory. The tensor's views share it."""
-    return vars(holder(tensor))
+    return vars(storage_of(tensor))
 
 
-def where(tensor: Tensor) -> int:
+def device_of(tensor: Tensor) -> int:
     """The index of a tensor's virtual GPU, or CPU."""
-    return getattr(holder(tensor), TAG, CPU)
+    return getattr(storage_of(tensor), TAG, CPU)
 
 
 def tag(tensor: Tensor, index: int) -> Tensor:
-    tag_memory(holder(tensor), index)
+    tag_memory(storage_of(tensor), index)
     return tensor
 
 
@@ -94,15 +95,15 @@ def tag_memory(memory: Any, index: int) -> None:
 
 
 def pin(tensor: Tensor) -> Tensor:
-    setattr(holder(tensor), PINNED, True)
+    setattr(storage_of(tensor), PINNED, True)
     return tensor
 
 
-def send_gradient_home(tensor: Tensor, home: int) -> Tensor:
+def move_gradient_back(tensor: Tensor, device_id: int) -> Tensor:
     """Makes backward move the gradient to the source device, since autograd sees no move."""
 
     def hook(gradients: tuple, _: tuple) -> tuple:
-        return tuple(g if g is None else move(g, home) for g in gradients)
+        return tuple(g if g is None else move(g, device_id) for g in gradients)
 
     if tensor.grad_fn is not None:
         tensor.grad_fn.register_hook(hook)
@@ -113,18 +114,18 @@ def move(
     tensor: Tensor, index: int, copy: bool = False, non_blocking: bool = False, **changes: Any
 ) -> Tensor:
     """Copies a tensor to a virtual GPU or to the CPU, as `.to()` does."""
-    home = where(tensor)
-    if home == index:
+    device_id = device_of(tensor)
+    if device_id == index:
         return tensor.to(copy=copy, **changes)
-    if CPU in (home, index) and not non_blocking:
+    if CPU in (device_id, index) and not non_blocking:
         synchronise(f"copy to {device_name(index)}")
     if is_wrapper(tensor):  # it passes the device on to its parts
         device = torch.device(device_name(index))
-        with torch._C.DisableTorchFunction(), setting(thread, "destination", int(index)):
+        with torch._C.DisableTorchFunction(), temporarily(thread, "destination", int(index)):
             moved = torch.ops.aten._to_copy.default(tensor, device=device, **changes)
     else:
-        with setting(thread, "destination", int(index)):
+        with temporarily(thread, "destination", int(index)):
             moved = tensor.to(copy=True, **changes)
-        if where(moved) != index:  # the dispatch mode is off
+        if device_of(moved) != index:  # the dispatch mode is off
             tag(moved, int(index))
-    return send_gradient_home(pin(moved) if index == CPU and non_blocking else moved, home)
+    return move_gradient_back(pin(moved) if index == CPU and non_blocking else moved, device_id)

@@ -15,7 +15,7 @@ from .functions import autocast
 from .functions.calls import Calls, intercepting
 from .ops.dispatch import Dispatch
 from .patches import load_internals
-from .simulation import Simulation, setting, simulations, thread
+from .simulation import Simulation, simulations, temporarily, thread
 
 _start_thread = threading.Thread.start
 _then = torch._C.Future.then
@@ -49,7 +49,7 @@ def _block(count: int, record: bool, memory: int | None) -> Iterator[Simulation]
         simulation.generators.append(Generator(index).manual_seed(torch.initial_seed()))
     simulations.append(simulation)
     try:
-        with setting(thread, "current", thread.current if thread.current < count else 0):
+        with temporarily(thread, "current", thread.current if thread.current < count else 0):
             yield simulation
     finally:
         simulations.pop()
@@ -81,7 +81,7 @@ def _then_with_modes(future: Any, callback: Callable) -> Any:
     def with_modes(done: Any) -> Any:
         is_on = torch._C._len_torch_dispatch_stack()
         with (
-            setting(thread, "current", current),
+            temporarily(thread, "current", current),
             torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Python, False),
             contextlib.nullcontext() if is_on else Dispatch().applied(),
             intercepting(),

@@ -11,12 +11,24 @@ from typing import Any, NamedTuple
 import torch
 
 from ..errors import DeviceError
-from ..places import caller
+from ..places import torch_caller
 from .cuda.accounts import Account
 from .events import GpuUsed, stream
 
 CPU = -1
 VISIBLE = "CUDA_VISIBLE_DEVICES"
+
+
+class GuessedDevice(int):
+    """A provisional device index, for a tensor that C++ created.
+
+    Its first use decides the device.
+    """
+
+
+def is_known(index: int) -> bool:
+    """Whether a device index is certain, and not a GuessedDevice."""
+    return type(index) is int
 
 
 class Synchronisation(NamedTuple):
@@ -66,7 +78,7 @@ class Simulation:
     def use(self, index: int) -> Account:
         """Returns a GPU's memory account, and emits GpuUsed where CUDA would create a context."""
         account = self.account(index)
-        if not account.in_use and type(index) is int:  # a Guess does not count
+        if not account.in_use and is_known(index):
             account.in_use, gpus = True, self.visible(fix=False)
             stream.emit(GpuUsed(gpus[index] if index < len(gpus) else index, account))
         return account
@@ -74,14 +86,16 @@ class Simulation:
 
 class _Thread(threading.local):
     current = 0  # torch.cuda.current_device()
-    ambient: int | None = None  # the device of the torch call in progress, and of its temporaries
+    call_device: int | None = (
+        None  # the device of the torch call in progress, and of its temporaries
+    )
     destination: int | None = None  # the device of the copy in progress
-    last = CPU  # the device of the latest op
-    quiet = False  # in CPU code that reads values where the CUDA code would not
-    deferred = False  # in a call that CUDA would put off until it starts, such as seeding
-    honest = False  # in torch's own code, which must be told a storage's real device
+    last_device = CPU  # the device of the latest op
+    hides_synchronisation = False  # in CPU code that reads values where the CUDA code would not
+    in_lazy_call = False  # in a call that CUDA would put off until it starts, such as seeding
+    shows_real_devices = False  # in torch's own code, which must be told a storage's real device
     handover: contextlib.ExitStack | None = None  # set while an op is passed to a tensor subclass
-    narrow_fft = False  # in a 16-bit Fourier transform
+    in_16_bit_fft = False  # in a 16-bit Fourier transform
 
 
 simulations: list[Simulation] = []  # the innermost block is last
@@ -89,7 +103,7 @@ thread = _Thread()
 
 
 @contextlib.contextmanager
-def setting(target: object, name: str, value: object) -> Iterator[None]:
+def temporarily(target: object, name: str, value: object) -> Iterator[None]:
     """Sets an attribute for the duration of the block."""
     before = getattr(target, name)
     setattr(target, name, value)
@@ -102,7 +116,7 @@ def setting(target: object, name: str, value: object) -> Iterator[None]:
 def start_cuda() -> None:
     """Simulates CUDA's lazy initialization, which fails in a forked process."""
     simulation = simulations[-1]
-    if thread.deferred or simulation.pid == os.getpid():
+    if thread.in_lazy_call or simulation.pid == os.getpid():
         return
     if simulation.pid:
         raise DeviceError(
@@ -138,12 +152,14 @@ def gpu_index(index: int) -> int:
 
 def synchronise(op: str) -> None:
     """Records, warns or raises at a point where the host would wait for a GPU."""
-    if thread.quiet:
+    if thread.hides_synchronisation:
         return
     for simulation in simulations:
         if simulation.record:
-            simulation.synchronisations.append(Synchronisation(*caller(), op))
+            simulation.synchronisations.append(Synchronisation(*torch_caller(), op))
     if simulations[-1].sync_debug_mode == 2:
         raise DeviceError("called a synchronizing CUDA operation")
     if simulations[-1].sync_debug_mode == 1:
-        warnings.warn_explicit("called a synchronizing CUDA operation", UserWarning, *caller())
+        warnings.warn_explicit(
+            "called a synchronizing CUDA operation", UserWarning, *torch_caller()
+        )

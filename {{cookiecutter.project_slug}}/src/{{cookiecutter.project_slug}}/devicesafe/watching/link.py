@@ -15,7 +15,7 @@ from ..simulator.cuda.accounts import Account
 from .threads import helper_threads
 
 MONITOR = "DEVICESAFE_MONITOR"  # names the monitor's threads, and the variable with its address
-GO_ON, STOPPED = b"", b"stopped"
+CONTINUE, STOPPED = b"", b"stopped"
 MONITOR_HAS_GONE = (ConnectionError, EOFError, FileNotFoundError)
 
 
@@ -70,7 +70,7 @@ class Link:
         """
         if self.monitor is None or threading.current_thread().name == MONITOR:
             return True
-        answer = GO_ON
+        answer = CONTINUE
         with self.lock, contextlib.suppress(*MONITOR_HAS_GONE):
             if not self.connections:
                 self._connect(*self.monitor)
@@ -79,7 +79,7 @@ class Link:
             while self.unanswered:
                 answer = self.connections[0].recv_bytes()
                 self.unanswered -= 1
-        return answer == GO_ON
+        return answer == CONTINUE
 
     def status(self) -> Status:
         frames = sys._current_frames()

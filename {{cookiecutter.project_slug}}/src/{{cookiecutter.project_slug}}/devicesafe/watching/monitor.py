@@ -17,8 +17,8 @@ from ..checker.report import Finding
 from ..detectors import JUDGES
 from ..errors import BadInput
 from ..places import UNKNOWN, Place
-from .link import GO_ON, MONITOR, STOPPED, Hello, Status
-from .processes import end_trees
+from .link import CONTINUE, MONITOR, STOPPED, Hello, Status
+from .processes import kill_process_trees
 from .ranks import RankJudge
 from .report import KINDS, RunReport, error
 from .run import TICK_SECONDS, Process, Run, RunEnded, Tick
@@ -93,7 +93,8 @@ class Monitor:
             for process in live:
                 self.on_status(process.ask(), process)
             root, self.root = self.root, None
-            end_trees([*filter(None, [root]), *(process.pid for process in live)])
+            pids = [process.pid for process in live]
+            kill_process_trees([root, *pids] if root else pids)
             for process in live:
                 process.ended = True
 
@@ -114,18 +115,18 @@ class Monitor:
                 connection = listener.accept()
                 if (hello := connection.recv()) is None:
                     return
-                self._welcome(hello, connection)
-                connection.send_bytes(GO_ON)
+                self._register(hello, connection)
+                connection.send_bytes(CONTINUE)
 
     def _tick(self, done: threading.Event) -> None:
         while not done.wait(TICK_SECONDS):
             self._judge(Tick(), None)
 
-    def _welcome(self, hello: Hello, connection: Connection) -> None:
+    def _register(self, hello: Hello, connection: Connection) -> None:
         with self.lock:
             if hello.answers:
                 process = next(p for p in reversed(self.run.processes) if p.pid == hello.pid)
-                process.questions = connection
+                process.status_connection = connection
                 return
             self.run.processes.append(process := Process(hello.pid, hello.parent))
         reader = _start(self._read, connection, process)
@@ -137,11 +138,11 @@ class Monitor:
                 message, waits = connection.recv()
                 self._judge(message, process)
                 if waits:
-                    connection.send_bytes(STOPPED if self.run.stopped else GO_ON)
+                    connection.send_bytes(STOPPED if self.run.stopped else CONTINUE)
         with self.lock:
             process.ended = True
-            if process.questions:
-                process.questions.close()
+            if process.status_connection:
+                process.status_connection.close()
 
     def _judge(self, message: object, sender: Any) -> None:
         with self.lock:
@@ -159,7 +160,7 @@ class Monitor:
             reader.join(1)  # lets the last messages arrive
         with self.lock:
             self.end_processes()
-            fatal = self.run.stopped_over
+            fatal = self.run.fatal_finding
             self._judge(RunEnded(self.failed and not self.run.stopped), None)
             found = [finding for finding in self.report.findings if not self._is_ignored(finding)]
             self.report.findings = [*found, fatal] if fatal else found

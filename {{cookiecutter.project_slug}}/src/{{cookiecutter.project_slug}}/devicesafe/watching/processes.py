@@ -10,21 +10,25 @@ from collections.abc import Iterable
 from pathlib import Path
 
 
-def end_trees(roots: Iterable[int]) -> None:
+def kill_process_trees(roots: Iterable[int]) -> None:
     """Kills parents first, so that no launcher restarts a rank or reports its death."""
     if sys.platform == "win32":
         for pid in roots:
             subprocess.run(["taskkill", "/F", "/T", "/PID", str(pid)], capture_output=True)
         return
-    doomed: list[int] = []
+    suspended: list[int] = []
     found = list(dict.fromkeys(roots))
     while found:  # suspend first, so that none starts a new child or sees another die
         _signal(found, signal.SIGSTOP)
-        doomed += found
-        found = [pid for pid, up in _parents().items() if up in doomed and pid not in doomed]
-    _signal(doomed, signal.SIGKILL)
+        suspended += found
+        found = [
+            pid
+            for pid, parent in _parents().items()
+            if parent in suspended and pid not in suspended
+        ]
+    _signal(suspended, signal.SIGKILL)
     deadline = time.monotonic() + 5
-    while doomed and _parents().keys() & doomed and time.monotonic() < deadline:
+    while suspended and _parents().keys() & suspended and time.monotonic() < deadline:
         time.sleep(0.01)
 
 

@@ -32,7 +32,7 @@ class Launched(NamedTuple):
     rendezvous: str
 
 
-class Left(NamedTuple):
+class RankLeft(NamedTuple):
     """The rank will take part in no more collectives."""
 
     stack: list[Place]  # empty if its script has ended
@@ -44,10 +44,10 @@ class RankProbe:
         names = ("RANK", "WORLD_SIZE", "MASTER_PORT")
         rank, size, port = (os.environ.get(name, "") for name in names)
         if rank.isdigit() and size.isdigit() and CLAIMED not in os.environ:
-            self._become(Launched(int(rank), int(size), port))
+            self._set_rank(Launched(int(rank), int(size), port))
 
     def on_world(self, event: WorldConnects) -> None:
-        self._become(event)
+        self._set_rank(event)
 
     @around(
         "torch.distributed:destroy_process_group",
@@ -58,10 +58,10 @@ class RankProbe:
             error = sys.exc_info()[1]  # set if this is called from a `finally`
             failing = bool(error.code if isinstance(error, SystemExit) else error)
             stream.emit(Finishing())
-            link.send(Left(user_lines(stack()), failing), wait=True)
+            link.send(RankLeft(user_lines(stack()), failing), wait=True)
         original(group)
 
-    def _become(self, event: Launched | WorldConnects) -> None:
+    def _set_rank(self, event: Launched | WorldConnects) -> None:
         os.environ[CLAIMED] = "1"
         link.send(event, wait=True)
         link.rank, link.ranks = event.rank, tuple(range(event.size))
@@ -90,8 +90,8 @@ class RankJudge(Judge):
         for world in reversed(self.worlds):
             is_alike = (world.size, world.rendezvous) == (event.size, event.rendezvous)
             is_live = any(not member.ended for member in world.members.values())
-            has_seat = is_alike and event.rank not in world.members
-            if has_seat and (is_live or isinstance(event, Launched)):
+            lacks_rank = is_alike and event.rank not in world.members
+            if lacks_rank and (is_live or isinstance(event, Launched)):
                 break
         else:
             self.worlds.append(world := World(event.size, event.rendezvous))

@@ -39,17 +39,17 @@ class Process:
     has_exited: bool = False  # it has reported the end of its script
     ended: bool = False
     status: Status = Status([UNKNOWN], {})  # noqa: RUF009  # it is never changed
-    questions: Connection | None = None
+    status_connection: Connection | None = None
 
     def ask(self) -> Status:
         """Asks the process for its status. If it does not answer, returns the last one known."""
         if self.pid == os.getpid() and not self.ended:
             self.status = link.status()
         with contextlib.suppress(OSError, EOFError):
-            if self.questions and not self.ended:
-                self.questions.send_bytes(b"?")
-                if self.questions.poll(2):
-                    self.status = self.questions.recv()
+            if self.status_connection and not self.ended:
+                self.status_connection.send_bytes(b"?")
+                if self.status_connection.poll(2):
+                    self.status = self.status_connection.recv()
         return self.status
 
 
@@ -67,7 +67,7 @@ class Run:
         self.processes: list[Process] = []
         self.report = RunReport()
         self.stopped = False
-        self.stopped_over: Finding | None = None
+        self.fatal_finding: Finding | None = None
 
     def is_started_by_python(self, process: Process) -> bool:
         """Whether the parent process also reports here, as torchrun does and a shell does not."""
@@ -81,7 +81,7 @@ class Run:
 
     def stop(self, finding: Finding) -> None:
         """Reports a fatal finding. The monitor then kills every process."""
-        self.stopped, self.stopped_over = True, self.stopped_over or finding
+        self.stopped, self.fatal_finding = True, self.fatal_finding or finding
 
 
 class Judge:
@@ -91,7 +91,7 @@ class Judge:
         self.run = run
 
 
-class Meetings:
+class RankMessages:
     """Collects one message from each rank for the same key, such as one step or one epoch."""
 
     KEPT = 256  # some keys never get every rank's message, as when one rank validates alone
@@ -99,7 +99,7 @@ class Meetings:
     def __init__(self) -> None:
         self.open: dict[Hashable, dict[int, Any]] = {}
 
-    def arrive(self, sender: Process, ranks: Sequence[int], key: Hashable, message: Any) -> list:
+    def collect(self, sender: Process, ranks: Sequence[int], key: Hashable, message: Any) -> list:
         """Stores a message.
 
         Returns all ranks' messages, in rank order, once the last has arrived.

@@ -7,8 +7,8 @@ from typing import cast
 import torch
 
 from ...errors import BadInput, CannotSimulate, DeviceError, unsupported
-from ...places import model_lines, owner, unwound
-from ...simulator.placement import tensors_in, where
+from ...places import model_lines, owner, traceback_frames
+from ...simulator.placement import device_of, tensors_in
 from ...simulator.simulation import CPU, device_name, simulations, thread
 from ..report import Fault, Kind
 from ..trial import Skip, Trial
@@ -52,7 +52,7 @@ _TORCH_CUDA = os.path.dirname(torch.cuda.__file__)
 def explain(trial: Trial, error: Exception, frames: Frames | None = None) -> Fault:
     if isinstance(error, BadInput | CannotSimulate | Skip):
         raise error
-    frames = frames or unwound(error)
+    frames = frames or traceback_frames(error)
     if isinstance(error, DeviceError):
         return _device_error(trial, error, frames)
     place = next(model_lines(frames), None)
@@ -78,22 +78,26 @@ def explain(trial: Trial, error: Exception, frames: Frames | None = None) -> Fau
 
 def summary(error: BaseException) -> str:
     first_line = f"{type(error).__name__}: {error}".splitlines()[0].removesuffix(": ")
-    return textwrap.shorten(first_line, 240, placeholder=" ...")
+    return shortened(first_line)
+
+
+def shortened(text: str) -> str:
+    return textwrap.shorten(text, 240, placeholder=" ...")
 
 
 def _device_error(trial: Trial, error: DeviceError, frames: Frames) -> Fault:
     tensors = list(tensors_in(error.operands))
     if error.rule == "mix" and tensors:
         expected = trial.device or device_name(thread.current)
-        strays = [tensor for tensor in tensors if device_name(where(tensor)) != expected]
-        stray = min(strays, key=lambda tensor: where(tensor) != CPU)
+        strays = [tensor for tensor in tensors if device_name(device_of(tensor)) != expected]
+        stray = min(strays, key=lambda tensor: device_of(tensor) != CPU)
         return wrong_device(trial, stray, expected, frames)
 
     kind = cast(Kind, error.rule) if error.rule in FIXES else "other"
     # An error in backward has no model code on its stack, so use the matching forward line.
     forward = error.place or getattr(error, "forward_line", None)
     used = place = next(model_lines(frames), forward or trial.place)
-    message, name = textwrap.shorten(str(error), 240, placeholder=" ...").rstrip(". "), None
+    message, name = shortened(str(error)).rstrip(". "), None
     if kind not in _ABOUT_AN_OPERAND:
         in_backward = forward and not any(model_lines(frames))
         prefix = "The backward pass of this line fails: " if in_backward else ""

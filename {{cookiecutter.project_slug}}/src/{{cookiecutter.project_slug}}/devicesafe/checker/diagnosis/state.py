@@ -1,7 +1,6 @@
 """Lists all that a module holds, registered or not, and takes snapshots of it."""
 
 import collections
-import contextlib
 import itertools
 from collections.abc import Iterator, Mapping
 from types import ModuleType
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...simulator.placement import tag, where
+from ...simulator.placement import device_of, tag, unsimulated
 
 ASSIGNMENTS = "_devicesafe_assignments"
 _BOOKKEEPING = {*vars(nn.Module()), ASSIGNMENTS, "_former_parameters", "_is_replica"}
@@ -93,14 +92,7 @@ def _attributes(layer: nn.Module) -> dict[str, Any]:
     return layer._parameters | layer._buffers | plain
 
 
-@contextlib.contextmanager
-def unsimulated() -> Iterator[None]:
-    """Turns the simulation off, for devicesafe's own arithmetic on tensors of any device."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
-        yield
-
-
-def frozen(value: Any) -> Any:
+def cpu_copy(value: Any) -> Any:
     """Returns a detached CPU copy, which later steps cannot change."""
     if not isinstance(value, Tensor):
         return value
@@ -136,14 +128,14 @@ def magnitude(tensor: Tensor) -> float:
 
 
 def overwrite(tensor: Tensor, value: Tensor) -> None:
-    home = where(tensor)
+    device_id = device_of(tensor)
     with unsimulated():
         if tensor.layout != torch.strided or same(tensor, value):
             return
         if tensor.shape == value.shape:
             tensor.data.copy_(value)
         else:
-            tensor.data = tag(value.clone(), home)
+            tensor.data = tag(value.clone(), device_id)
 
 
 def _builtin_type(container: object) -> Any:
@@ -186,7 +178,7 @@ class Snapshot:
         self.containers = [(container, _items(container)) for container in containers]
         plain = int | float | str | None
         self.slots = {s.name: s for s in held if has_values(s.value) or isinstance(s.value, plain)}
-        self.values = {name: frozen(slot.value) for name, slot in self.slots.items()}
+        self.values = {name: cpu_copy(slot.value) for name, slot in self.slots.items()}
 
     def restore(self) -> None:
         for container, saved in self.containers:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...places import Place, model_lines, owner
-from ...simulator.placement import where
+from ...simulator.placement import device_of
 from ...simulator.simulation import CPU, device_name
 from ..report import Fault, Kind
 from ..trial import Trial
@@ -47,7 +47,7 @@ KINDS: dict[str, Kind] = {
 
 
 def wrong_device(trial: Trial, tensor: Tensor, expected: str, frames: Frames) -> Fault:
-    device = where(tensor)
+    device = device_of(tensor)
 
     def inherited(parent: Parent) -> bool:
         return parent.device == device and not (device == CPU and parent.is_scalar and tensor.dim())
@@ -123,7 +123,7 @@ def _ancestry(origin: Origin, inherited: Callable[[Parent], bool]) -> Iterator[O
 def _held_by_module(trial: Trial, slot: Slot, origin: Origin) -> tuple[Place, str] | None:
     """The line and the cause for a tensor that the module holds. None for a cache."""
     assignment = last_assignment(slot.layer, slot.key)
-    if assignment and assignment.past_replica:
+    if assignment and assignment.on_original:
         return assignment.place, "shared"
     if origin.call != BUILDING:
         return None

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from ...errors import DeviceError
 from ...places import Place, model_lines, owner, stack
 from ...simulator.events import OpRan, stream
-from ...simulator.placement import notes, where
-from ...simulator.simulation import setting
+from ...simulator.placement import device_of, storage_notes
+from ...simulator.simulation import temporarily
 from .state import ASSIGNMENTS, Slot
 
 BUILDING = 0  # the value of `Tracer.call` before the first forward call
@@ -43,7 +43,7 @@ class Assignment(NamedTuple):
     place: Place
     call: int
     by_torch: bool  # as when weight_norm's hook sets `weight`
-    past_replica: bool  # a replica's thread set it on the original module
+    on_original: bool  # a replica's thread set it on the original module
 
 
 class View(NamedTuple):
@@ -55,7 +55,7 @@ class View(NamedTuple):
 
 
 def origin_of(tensor: Tensor) -> Origin:
-    return notes(tensor).setdefault("_origin", Origin())
+    return storage_notes(tensor).setdefault("_origin", Origin())
 
 
 def last_assignment(layer: nn.Module, key: str) -> Assignment | None:
@@ -101,7 +101,7 @@ class Tracer:
         list_parameters, make_error = nn.Module.named_parameters, DeviceError.__init__
         with contextlib.ExitStack() as undo:
             # Compiled TorchScript would run unchecked, and has no lines to blame.
-            undo.enter_context(setting(torch.jit._state._enabled, "enabled", False))
+            undo.enter_context(temporarily(torch.jit._state._enabled, "enabled", False))
             undo.enter_context(mock.patch.object(DeviceError, "__init__", note_node))
             undo.enter_context(mock.patch.object(nn.Module, "named_parameters", named_parameters))
             undo.enter_context(stream.listening(self))
@@ -118,9 +118,11 @@ class Tracer:
         if op == "lift_fresh":  # torch.tensor and from_numpy: the input is the new tensor itself
             inputs = []
         # Backward formulas have no line, and their ancestry would only take up memory.
-        parents = [Parent(origin_of(t), where(t), t.dtype, not t.dim()) for t in inputs if lines]
+        parents = [
+            Parent(origin_of(t), device_of(t), t.dtype, not t.dim()) for t in inputs if lines
+        ]
         for tensor in outputs:
-            notes(tensor).setdefault("_origin", Origin(lines, self.call, parents))
+            storage_notes(tensor).setdefault("_origin", Origin(lines, self.call, parents))
         if lines and self.call != BUILDING:
             # Autograd numbers an op's node just before the op gets here.
             if (node := torch.autograd._get_sequence_nr() - 1) != self.latest_node:
@@ -140,10 +142,10 @@ class Tracer:
             method(layer, name, *args, **kwargs)
             if place := next(model_lines(stack()), None):
                 by_torch = owner(sys._getframe(1).f_code.co_filename) == "torch"
-                past_replica = self.in_replica and not getattr(layer, "_is_replica", False)
+                on_original = self.in_replica and not getattr(layer, "_is_replica", False)
                 # Replicas share this dictionary with their original, so it outlives them.
                 assignments = vars(layer).setdefault(ASSIGNMENTS, {})
-                assignments[name] = Assignment(place, self.call, by_torch, past_replica)
+                assignments[name] = Assignment(place, self.call, by_torch, on_original)
 
         return noting
 
@@ -165,7 +167,7 @@ def on_each_line(action: Callable[[Place], None]) -> Iterator[None]:
         sys.settrace(before)
 
 
-def parting(one: list[Place], other: list[Place]) -> Place | None:
+def last_shared_line(one: list[Place], other: list[Place]) -> Place | None:
     """The last line that two runs share before their control flow differs."""
     pairs = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))
     shared = [line for line, _ in pairs]

@@ -41,11 +41,11 @@ _MARKERS = {
 
 def portable(*functions: Callable[[], Any]) -> list[Callable[[], Any]]:
     """Returns picklable wrappers of the functions. Objects that they share stay shared."""
-    parcel = _Parcel(functions)
-    return [functools.partial(parcel, index) for index in range(len(functions))]
+    pickled = _PickledFunctions(functions)
+    return [functools.partial(pickled, index) for index in range(len(functions))]
 
 
-class _Parcel:
+class _PickledFunctions:
     """Pickled functions, loaded at the first call so that this happens on virtual GPUs."""
 
     def __init__(self, functions: tuple) -> None:

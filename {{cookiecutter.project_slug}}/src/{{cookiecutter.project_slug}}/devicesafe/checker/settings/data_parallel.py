@@ -15,12 +15,23 @@ from ...errors import CannotSimulate, DeviceError
 from ...places import Place
 from ..diagnosis.explain import explain
 from ..diagnosis.source import return_line
-from ..diagnosis.state import Slot, Snapshot, all_same, frozen, tensors_of
-from ..diagnosis.tracing import BUILDING, last_assignment, last_change, on_each_line, parting
+from ..diagnosis.state import Slot, Snapshot, all_same, cpu_copy, tensors_of
+from ..diagnosis.tracing import (
+    BUILDING,
+    last_assignment,
+    last_change,
+    last_shared_line,
+    on_each_line,
+)
 from ..report import Fault
 from ..trial import STEPS, Skip, Trial, backward, seed
-from .replicas import Failed, Replicas, written_past_replicas
-from .splitting import miscut_argument, miscut_samples, misjoined_output, squeezed_batch
+from .replicas import Failed, Replicas, written_to_original
+from .splitting import (
+    badly_gathered_output,
+    badly_scattered_argument,
+    badly_scattered_samples,
+    squeezed_batch,
+)
 
 IN_PLACE = "Keep it in a buffer and update that in place, or take and return it as an argument."
 
@@ -35,12 +46,12 @@ class Step(NamedTuple):
 def under_data_parallel(trial: Trial) -> Iterator[Fault]:
     start = Snapshot(trial.build("cuda:0"))
     batch = trial.batch(0)
-    if fault := miscut_samples(trial, start):
+    if fault := badly_scattered_samples(trial, start):
         yield fault
         return
     if any(not t.dim() for t in tensors_of(batch)) or len(batch.split(2, 0)) < 2:
         raise Skip("the inputs have no batch to split")
-    if fault := miscut_argument(trial, start):
+    if fault := badly_scattered_argument(trial, start):
         yield fault
         return
     for gpus in dict.fromkeys((trial.gpus, 2)):  # fewer replicas get more rows each
@@ -72,7 +83,7 @@ def under_data_parallel(trial: Trial) -> Iterator[Fault]:
         return
     yield from _lost_without_effect(trial, expected, found, gpus)
     yield from _kept_from_first_replica(trial, expected[1], gpus)
-    if fault := misjoined_output(trial, start):
+    if fault := badly_gathered_output(trial, start):
         yield fault
     start.restore()
     if race := replicas.race(trial.batch(0)):
@@ -90,7 +101,7 @@ def _on_one_device(trial: Trial, start: Snapshot, gpus: int) -> list[Step]:
                 before.restore()
                 seed(step)
                 output = trial.forward(chunk)
-                outputs.insert(0, [frozen(tensor) for tensor in tensors_of(output)])
+                outputs.insert(0, [cpu_copy(tensor) for tensor in tensors_of(output)])
                 backward(output)
                 if len(outputs) == 1:
                     last_chunk = Snapshot(trial.module).values
@@ -110,10 +121,10 @@ def _on_replicas(trial: Trial, start: Snapshot, replicas: Replicas) -> list[Step
 
 
 def _record(trial: Trial, outputs: list, last_chunk: dict[str, Any]) -> Step:
-    tensors = [frozen(tensor) for output in outputs for tensor in tensors_of(output)]
+    tensors = [cpu_copy(tensor) for output in outputs for tensor in tensors_of(output)]
     # An unused parameter's gradient is zeros under DataParallel, and None on one device.
     parameters = trial.module.parameters()
-    gradients = [frozen(torch.zeros_like(p) if p.grad is None else p.grad) for p in parameters]
+    gradients = [cpu_copy(torch.zeros_like(p) if p.grad is None else p.grad) for p in parameters]
     return Step(tensors, gradients, Snapshot(trial.module), last_chunk)
 
 
@@ -169,7 +180,7 @@ def _accumulating(trial: Trial, state: Snapshot, gpus: int) -> list[str]:
 def _explain_difference(
     trial: Trial, difference: str, expected: list[Step], found: list[Step], gpus: int
 ) -> Fault:
-    if fault := written_past_replicas(trial):
+    if fault := written_to_original(trial):
         return fault
     if lost := _lost(expected, found):
         accumulating = _accumulating(trial, expected[2].state, gpus)
@@ -210,7 +221,7 @@ def _branch_of_replicas(trial: Trial, gpus: int) -> Place | None:
         with on_each_line(paths[-1].append):
             trial.forward(chunk, module)
         start.restore()
-    return parting(*paths) if paths[0] != paths[1] else None
+    return last_shared_line(*paths) if paths[0] != paths[1] else None
 
 
 def _lost_without_effect(
@@ -242,7 +253,7 @@ def _kept_from_first_replica(trial: Trial, step: Step, gpus: int) -> Iterator[Fa
         if step.state.slots[name].is_buffer and isinstance(step.last_chunk.get(name), Tensor)
         if getattr(step.state.values[name], "shape", None) == step.last_chunk[name].shape
     }
-    if name := trial.first_that_matters(others, trial.batch(2).split(gpus, 0)[0]):
+    if name := trial.first_that_changes_output(others, trial.batch(2).split(gpus, 0)[0]):
         message = (
             f"`{name}` keeps only the first replica's update, and affects later training steps."
         )

@@ -19,9 +19,10 @@ from torch import Tensor, nn
 
 from ...errors import DeviceError
 from ...places import Place, stack
+from ...simulator.placement import unsimulated
 from ..diagnosis.explain import explain
-from ..diagnosis.state import Snapshot, frozen, same, unsimulated
-from ..diagnosis.tracing import last_assignment, last_change, on_each_line, parting
+from ..diagnosis.state import Snapshot, cpu_copy, same
+from ..diagnosis.tracing import last_assignment, last_change, last_shared_line, on_each_line
 from ..report import Fault
 from ..trial import STEPS, Batch, Skip, Trial, backward, seed
 
@@ -48,8 +49,8 @@ def under_ddp(
     store.set(f"ready {rank}", "")
     store.wait(["ready 0", "ready 1"], datetime.timedelta(seconds=seconds))
     # A collective that one rank never joins should fail well before the run's own time limit.
-    patience = datetime.timedelta(seconds=max(2, seconds / 6))
-    dist.init_process_group("nccl", store=store, rank=rank, world_size=2, timeout=patience)
+    timeout = datetime.timedelta(seconds=max(2, seconds / 6))
+    dist.init_process_group("nccl", store=store, rank=rank, world_size=2, timeout=timeout)
     # The first collective connects the ranks, and waits without that limit.
     dist.all_reduce(torch.zeros(1, device=f"cuda:{rank}"))
     # The checker's messages have their own group, so that they cannot pair with the module's.
@@ -132,11 +133,13 @@ class Ranks:
             if fault := self._sparse_gradient() or self._diverged_buffers(step):
                 return fault
         start.restore()
-        cut = trained_alone.intersection(*(each.unused for each in passes))
-        if cut and self.trial.tracer.collective:
-            message = f"No gradient passes back through this collective to `{min(cut)}`."
+        lost_gradient = trained_alone.intersection(*(each.unused for each in passes))
+        if lost_gradient and self.trial.tracer.collective:
+            message = f"No gradient passes back through this collective to `{min(lost_gradient)}`."
             fix = "Use the differentiable form from torch.distributed.nn.functional."
-            return Fault("collective", self.trial.tracer.collective, message, fix, min(cut))
+            return Fault(
+                "collective", self.trial.tracer.collective, message, fix, min(lost_gradient)
+            )
         if all(len(each.unused) == len(self.trained) for each in passes):
             raise Skip("no parameter gets a gradient")
         # Without unused parameters, the option would only break reentrant checkpoints.
@@ -154,14 +157,14 @@ class Ranks:
             with self.trial.begin(step):
                 backward(self.trial.forward(self.batch(step), wrapper))
             parameters = dict(self.module.named_parameters())
-            ours = {name: (frozen(p), frozen(p.grad)) for name, p in parameters.items()}
+            ours = {name: (cpu_copy(p), cpu_copy(p.grad)) for name, p in parameters.items()}
             first, second = self.exchange(ours)
             for name in first:
                 if not all(map(same, first[name], second.get(name, (None, None)))):
                     message = f"The ranks end up with different values or gradients for `{name}`."
                     fix = "Create parameters in __init__, and broadcast any that forward sets."
                     slot = Snapshot(self.module).slots.get(name)
-                    place = (slot and last_change(slot)) or self._made(name)
+                    place = (slot and last_change(slot)) or self._assignment_line(name)
                     return Fault("diverged", place, message, fix, name)
         return None
 
@@ -174,7 +177,7 @@ class Ranks:
             fix = "Register a .contiguous() tensor."
         else:
             return None
-        return Fault("broadcast", self._made(name), message, fix, name)
+        return Fault("broadcast", self._assignment_line(name), message, fix, name)
 
     @contextlib.contextmanager
     def _accumulations(self) -> Iterator[list[Fault]]:
@@ -210,7 +213,7 @@ class Ranks:
         for name in itertools.chain(*self.exchange([n for n in names if n not in self.ignored])):
             message = f"`{name}` gets a sparse gradient, which NCCL cannot all-reduce."
             fix = "Pass sparse=False, or give DDP a gloo process group."
-            return Fault("collective", self._made(name), message, fix, name)
+            return Fault("collective", self._assignment_line(name), message, fix, name)
         return None
 
     def _diverged_buffers(self, step: int) -> Fault | None:
@@ -230,7 +233,7 @@ class Ranks:
                 place = last_change(state.slots[name]) or self.trial.place
                 return Fault("broadcast", place, message, fix, name)
         others = {name: theirs[name] for name in differing if isinstance(theirs.get(name), Tensor)}
-        found = self.exchange(self.trial.first_that_matters(others, self.batch(step + 1)))
+        found = self.exchange(self.trial.first_that_changes_output(others, self.batch(step + 1)))
         if name := found[0] or found[1]:
             message = (
                 f"`{name}` depends on each rank's own data and affects later training steps, "
@@ -251,7 +254,7 @@ class Ranks:
         using = next((each for each in passes if name not in each.unused), None)
         if using is None:
             fix = "Remove it, or freeze it with requires_grad_(False)."
-            place = self._made(name, without.unused)
+            place = self._assignment_line(name, without.unused)
             message = f"`{name}` never gets a gradient, {problem}"
             return Fault("unused_parameter", place, message, fix, name)
         message = f"Because of this branch, `{name}` gets a gradient only for some data, {problem}"
@@ -259,16 +262,17 @@ class Ranks:
             "Use every parameter in every step. If necessary, run its layer on an empty batch, or "
             "add its output times zero."
         )
-        place = parting(using.lines, without.lines) or self._made(name)
+        place = last_shared_line(using.lines, without.lines) or self._assignment_line(name)
         return Fault("unused_parameter", place, message, fix, name)
 
-    def _made(self, name: str, among: list[str] | None = None) -> Place:
-        """The line that assigned a parameter, or its outermost layer that has only those `among`."""
+    def _assignment_line(self, name: str, among: list[str] | None = None) -> Place:
+        """The line that assigned a parameter, or a layer whose parameters are all `among`."""
         parts = name.split(".")
         for depth, key in enumerate(parts):
             prefix = ".".join(parts[: depth + 1]) + "."
             inside = {other for other in self.trained if other.startswith(prefix)}
             assignment = last_assignment(self.module.get_submodule(".".join(parts[:depth])), key)
-            if assignment and (key == parts[-1] or set() < inside <= set(among or [name])):
+            has_no_others = bool(inside) and inside <= set(among or [name])
+            if assignment and (key == parts[-1] or has_no_others):
                 return assignment.place
         return self.trial.place

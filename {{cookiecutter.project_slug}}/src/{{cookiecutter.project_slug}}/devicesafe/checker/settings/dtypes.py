@@ -11,21 +11,21 @@ import torch
 from torch import Tensor
 
 from ...errors import BadInput, CannotSimulate, DeviceError
-from ...places import Place, model_lines, stack, unwound
+from ...places import Place, model_lines, stack, traceback_frames
 from ...simulator.events import OpRan, stream
-from ...simulator.placement import tensors_in
-from ...simulator.simulation import setting
+from ...simulator.placement import tensors_in, unsimulated
+from ...simulator.simulation import temporarily
 from ..diagnosis.explain import FIXES, explain, summary
 from ..diagnosis.source import return_line
-from ..diagnosis.state import tensors_of, unsimulated
+from ..diagnosis.state import tensors_of
 from ..diagnosis.strays import wrong_dtype
 from ..diagnosis.tracing import Origin, origin_of
 from ..modes import Mode
 from ..report import Fault
-from ..trial import STEPS, Trial
+from ..trial import EVALUATION_STEP, STEPS, Trial
 
 # Matches torch's errors for a dtype that an op has no kernel for.
-REFUSAL = re.compile(r"not implemented|unsupported|not support|low precision", re.IGNORECASE)
+MISSING_KERNEL = re.compile(r"not implemented|unsupported|not support|low precision", re.IGNORECASE)
 
 
 def in_dtype(trial: Trial, dtype: torch.dtype, autocast: bool = False) -> Iterator[Fault]:
@@ -35,11 +35,11 @@ def in_dtype(trial: Trial, dtype: torch.dtype, autocast: bool = False) -> Iterat
     else:
         trial.cast(dtype)
     try:
-        for step in (0, 3):
+        for step in (0, EVALUATION_STEP):
             if _has_overflowed(trial.step(step)) and dtype == torch.float16:
                 yield replace(_not_finite(trial, step, dtype), severity="warning")
     except Exception as error:
-        if _is_refusal(error):
+        if _is_missing_kernel(error):
             return  # a module need not work in a dtype that nobody asked for
         fault = _explain_mix(trial, error)
         if autocast and not isinstance(error, DeviceError):
@@ -51,7 +51,7 @@ def in_dtype(trial: Trial, dtype: torch.dtype, autocast: bool = False) -> Iterat
 def explain_in_mode(trial: Trial, error: Exception) -> Fault:
     """Explains an error, and blames the precision or determinism if it goes away without them."""
     fault, mode = explain(trial, error), trial.mode
-    traced = _explain_mix(trial, error) if mode.weights and not _is_refusal(error) else None
+    traced = _explain_mix(trial, error) if mode.weights and not _is_missing_kernel(error) else None
     if not fault.exception:
         return traced or fault
     if mode.deterministic and not _fails_at(fault.place, trial, replace(mode, deterministic=False)):
@@ -76,9 +76,9 @@ def overflow_in_mode(trial: Trial, output: Any) -> Fault | None:
 @contextlib.contextmanager
 def _rebuilt(trial: Trial, mode: Mode) -> Iterator[None]:
     with (
-        setting(trial, "mode", mode),
-        setting(trial, "dtype", None),
-        setting(trial, "module", trial.module),
+        temporarily(trial, "mode", mode),
+        temporarily(trial, "dtype", None),
+        temporarily(trial, "module", trial.module),
     ):
         trial.build(trial.device or "cuda:0")
         yield
@@ -90,15 +90,17 @@ def _fails_at(place: Place, trial: Trial, mode: Mode) -> bool:
             for step in range(len(STEPS)):
                 trial.step(step)
     except Exception as error:
-        return next(model_lines(unwound(error)), trial.place) == place
+        return next(model_lines(traceback_frames(error)), trial.place) == place
     return False
 
 
-def _is_refusal(error: Exception) -> bool:
+def _is_missing_kernel(error: Exception) -> bool:
     """Whether the error says that an op has no kernel for a dtype."""
     if isinstance(error, DeviceError):
         return error.rule in ("no_kernel", "attention")
-    return not isinstance(error, BadInput | CannotSimulate) and bool(REFUSAL.search(str(error)))
+    return not isinstance(error, BadInput | CannotSimulate) and bool(
+        MISSING_KERNEL.search(str(error))
+    )
 
 
 def _caused_by(mode: Mode, error: Exception, place: Place) -> Fault:
@@ -106,7 +108,7 @@ def _caused_by(mode: Mode, error: Exception, place: Place) -> Fault:
     message = f"This fails {how}. {summary(error)}"
     if "without overflow" in str(error):
         return Fault("overflow", place, message, "Take the constant from torch.finfo(x.dtype).")
-    if _is_refusal(error):
+    if _is_missing_kernel(error):
         return Fault("no_kernel", place, message, FIXES["no_kernel"])
     fix = "Cast the operands to one dtype, as in .to(other.dtype), or compute this in float32"
     if mode.weights:
@@ -116,7 +118,7 @@ def _caused_by(mode: Mode, error: Exception, place: Place) -> Fault:
 
 def _explain_mix(trial: Trial, error: Exception) -> Fault | None:
     """The fault if the module mixed dtypes or overflowed, and otherwise None."""
-    frames = unwound(error)
+    frames = traceback_frames(error)
     if isinstance(error, DeviceError | BadInput | CannotSimulate):
         fault = explain(trial, error)
         if fault.kind != "dtype_mix":
@@ -134,7 +136,7 @@ def _trace_stray(trial: Trial, operands: list[Tensor], error: Exception) -> Faul
     strays = [t for t in operands if t.is_floating_point() and t.dtype != trial.dtype]
     if not strays or trial.dtype is None:
         return None
-    return wrong_dtype(trial, max(strays, key=Tensor.dim), unwound(error))
+    return wrong_dtype(trial, max(strays, key=Tensor.dim), traceback_frames(error))
 
 
 def _has_overflowed(output: Any) -> bool:

@@ -1,6 +1,7 @@
 """Silent faults in the autograd graph: graphs kept across steps, and unregistered parameters."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +11,7 @@ from ..diagnosis.state import Slot, tensor_slots, tensors_of
 from ..diagnosis.strays import FIXES
 from ..diagnosis.tracing import BUILDING, last_assignment, last_change, origin_of
 from ..report import Fault, Kind
-from ..trial import Trial
+from ..trial import STEPS, Trial
 
 
 class GraphWatch:
@@ -37,7 +38,8 @@ class GraphWatch:
                 slot = next((slot for slot in self.held if slot.value is leaf), None)
                 if isinstance(leaf, nn.Parameter) or (slot and origin_of(leaf).call == BUILDING):
                     return self._unregistered(leaf, slot)
-        if len(self.kept) == 4 and self.kept == sorted(set(self.kept)):
+        grows = all(before < after for before, after in itertools.pairwise(self.kept))
+        if len(self.kept) == len(STEPS) and grows:
             slot = list(self.old.values())[-1]
             message = f"`{slot.name}` keeps the graph of every step, so memory keeps growing."
             return self._fault("kept_graph", slot, message, "Store a .detach()ed value.")

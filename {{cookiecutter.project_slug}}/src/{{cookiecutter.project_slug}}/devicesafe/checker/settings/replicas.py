@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...errors import DeviceError
-from ...places import Place, model_lines, owner, unwound
-from ...simulator.placement import where
-from ...simulator.simulation import CPU, setting, simulations, thread
+from ...places import Place, model_lines, owner, traceback_frames
+from ...simulator.placement import device_of
+from ...simulator.simulation import CPU, simulations, temporarily, thread
 from ..diagnosis.explain import explain, summary
 from ..diagnosis.source import return_line
 from ..diagnosis.state import contents, slots, tensors_of
@@ -44,7 +44,7 @@ class Replicas:
         self.failures: dict[int, Exception] = {}
         self.trial.device = None
         try:
-            with setting(self.trial.tracer, "in_replica", True):
+            with temporarily(self.trial.tracer, "in_replica", True):
                 gathered = self.trial.forward(batch, self.wrapper)
         except Exception as error:
             raise Failed(self._explain(error)) from error
@@ -60,11 +60,11 @@ class Replicas:
         In all other runs, the replicas run one after another.
         """
         self.barrier = threading.Barrier(len(batch.split(self.gpus, 0)), timeout=1)
-        with setting(simulations[-1], "replicas_in_turn", False), contextlib.suppress(Failed):
+        with temporarily(simulations[-1], "replicas_in_turn", False), contextlib.suppress(Failed):
             self.run(batch, 0)
         for error in self.failures.values():
             if isinstance(error, DeviceError):
-                place = next(model_lines(unwound(error)), self.trial.place)
+                place = next(model_lines(traceback_frames(error)), self.trial.place)
                 message = (
                     "Replicas run concurrently, and this uses a tensor that another one stored."
                 )
@@ -76,8 +76,12 @@ class Replicas:
         seed(self.step)
         self.trial.tracer.call += 1
         try:
-            pace = on_each_line(self._keep_pace) if self.barrier else contextlib.nullcontext()
-            with self.trial.mode.autocasting(), pace:  # DataParallel drops autocast's dtype
+            lockstep = (
+                on_each_line(self._wait_for_other_replicas)
+                if self.barrier
+                else contextlib.nullcontext()
+            )
+            with self.trial.mode.autocasting(), lockstep:  # DataParallel drops autocast's dtype
                 output = replica(*args, **kwargs)
         except Exception as error:
             self.failures[thread.current] = error  # DataParallel passes on only its text
@@ -88,7 +92,7 @@ class Replicas:
         self.outputs[thread.current] = self.trial.tracer.call, output
         return output
 
-    def _keep_pace(self, line: Place) -> None:
+    def _wait_for_other_replicas(self, line: Place) -> None:
         with contextlib.suppress(threading.BrokenBarrierError):
             if self.barrier:
                 self.barrier.wait()
@@ -100,14 +104,14 @@ class Replicas:
         error, tracer = self.failures[gpu], self.trial.tracer
         # Undo the calls that later replicas have added to the count.
         call = tracer.call - (max(*self.failures, *self.outputs, gpu) - gpu)
-        with setting(thread, "current", gpu), setting(tracer, "call", call):
+        with temporarily(thread, "current", gpu), temporarily(tracer, "call", call):
             fault = explain(self.trial, error)
         after_listing = fault.exception and fault.place == tracer.listed_parameters
         if after_listing or isinstance(error, StopIteration):
             fault.kind = "replica"
             fault.message = f"A replica's parameters() is empty, so this raises {summary(error)}."
             fault.fix = "Take the device and dtype from the input, or from a named weight."
-        return (fault.exception and written_past_replicas(self.trial)) or fault
+        return (fault.exception and written_to_original(self.trial)) or fault
 
     def _lost_in_gather(self, output: Any, gathered: Any) -> Fault:
         """Explains a container whose tensors are lost in DataParallel's gather.
@@ -150,8 +154,8 @@ class Replicas:
                 return Fault("gather", returned, message, fix)
             if not isinstance(value, Tensor):
                 continue
-            if where(value) == CPU:
-                with setting(trial.tracer, "call", call), setting(trial, "place", returned):
+            if device_of(value) == CPU:
+                with temporarily(trial.tracer, "call", call), temporarily(trial, "place", returned):
                     return wrong_device(trial, value, "the GPUs, by DataParallel's gather,", [])
             shapes = {tuple(getattr(other[name], "shape", ())) for other in others}
             if len(set(map(len, shapes))) > 1 and (fault := squeezed_batch(trial)):
@@ -173,11 +177,11 @@ class _Probe(nn.Module):
         return self.replicas.call(self.module, args, kwargs)
 
 
-def written_past_replicas(trial: Trial) -> Fault | None:
+def written_to_original(trial: Trial) -> Fault | None:
     """A fault if a replica set an attribute on the original module, through a hook or closure."""
     for slot in slots(trial.module):
         assignment = last_assignment(slot.layer, slot.key)
-        if assignment and assignment.past_replica and not assignment.by_torch:
+        if assignment and assignment.on_original and not assignment.by_torch:
             message = (
                 f"A hook or closure sets `{slot.name}` on the original module, "
                 "so each replica reads an empty or outdated copy."

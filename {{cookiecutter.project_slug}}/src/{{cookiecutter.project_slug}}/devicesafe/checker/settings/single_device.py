@@ -9,13 +9,13 @@ from torch import nn
 
 from ...errors import DeviceError
 from ...places import stack
-from ...simulator.simulation import setting, simulations
+from ...simulator.simulation import simulations, temporarily
 from ..diagnosis.explain import explain
 from ..diagnosis.state import Slot, tensor_slots, tensors_of
 from ..diagnosis.tracing import last_assignment, origin_of
 from ..modes import Mode
 from ..report import Fault
-from ..trial import STEPS, Trial, backward
+from ..trial import EVALUATION_STEP, STEPS, Trial, backward
 from .dtypes import explain_in_mode, overflow_in_mode
 from .graphs import GraphWatch
 
@@ -49,7 +49,7 @@ def _steps(trial: Trial) -> Iterator[Fault]:
                 output = trial.forward(trial.batch(step))
             except DeviceError as error:
                 yield explain_in_mode(trial, error)
-                yield from _further_strays(trial, step)
+                yield from _all_stray_tensors(trial, step)
                 return
             if fault := watch.after(output):
                 yield fault
@@ -60,7 +60,7 @@ def _steps(trial: Trial) -> Iterator[Fault]:
             return
 
 
-def _further_strays(trial: Trial, step: int) -> list[Fault]:
+def _all_stray_tensors(trial: Trial, step: int) -> list[Fault]:
     """Repeats a step with mixed devices allowed, to report every tensor on a wrong device."""
     faults: list[Fault] = []
 
@@ -68,7 +68,7 @@ def _further_strays(trial: Trial, step: int) -> list[Fault]:
         if len(faults) < 100:
             faults.append(explain(trial, error, list(stack())))
 
-    with setting(simulations[-1], "on_mix", note), contextlib.suppress(Exception):
+    with temporarily(simulations[-1], "on_mix", note), contextlib.suppress(Exception):
         trial.forward(trial.batch(step))
     return faults
 
@@ -91,7 +91,7 @@ def after_cpu(trial: Trial) -> Iterator[Fault]:
             yield Fault("untied", places[-1] if places else trial.place, message, fix, second)
             return
     trial.step(1)
-    trial.step(3)
+    trial.step(EVALUATION_STEP)
 
     # A loss has no parameters, so its backward runs only if its inputs require gradients.
     with trial.begin(2):

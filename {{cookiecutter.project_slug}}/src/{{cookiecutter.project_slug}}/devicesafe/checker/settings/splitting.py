@@ -14,12 +14,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
+from ...simulator.placement import unsimulated
 from ..diagnosis.explain import summary
 from ..diagnosis.source import first_use, return_line
-from ..diagnosis.state import Snapshot, all_same, contents, frozen, tensors_of, unsimulated
+from ..diagnosis.state import Snapshot, all_same, contents, cpu_copy, tensors_of
 from ..diagnosis.tracing import View
 from ..report import Fault
-from ..trial import Batch, Trial, seed
+from ..trial import EVALUATION_STEP, Batch, Trial, seed
 
 
 class Evaluation(NamedTuple):
@@ -28,19 +29,19 @@ class Evaluation(NamedTuple):
     views: list[View]
 
 
-def miscut_argument(trial: Trial, start: Snapshot) -> Fault | None:
+def badly_scattered_argument(trial: Trial, start: Snapshot) -> Fault | None:
     """A fault if a split by sample gives the whole batch's output, but DataParallel's does not."""
     batch = trial.batch(0)
     rows = len(tensors_of(batch)[0])
     with contextlib.suppress(Exception):  # inconclusive, and the other runs report errors
         arguments = inspect.signature(trial.module.forward).bind(*batch.args, **batch.kwargs)
-        odd = [
+        suspects = [
             (name, leaf)
             for name, value in arguments.arguments.items()
             for leaf in tree_leaves(value, partial(_is_per_sample, rows=rows))
             if isinstance(leaf, Tensor) != _is_per_sample(leaf, rows)
         ]
-        if rows < 2 or not odd:
+        if rows < 2 or not suspects:
             return None
         whole = _evaluate(trial, start, batch).outputs
         cuts = (_halves(batch, rows, second_dimension) for second_dimension in (False, True))
@@ -48,7 +49,7 @@ def miscut_argument(trial: Trial, start: Snapshot) -> Fault | None:
             return None
         if _reproduces(trial, start, batch.split(trial.gpus, 0), whole):
             return None
-        name, leaf = odd[0]
+        name, leaf = suspects[0]
         if isinstance(leaf, Tensor):
             message = (
                 f"DataParallel splits `{name}` along dimension 0, which is not its batch dimension."
@@ -61,7 +62,7 @@ def miscut_argument(trial: Trial, start: Snapshot) -> Fault | None:
     return None
 
 
-def miscut_samples(trial: Trial, start: Snapshot) -> Fault | None:
+def badly_scattered_samples(trial: Trial, start: Snapshot) -> Fault | None:
     """A fault for a list with one item per sample, such as a detector's images or targets.
 
     A list of batches, such as a feature pyramid, looks similar but is scattered correctly.
@@ -91,7 +92,7 @@ def miscut_samples(trial: Trial, start: Snapshot) -> Fault | None:
     return None
 
 
-def misjoined_output(trial: Trial, start: Snapshot) -> Fault | None:
+def badly_gathered_output(trial: Trial, start: Snapshot) -> Fault | None:
     """A fault for an output whose batch is not in dimension 0, where DataParallel concatenates."""
     batch = trial.batch(0)
     if not batch.rows:
@@ -129,8 +130,9 @@ def _compare_shapes(trial: Trial, whole: Evaluation, chunk: Evaluation) -> Fault
             return Fault("gather", returned, message, "Return it with the batch first.")
         # With one row, heads or frames that are folded into the batch could look the same.
         if len(value) == len(other) == whole.rows and chunk.rows > 1:
-            for view, twin in zip(whole.views, chunk.views, strict=False):
-                if view == (twin.place, whole.rows, whole.rows) and twin[1:] == rows[::-1]:
+            for view, chunk_view in zip(whole.views, chunk.views, strict=False):
+                keeps_rows = view == View(chunk_view.place, whole.rows, whole.rows)
+                if keeps_rows and (chunk_view.before, chunk_view.after) == (chunk.rows, whole.rows):
                     message = (
                         f"This reshapes a replica's {chunk.rows} samples into {whole.rows} rows."
                     )
@@ -189,7 +191,7 @@ def _under_wrapper(trial: Trial, start: Snapshot) -> str:
     start.restore()
     wrapper = nn.DataParallel(trial.module, list(range(trial.gpus)))
     try:
-        for step in (0, 3):
+        for step in (0, EVALUATION_STEP):
             with trial.begin(step):
                 trial.forward(trial.batch(step), wrapper)
     except Exception as error:
@@ -228,7 +230,7 @@ def _evaluate(trial: Trial, start: Snapshot, batch: Batch) -> Evaluation:
     seed(0)
     with torch.no_grad():
         found = contents(trial.forward(batch.to("cuda:0")), "output")
-        outputs = {name: frozen(value) for name, value in found}
+        outputs = {name: cpu_copy(value) for name, value in found}
     return Evaluation(batch.rows, outputs, trial.tracer.views)
 
 

@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import get_worker_info
 
-from ...checker.diagnosis.state import unsimulated
 from ...places import Place
+from ...simulator.placement import unsimulated
 from ...watching.hooks import around
 from ...watching.link import link
 from ...watching.report import warning
-from ...watching.run import Judge, Meetings, Process, Run, RunEnded
+from ...watching.run import Judge, Process, RankMessages, Run, RunEnded
 from ..fingerprints import digest
 from .epochs import Epoch, EpochProbe
 
 
-class Drew(NamedTuple):
+class RandomDraw(NamedTuple):
     """Loading the first batch has advanced the global generators to these states."""
 
     rank_pid: int
@@ -41,7 +41,9 @@ class AugmentationProbe:
         before = _states()
         batch = original(fetcher, indices)
         if moved := {name: state for name, state in _states().items() if state != before.get(name)}:
-            link.send(Drew(os.getppid() if worker else os.getpid(), epoch.loader, moved), wait=True)
+            link.send(
+                RandomDraw(os.getppid() if worker else os.getpid(), epoch.loader, moved), wait=True
+            )
         return batch
 
 
@@ -56,7 +58,7 @@ def _states() -> dict[str, int]:
 class AugmentationJudge(Judge):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self.meetings = Meetings()
+        self.messages = RankMessages()
         # The generators that were always equal on all ranks.
         self.shared: dict[Place, set[str]] = {}
         self.trained: set[Place] = set()
@@ -65,9 +67,9 @@ class AugmentationJudge(Judge):
         if event.trained_on and len(event.ranks) == sender.world.size:
             self.trained.add(event.loader)
 
-    def on_draw(self, event: Drew, sender: Process) -> None:
+    def on_draw(self, event: RandomDraw, sender: Process) -> None:
         rank = next((p for p in self.run.processes if p.pid == event.rank_pid), sender)
-        if draws := self.meetings.arrive(rank, range(rank.world.size), event.loader, event):
+        if draws := self.messages.collect(rank, range(rank.world.size), event.loader, event):
             equal = set.intersection(*(set(draw.states.items()) for draw in draws))
             names = {name for name, _ in equal}
             self.shared[event.loader] = self.shared.get(event.loader, names) & names

@@ -11,16 +11,16 @@ from typing import Any
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ...checker.diagnosis.state import unsimulated
 from ...places import Place, user_line
 from ...simulator.events import CollectiveStarts, OpRan
+from ...simulator.placement import unsimulated
 from ...watching.hooks import around
 from ...watching.link import link
 from ...watching.ranks import Finishing
 from ...watching.report import warning
 from ..fingerprints import digest, is_plain, object_digest, row_digests
 from ..hangs.collectives import public_name
-from ..training import BackwardPass, Optimizes, Training
+from ..training import BackwardPass, ParametersAdded, Training
 
 RECORDED = 2**14  # how many samples of each pass are recorded, to bound the memory
 ITERATOR = "torch.utils.data.dataloader:_BaseDataLoaderIter"
@@ -141,7 +141,7 @@ class EpochProbe:
                 epoch.sums += [value for t in small for value in t.flatten().tolist()]
             del epoch.sums[:-64]
 
-    def on_optimizer(self, event: Optimizes) -> None:
+    def on_optimizer(self, event: ParametersAdded) -> None:
         self._judge_orders()  # a new optimizer starts a new experiment, which may repeat the order
 
     def on_finish(self, event: Finishing) -> None:

@@ -9,7 +9,7 @@ from ...places import Place, user_line
 from ...simulator.events import OpRan
 from ...watching.link import link
 from ...watching.report import warning
-from ...watching.run import Judge, Meetings, Process, Run, RunEnded
+from ...watching.run import Judge, Process, RankMessages, Run, RunEnded
 from ..fingerprints import batch_digest, batched, is_plain
 from ..training import BackwardPass, ModelCalled, Training
 
@@ -54,7 +54,11 @@ class NoiseProbe:
         if self.is_on and len(peers := self.training.peers) > 1:
             # Only per-sample noise must differ. Ranks may share other draws on purpose.
             rows = self.training.rows
-            noise = {place: drawn for place, (n, drawn) in self.draws.items() if n == rows > 1}
+            noise = {
+                place: drawn
+                for place, (length, drawn) in self.draws.items()
+                if length == rows and rows > 1
+            }
             link.send(PassInputs(peers, self.training.passes, noise, self.batch))
         self.draws, self.batch = {}, None
 
@@ -62,13 +66,13 @@ class NoiseProbe:
 class NoiseJudge(Judge):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self.meetings = Meetings()
+        self.messages = RankMessages()
         # For each line, the number of consecutive passes in which the ranks were equal.
         self.noise: Counter[Place] = Counter()
         self.batches: Counter[Place] = Counter()
 
     def on_pass(self, event: PassInputs, sender: Process) -> None:
-        if passes := self.meetings.arrive(sender, event.ranks, event.number, event):
+        if passes := self.messages.collect(sender, event.ranks, event.number, event):
             for place, drawn in event.noise.items():
                 is_equal = all(each.noise.get(place) == drawn for each in passes)
                 self.noise[place] = self.noise[place] + 1 if is_equal else 0

@@ -2,7 +2,7 @@
 
 from ...checker.report import Finding
 from ...watching.report import warning
-from ...watching.run import Judge, Meetings, Process, Run
+from ...watching.run import Judge, Process, RankMessages, Run
 from .epochs import Epoch
 
 SHARE = "Give the loader a DistributedSampler, with the same seed and dataset on every rank."
@@ -12,13 +12,13 @@ SHARE_STREAM = "In the dataset's __iter__, give each rank and each worker a part
 class OverlapJudge(Judge):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self.meetings = Meetings()
+        self.messages = RankMessages()
 
     def on_epoch(self, event: Epoch, sender: Process) -> None:
         if event.trained_on and (finding := _repeated_by_workers(event)):
             self.run.add(finding)
         key = (event.loader, bool(event.trained_on), event.number)
-        if epochs := self.meetings.arrive(sender, event.ranks, key, event):
+        if epochs := self.messages.collect(sender, event.ranks, key, event):
             checks = (_other_datasets, _overlap, _skipped) if event.trained_on else (_padding,)
             if finding := next(filter(None, (check(epochs) for check in checks)), None):
                 self.run.add(finding)
@@ -47,12 +47,8 @@ def _is_padded(epochs: list[Epoch]) -> bool:
 def _repeated_by_workers(epoch: Epoch) -> Finding | None:
     size, contents = epoch.batch_size, epoch.contents
     varies = len(set(contents)) > 1
-    if (
-        epoch.length is None
-        and epoch.workers > 1
-        and varies
-        and contents[:size] == contents[size:][:size]
-    ):
+    repeats_first_batch = contents[:size] == contents[size : 2 * size]
+    if epoch.length is None and epoch.workers > 1 and varies and repeats_first_batch:
         message = f"Each of the {epoch.workers} workers gives the same samples."
         return warning("overlap", epoch.loader, message, SHARE_STREAM)
     return None

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ...places import Place, user_line
 from ...simulator.collectives.nccl import node
 from ...simulator.events import CollectiveStarts, GpuUsed
-from ...simulator.simulation import CPU, simulations
+from ...simulator.simulation import CPU, is_known, simulations
 from ...watching.link import link
 from ...watching.report import warning
 from ...watching.run import Judge, Process, Run, RunEnded
@@ -16,14 +16,14 @@ from .strays import OWN_GPU
 Gpu = tuple[str, int]  # a node, and an index there
 
 
-class Uses(NamedTuple):
+class RankUsesGpu(NamedTuple):
     """The process uses this GPU for the first time."""
 
     gpu: Gpu
     place: Place
 
 
-class Communicates(NamedTuple):
+class FirstCollective(NamedTuple):
     """The GPU of a rank's first collective, which is taken to be that rank's own."""
 
     gpu: Gpu
@@ -36,7 +36,7 @@ class GpuProbe:
 
     def on_gpu(self, event: GpuUsed) -> None:
         link.accounts.append((event.gpu, event.account))
-        link.send(Uses((node(), event.gpu), user_line()))
+        link.send(RankUsesGpu((node(), event.gpu), user_line()))
 
     def on_step(self, event: OptimizerSteps) -> None:
         """Sends each new memory peak at once, since a killed process cannot report it later."""
@@ -45,10 +45,10 @@ class GpuProbe:
             link.send(link.status())
 
     def on_collective(self, event: CollectiveStarts) -> None:
-        is_firm = type(event.device) is int and "barrier" not in event.call.name
-        if not self.has_communicated and is_firm and event.device != CPU:
+        names_a_gpu = is_known(event.device) and "barrier" not in event.call.name
+        if not self.has_communicated and names_a_gpu and event.device != CPU:
             self.has_communicated = True
-            link.send(Communicates((node(), simulations[-1].visible()[event.device])))
+            link.send(FirstCollective((node(), simulations[-1].visible()[event.device])))
 
 
 class GpuJudge(Judge):
@@ -57,14 +57,14 @@ class GpuJudge(Judge):
         self.uses: dict[Process, dict[Gpu, Place]] = defaultdict(dict)
         self.own: dict[Process, Gpu] = {}
 
-    def on_use(self, event: Uses, sender: Process) -> None:
+    def on_use(self, event: RankUsesGpu, sender: Process) -> None:
         self.uses[sender].setdefault(event.gpu, event.place)
 
-    def on_communication(self, event: Communicates, sender: Process) -> None:
+    def on_communication(self, event: FirstCollective, sender: Process) -> None:
         self.own[sender] = event.gpu
 
     def on_end(self, event: RunEnded, sender: None) -> None:
-        if self.run.stopped_over and self.run.stopped_over.kind in ("shared_gpu", "device_mix"):
+        if self.run.fatal_finding and self.run.fatal_finding.kind in ("shared_gpu", "device_mix"):
             return  # it has the same cause
         for process, uses in self.uses.items():
             for other in process.world.members.values():

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ...places import Place, user_line
 from ...simulator.cuda.accounts import BLOCK, Account
 from ...simulator.events import OpRan
-from ...simulator.placement import notes
+from ...simulator.placement import storage_notes
 from ...sizes import format_size
 from ...watching.link import link
 from ...watching.ranks import Finishing
@@ -52,16 +52,16 @@ class GrowthProbe:
         self.loss: weakref.ref | None = None
         self.made_at: Place | None = None
         self.kept_at: Place | None = None
-        self.has_learned = False
+        self.has_run_backward = False
         self.evaluation: tuple[Place, Trend] | None = None  # calls in eval mode that build a graph
 
     def on_backward(self, event: BackwardPass) -> None:
-        self.has_learned, self.evaluation = True, None
+        self.has_run_backward, self.evaluation = True, None
         for root in event.roots[:1]:
             if isinstance(root, Tensor) and root.grad_fn is not None:
                 node: Any = root.grad_fn
                 self.graphs.add(node.metadata.setdefault("devicesafe", _Graph()))
-                allocation = notes(root).get("_allocation")
+                allocation = storage_notes(root).get("_allocation")
                 self.loss, self.made_at = weakref.ref(root), getattr(allocation, "place", None)
 
     def on_op(self, event: OpRan) -> None:
@@ -84,9 +84,9 @@ class GrowthProbe:
             self.evaluation[1].update(held, BLOCK)
 
     def on_step(self, event: OptimizerSteps) -> None:
-        if not self.has_learned:  # a second optimizer in the same step
+        if not self.has_run_backward:  # a second optimizer in the same step
             return
-        self.has_learned = False
+        self.has_run_backward = False
         self.graph_trend.update(len(self.graphs), 0)
         for _, account in link.accounts:
             for place, held in list(account.by_line.items()):

@@ -1,7 +1,6 @@
 """Traces a tensor on the wrong device back to the line that put it there."""
 
 import os
-import textwrap
 from typing import cast
 
 from torch import Tensor, nn
@@ -10,10 +9,10 @@ from torch.optim import Optimizer
 from ...checker.diagnosis import explain, strays
 from ...checker.report import Finding, Kind
 from ...errors import DeviceError, OutOfMemory
-from ...places import Place, unwound, user_line, user_lines
+from ...places import Place, traceback_frames, user_line, user_lines
 from ...simulator.collectives.nccl import DuplicateGpu
 from ...simulator.events import DeviceChosen, OpRan
-from ...simulator.placement import TAG, holder, notes, tensors_in, where
+from ...simulator.placement import TAG, device_of, storage_notes, storage_of, tensors_in
 from ...simulator.simulation import CPU, device_name, thread
 from ...watching.link import link
 from ...watching.report import error
@@ -41,31 +40,31 @@ class OriginProbe:
     def on_op(self, event: OpRan) -> None:
         if event.device != CPU and len(link.accounts) < 2:
             return  # a tensor on the process's only GPU cannot be a stray: most ops end here
-        for memory in map(notes, event.outputs):
+        for memory in map(storage_notes, event.outputs):
             if "_chosen_at" not in memory:
                 memory["_chosen_at"] = _inherited(event, memory.get(TAG, CPU)) or user_line()
 
     def on_device_chosen(self, event: DeviceChosen) -> None:
-        notes(event.tensor)["_chosen_at"] = user_line()
+        storage_notes(event.tensor)["_chosen_at"] = user_line()
 
 
 def _inherited(event: OpRan, device: int) -> Place | None:
     for tensor in event.inputs:
-        memory = notes(tensor)
+        memory = storage_notes(tensor)
         if memory.get(TAG, CPU) == device and (device != CPU or tensor.dim()):
             return chosen_at(tensor)
     return None
 
 
 def chosen_at(tensor: Tensor) -> Place | None:
-    memory = notes(tensor)
+    memory = storage_notes(tensor)
     return memory.get("_chosen_at") or getattr(memory.get("_allocation"), "place", None)
 
 
 def explain_device_error(exception: DeviceError) -> Finding:
-    used = user_lines(unwound(exception))[0]
+    used = user_lines(traceback_frames(exception))[0]
     tensors = list(tensors_in(exception.operands))
-    message = textwrap.shorten(str(exception), 240, placeholder=" ...").rstrip(". ") + "."
+    message = explain.shortened(str(exception)).rstrip(". ") + "."
     if isinstance(exception, OutOfMemory):
         place, message = exception.place or used, str(exception).replace("\n", f" At {used}. ", 1)
         return error("out_of_memory", place, message, FIXES["memory"])
@@ -81,33 +80,33 @@ def explain_device_error(exception: DeviceError) -> Finding:
 
 
 def _stray(exception: DeviceError, tensors: list[Tensor], used: Place) -> Finding:
-    gpus = [where(tensor) for tensor in tensors if where(tensor) != CPU]
+    gpus = [device_of(tensor) for tensor in tensors if device_of(tensor) != CPU]
     own = [int(os.environ.get("LOCAL_RANK", thread.current)), thread.current]
     expected = next((gpu for gpu in (*own, *gpus) if gpu in gpus), None)
-    others = [tensor for tensor in tensors if where(tensor) != expected] or tensors
-    stray = min(others, key=lambda tensor: (where(tensor) != CPU, not tensor.dim()))
+    others = [tensor for tensor in tensors if device_of(tensor) != expected] or tensors
+    stray = min(others, key=lambda tensor: (device_of(tensor) != CPU, not tensor.dim()))
     place = chosen_at(stray) or used
     name, cause = _held_as(stray, exception)
     subject = name or ("The tensor made here" if place != used else "A tensor")
     user = f"is used on {device_name(expected)}" if expected is not None else "goes to NCCL"
     where_used = f" at {used}" if place != used else ""
-    message = f"{subject} is on {device_name(where(stray))}, but {user}{where_used}."
+    message = f"{subject} is on {device_name(device_of(stray))}, but {user}{where_used}."
     fix = FIXES[cause if gpus else "collective"]
-    if where(stray) != CPU and cause == "tensor" and "LOCAL_RANK" in os.environ:
+    if device_of(stray) != CPU and cause == "tensor" and "LOCAL_RANK" in os.environ:
         fix = OWN_GPU
     return error("device_mix", place, message, fix)
 
 
 def _held_as(stray: Tensor, exception: DeviceError) -> tuple[str | None, str]:
     """The name under which the running code holds the tensor, and its key in FIXES."""
-    for frame, _ in unwound(exception):
+    for frame, _ in traceback_frames(exception):
         running = frame.f_locals.get("self")
         if isinstance(running, Optimizer):
             return "The optimizer's state", "state"
         if isinstance(running, nn.Module):
             registered = running._parameters | running._buffers
             for key, value in (*registered.items(), *vars(running).items()):
-                if isinstance(value, Tensor) and holder(value) is holder(stray):
+                if isinstance(value, Tensor) and storage_of(value) is storage_of(stray):
                     cause = "parameter" if key in registered else "attribute"
                     return f"`{type(running).__name__}.{key}`", cause
     return None, "tensor"

@@ -21,7 +21,7 @@ from .signalling import Synchronizes
 Mode = Literal["read", "write", "append", "update", "replace", "remove", "make", "create"]
 
 # Files of installed packages, of the system and in libraries' caches are not watched.
-NOT_THE_SCRIPTS = tuple(
+UNWATCHED_FOLDERS = tuple(
     os.path.join(os.path.realpath(folder), "")
     for folder in (sys.prefix, sys.base_prefix, "/dev", "/proc", "/sys", "/etc")
     if not os.path.join(os.getcwd(), "").startswith(os.path.join(folder, ""))
@@ -58,26 +58,26 @@ class FileProbe:
         if name == "open" and not _is_folder(arguments[0]):
             flags = arguments[2]
             if flags & os.O_EXCL:  # it is a lock, or a temporary file with a name of its own
-                self._tell(arguments[0], "create")
+                self._report(arguments[0], "create")
             else:
-                self._tell(arguments[0], _mode(flags))
+                self._report(arguments[0], _mode(flags))
         elif name == "os.rename" and arguments[2:] == (-1, -1):
-            self._tell(arguments[0], "remove")
-            self._tell(arguments[1], "replace")
+            self._report(arguments[0], "remove")
+            self._report(arguments[1], "replace")
         elif name in ("os.remove", "shutil.rmtree") and arguments[1] in (-1, None):
-            self._tell(arguments[0], "remove")
+            self._report(arguments[0], "remove")
         elif name == "os.mkdir":
             callers = (
                 frame for frame, _ in stack() if frame.f_code.co_name in ("makedirs", "mkdir")
             )
             is_lenient = any(frame.f_locals.get("exist_ok") for frame in callers)
-            self._tell(arguments[0], "create" if is_lenient else "make")
+            self._report(arguments[0], "create" if is_lenient else "make")
         elif name in ("os.listdir", "os.scandir"):
-            self._look(arguments[0] or ".", True)
+            self._report_test(arguments[0] or ".", True)
 
     @around("torch.serialization:_open_zipfile_writer_file.__init__")
     def save(self, original: Callable, writer: Any, name: str) -> None:
-        self._tell(name, "write")  # torch.save opens its file in C++
+        self._report(name, "write")  # torch.save opens its file in C++
         original(writer, name)
 
     @around("os:stat", "os:access")
@@ -89,7 +89,7 @@ class FileProbe:
             return found
         finally:
             if args and kwargs.get("dir_fd") is None:
-                self._look(args[0], is_there)
+                self._report_test(args[0], is_there)
 
     @around(*LOCKS)
     def lock(self, original: Callable, file: Any, *args: Any) -> None:
@@ -104,16 +104,16 @@ class FileProbe:
         if event.place == self.latest:
             time.sleep(3)  # if a race caused the crash, give the writer time to report its access
 
-    def _look(self, file: Any, is_there: bool) -> None:
+    def _report_test(self, file: Any, is_there: bool) -> None:
         if path := _watched_path(file):
-            self.tested.appendleft(look := TestsPath(path, is_there, user_line()))
-            link.send(look, wait=True)
+            self.tested.appendleft(test := TestsPath(path, is_there, user_line()))
+            link.send(test, wait=True)
 
-    def _tell(self, file: Any, mode: Mode) -> None:
+    def _report(self, file: Any, mode: Mode) -> None:
         if path := _watched_path(file):
             owners = (owner(frame.f_code.co_filename) for frame, _ in stack())
             by_library = next((o for o in owners if o in ("user", "library")), "") != "user"
-            tested_at = next((look.place for look in list(self.tested) if look.path == path), None)
+            tested_at = next((test.place for test in list(self.tested) if test.path == path), None)
             mode = "create" if mode == "make" and not tested_at else mode  # it may catch the error
             self.latest = user_line()
             self.opened.append(path)
@@ -140,7 +140,7 @@ def _watched_path(file: Any) -> str | None:
     if path.endswith(".py") or any(part in path for part in (*CACHES, ".pyc", "\0")):
         return None
     path = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
-    return None if path.startswith(NOT_THE_SCRIPTS) else path
+    return None if path.startswith(UNWATCHED_FOLDERS) else path
 
 
 def _mode(flags: int) -> Mode:

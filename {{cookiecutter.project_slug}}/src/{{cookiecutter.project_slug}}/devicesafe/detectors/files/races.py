@@ -13,7 +13,7 @@ from ...checker.report import Finding
 from ...watching.report import error, warning
 from ...watching.run import Judge, Process, Run, RunEnded, World
 from ..hangs.branching import polls
-from ..hangs.matching import Joined, Unpaired
+from ..hangs.matching import CallJoinsRound, Unpaired
 from .accesses import Access, Mode, TestsPath
 from .signalling import Synchronizes
 
@@ -69,7 +69,7 @@ class RaceJudge(Judge):
         self.found: dict[tuple, tuple[str, Finding]] = {}  # with the path, which may yet be a lock
         self.locks: set[str] = set()
 
-    def on_joined(self, event: Joined, sender: Process) -> None:
+    def on_joined(self, event: CallJoinsRound, sender: Process) -> None:
         files, arrived = self.files[sender.world], set(event.round.calls)
         for rank in arrived:
             files.follow(rank, arrived)
@@ -84,7 +84,7 @@ class RaceJudge(Judge):
         if any(path == event.name for path, _ in self.found.values()):
             self.locks.add(event.name)
 
-    def on_look(self, event: TestsPath, sender: Process) -> None:
+    def on_path_test(self, event: TestsPath, sender: Process) -> None:
         files = self.files[sender.world]
         clock, table = files.clocks[sender.rank], files.accesses.get(event.path, {})
         for past in list(table.values()):
@@ -155,6 +155,6 @@ def _conflict(one: TimedAccess, other: TimedAccess, table: Table) -> Finding | N
     )
     fix = "Let one rank write it, and call dist.barrier() on every rank between the two lines."
     in_library = reader.access.by_library and reader.access.place == writer.access.place
-    may_be_meant = in_library or any(map(polls, (reader.access.place, reader.access.tested_at)))
-    report = error if writer.access.mode in ("write", "remove") and not may_be_meant else warning
+    may_be_intended = in_library or any(map(polls, (reader.access.place, reader.access.tested_at)))
+    report = error if writer.access.mode in ("write", "remove") and not may_be_intended else warning
     return report("unordered_read", reader.access.place, message, fix)

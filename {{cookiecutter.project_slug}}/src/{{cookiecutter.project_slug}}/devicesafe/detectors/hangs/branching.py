@@ -4,6 +4,7 @@ The source text only picks the line to show. It never decides whether there is a
 """
 
 import ast
+import enum
 import linecache
 import re
 from collections.abc import Iterator
@@ -14,16 +15,27 @@ NAMES_A_RANK = re.compile(r"rank|is_main|master|is_global_zero|primary|chief", r
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 
 
-def parting_line(stacks: list[list[Place]]) -> Place:
+class Clue(enum.IntEnum):
+    """Why a line may be where the ranks diverged. The most likely reason comes first."""
+
+    INSIDE_RANK_TEST = enum.auto()  # a call under `if rank == 0`
+    RETURN_BY_RANK = enum.auto()  # `if rank != 0: return`
+    LOOP_EXIT = enum.auto()  # an `if` with break, continue or return in a loop
+    INSIDE_OTHER_TEST = enum.auto()
+    INSIDE_LOOP = enum.auto()  # a loop that the other rank is not in
+    EARLIER_CALL = enum.auto()
+    LATER_CALL = enum.auto()
+
+
+def branch_line(stacks: list[list[Place]]) -> Place:
     """The line to blame. Each stack is innermost first, and empty for a rank that has ended."""
     one = next(filter(None, stacks), [UNKNOWN])
     other = next((stack for stack in stacks if stack != one), None)
     if other is None:
         return one[0]
-    shared = 0
-    while min(len(one), len(other)) > shared + 1 and one[~shared] == other[~shared]:
-        shared += 1
-    one, other = one[::-1][shared:], other[::-1][shared:]
+    one, other = one[::-1], other[::-1]
+    while len(one) > 1 and len(other) > 1 and one[0] == other[0]:  # drop the callers in common
+        one, other = one[1:], other[1:]
     clues = [*_clues(one, other), *_clues(other, one)]
     return min(clues, key=lambda clue: clue[0])[1]
 
@@ -34,8 +46,8 @@ def polls(place: Place | None) -> bool:
     return bool(loops) and isinstance(loops[-1], ast.While) and "sleep(" in ast.unparse(loops[-1])
 
 
-def _clues(own: list[Place], other: list[Place]) -> Iterator[tuple[int, Place]]:
-    """Yields (priority, line) for the candidates in one rank's stack. The lowest priority wins."""
+def _clues(own: list[Place], other: list[Place]) -> Iterator[tuple[Clue, Place]]:
+    """Yields the candidate lines in one rank's stack, each with its reason."""
     for depth, place in enumerate(own):
         beside = other[0].line if other and depth == 0 and other[0].file == place.file else 0
         function, *blocks = _enclosing(place)
@@ -43,18 +55,19 @@ def _clues(own: list[Place], other: list[Place]) -> Iterator[tuple[int, Place]]:
             is_shared = _holds(block, beside)
             if isinstance(block, ast.If) and (not is_shared or _divides(block, place.line, beside)):
                 by_rank = NAMES_A_RANK.search(ast.unparse(block.test))
-                yield 0 if by_rank else 3, place
+                yield Clue.INSIDE_RANK_TEST if by_rank else Clue.INSIDE_OTHER_TEST, place
             elif isinstance(block, ast.For | ast.While):
                 for test in _tests_that_leave(block):
                     if not is_shared or beside < test.lineno < place.line:
-                        yield 2, Place(place.file, test.lineno)
+                        yield Clue.LOOP_EXIT, Place(place.file, test.lineno)
                 if not is_shared:
-                    yield 4, place
+                    yield Clue.INSIDE_LOOP, place
         for test in _tests_that_leave(function):
             if beside < test.lineno < place.line and NAMES_A_RANK.search(ast.unparse(test.test)):
-                yield 1, Place(place.file, test.lineno)
+                yield Clue.RETURN_BY_RANK, Place(place.file, test.lineno)
     if own:  # the rank that is behind has made a call that the other has skipped
-        yield 5 if own[0] < (*other, own[0])[0] or not other else 6, own[0]
+        is_behind = not other or own[0] < other[0]
+        yield Clue.EARLIER_CALL if is_behind else Clue.LATER_CALL, own[0]
 
 
 def _enclosing(place: Place) -> list[ast.AST]:

@@ -23,7 +23,7 @@ ANY_RANK = -1
 class Call(NamedTuple):
     """One rank's call of a collective. The ranks on a channel must make equal calls, in order."""
 
-    ticket: int  # numbers the calls of one process
+    call_id: int  # numbers the calls of one process
     channel: tuple
     ranks: tuple[int, ...]
     name: str
@@ -51,19 +51,20 @@ def group_ranks(group: Any) -> tuple[int, ...]:
 
 def sent_tensors(call: Operation) -> list[Tensor]:
     has_outputs = call.op._schema.arguments[0].name.startswith("output")
-    return list(tensors_in((call.args[has_outputs],)))
+    return list(tensors_in((call.args[1 if has_outputs else 0],)))
 
 
-def describe(ticket: int, call: Operation, group: Any, ranks: tuple[int, ...]) -> Call:
+def describe(call_id: int, call: Operation, group: Any, ranks: tuple[int, ...]) -> Call:
     name, lines, channel = public_name(call), user_lines(stack()), (group.group_name,)
     if name in ("send", "recv"):
         peer = call.argument("dst" if name == "send" else "src")
         other = ANY_RANK if peer is None else ranks[peer]
-        pair = (ranks[group.rank()], other)[:: 1 if name == "send" else -1]
+        own = ranks[group.rank()]
+        pair = (own, other) if name == "send" else (other, own)  # the sender, then the receiver
         remark = f"{'to' if name == 'send' else 'from'} rank {other}"
         channel += (*pair, call.argument("tag"))
         return Call(
-            ticket,
+            call_id,
             channel,
             pair,
             name,
@@ -73,11 +74,11 @@ def describe(ticket: int, call: Operation, group: Any, ranks: tuple[int, ...]) -
             size=call.inputs[0].nbytes,
         )
     if "barrier" in name:
-        return Call(ticket, channel, ranks, name, "", lines)
+        return Call(call_id, channel, ranks, name, "", lines)
     if name == "all_to_all":
         splits = tuple(_splits(call, side, len(ranks)) for side in ("input", "output"))
         dtype = str(call.inputs[0].dtype).removeprefix("torch.")
-        return Call(ticket, channel, ranks, name, f"of {dtype}", lines, splits=splits)  # type: ignore[arg-type]
+        return Call(call_id, channel, ranks, name, f"of {dtype}", lines, splits=splits)  # type: ignore[arg-type]
 
     # An all-gather's parts may differ in size, as long as every rank expects the same ones.
     received = list(tensors_in(call.args[:1]))
@@ -86,7 +87,7 @@ def describe(ticket: int, call: Operation, group: Any, ranks: tuple[int, ...]) -
         detail += f" with {reduction}"
     if (root := call.argument("root_rank")) is not None:
         detail += f" {'to' if name in ('reduce', 'gather') else 'from'} rank {ranks[root]}"
-    return Call(ticket, channel, ranks, name, detail, lines)
+    return Call(call_id, channel, ranks, name, detail, lines)
 
 
 def _amount(tensors: list[Tensor]) -> str:

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from ...places import Place
 from ...simulator.events import WorldConnects
-from ...watching.ranks import Left
+from ...watching.ranks import RankLeft
 from ...watching.report import error
 from ...watching.run import TICK_SECONDS, Judge, Process, Run, Tick, World
-from .branching import parting_line
+from .branching import branch_line
 from .collectives import Call
-from .matching import SAME_COLLECTIVES, Joined, Round
-from .waits import Waits
+from .matching import SAME_COLLECTIVES, CallJoinsRound, Round
+from .waits import RankWaits
 
 # A rank that disappears silently may have been killed. Its launcher gets this long to end the
 # others.
@@ -28,7 +28,7 @@ class Wait(NamedTuple):
 class DeadlockJudge(Judge):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self.open: dict[Process, dict[int, Round]] = defaultdict(dict)  # by ticket
+        self.open: dict[Process, dict[int, Round]] = defaultdict(dict)  # by call id
         self.waits: dict[Process, Wait] = {}
         self.left: dict[Process, list[Place]] = {}  # with the stack at which each left
         self.ticks_since_end: Counter[Process] = Counter()
@@ -37,54 +37,54 @@ class DeadlockJudge(Judge):
     def on_world(self, event: WorldConnects, sender: Process) -> None:
         self.left.pop(sender, None)
 
-    def on_joined(self, event: Joined, sender: Process) -> None:
+    def on_joined(self, event: CallJoinsRound, sender: Process) -> None:
         paired = event.round
         if paired.missing:
-            self.open[sender][paired.calls[sender.rank].ticket] = paired
+            self.open[sender][paired.calls[sender.rank].call_id] = paired
             return
         for rank, call in paired.calls.items():
             process = paired.world.members[rank]
-            self.open[process].pop(call.ticket, None)
+            self.open[process].pop(call.call_id, None)
             if process in self.waits and self.waits[process].round is paired:
-                self._goes_on(process)
+                self._end_wait(process)
 
-    def on_wait(self, event: Waits, sender: Process) -> None:
-        if event.ticket is None:
-            self._goes_on(sender)
-        elif paired := self.open[sender].get(event.ticket):
+    def on_wait(self, event: RankWaits, sender: Process) -> None:
+        if event.call_id is None:
+            self._end_wait(sender)
+        elif paired := self.open[sender].get(event.call_id):
             self.waits[sender] = Wait(paired, paired.calls[sender.rank], event.stack)
             sender.is_waiting = True
-            self._look()
+            self._check_for_deadlock()
 
-    def on_left(self, event: Left, sender: Process) -> None:
-        self._goes_on(sender)
+    def on_left(self, event: RankLeft, sender: Process) -> None:
+        self._end_wait(sender)
         sender.failed = event.failing or sender.crashed
         self.left[sender] = event.stack or self.left.get(sender, [])
         sender.has_exited = not event.stack
-        self._look()
-        self._look_for_abandoned(sender.world)
+        self._check_for_deadlock()
+        self._check_for_abandoned_calls(sender.world)
 
     def on_tick(self, event: Tick, sender: None) -> None:
         for process in self.run.processes if self.waits else ():
             if process.ended and process.rank >= 0 and not (process.has_exited or process.failed):
                 self.ticks_since_end[process] += 1
                 if self.ticks_since_end[process] * TICK_SECONDS > LAUNCHER_SECONDS:
-                    self.on_left(Left([], failing=False), process)
+                    self.on_left(RankLeft([], failing=False), process)
         # A thread that has just been given work still looks idle, so wait for a second tick.
         stuck = self._stuck(lambda process: any(process.ask().threads))
         if stuck and {self.waits[process].round for process in stuck} == self.suspects:
             self._report(stuck)
         self.suspects = {self.waits[process].round for process in stuck}
 
-    def _goes_on(self, process: Process) -> None:
+    def _end_wait(self, process: Process) -> None:
         self.waits.pop(process, None)
         process.is_waiting = False
 
-    def _look(self) -> None:
+    def _check_for_deadlock(self) -> None:
         if stuck := self._stuck(lambda process: bool(process.ask().threads)):
             self._report(stuck)
 
-    def _look_for_abandoned(self, world: World) -> None:
+    def _check_for_abandoned_calls(self, world: World) -> None:
         """Reports an async collective that some rank never joined.
 
         NCCL finishes every collective before it shuts down, even if the script never waited for it.
@@ -102,20 +102,20 @@ class DeadlockJudge(Judge):
     def _stuck(self, has_helper: Callable[[Process], bool]) -> set[Process]:
         """The deadlocked ranks: those left after removing every rank whose wait can still end."""
         stuck = {process for process in self.waits if not process.ended}
-        stuck = self._without_the_free(stuck, helped=set())
+        stuck = self._remove_unblocked(stuck, helped=set())
         # Then ask the remaining ones whether another of their threads could make the missing call.
-        return self._without_the_free(stuck, helped=set(filter(has_helper, stuck)))
+        return self._remove_unblocked(stuck, helped=set(filter(has_helper, stuck)))
 
-    def _without_the_free(self, stuck: set[Process], helped: set[Process]) -> set[Process]:
-        while free := {process for process in stuck if self._may_go_on(process, stuck - helped)}:
+    def _remove_unblocked(self, stuck: set[Process], helped: set[Process]) -> set[Process]:
+        while free := {process for process in stuck if self._can_continue(process, stuck - helped)}:
             stuck = stuck - free
         return stuck
 
-    def _may_go_on(self, process: Process, stuck: set[Process]) -> bool:
+    def _can_continue(self, process: Process, stuck: set[Process]) -> bool:
         """Whether every rank that this process waits for could still make the matching call."""
         wait = self.waits[process]
 
-        def may_come(other: Process) -> bool:
+        def can_still_call(other: Process) -> bool:
             if other.failed:  # its own error is the finding, and its launcher ends the run
                 return True
             is_gone = other.has_exited or (other in self.left and not wait.call.connects)
@@ -130,7 +130,7 @@ class DeadlockJudge(Judge):
                 candidates = list(launch.members.values())
             else:
                 continue
-            if not any(map(may_come, candidates)):
+            if not any(map(can_still_call, candidates)):
                 return False
         return True
 
@@ -144,17 +144,17 @@ class DeadlockJudge(Judge):
         lines, stacks = [], []
         for process in sorted(involved, key=lambda process: process.rank):
             places = self.waits[process].stack if process in stuck else self.left[process]
-            where = f" at {places[0]}: {places[0].source}" if places else ""
+            location = f" at {places[0]}: {places[0].source}" if places else ""
             if process in stuck:
                 doing = f"waits in {self.waits[process].call}"
             else:
                 doing = "has destroyed the process group" if places else "has ended"
-            lines.append(f"rank {process.rank} {doing}{where}")
+            lines.append(f"rank {process.rank} {doing}{location}")
             stacks.append(places)
         name = self.waits[first].call.name
         message = "\n".join(["These ranks can never go on. On GPUs the run hangs here.", *lines])
         fix = FIXES.get(name, SAME_COLLECTIVES)
-        self.run.stop(error("deadlock", parting_line(stacks), message, fix))
+        self.run.stop(error("deadlock", branch_line(stacks), message, fix))
 
 
 PAIR_MESSAGES = "Pair each send with a recv in the same order, or use batch_isend_irecv."

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ...watching.report import error
 from ...watching.run import Judge, Process, Run, World
-from .branching import parting_line
+from .branching import branch_line
 from .collectives import ANY_RANK, Call
 
 
@@ -23,7 +23,7 @@ class Round:
         return self.needs - self.calls.keys()
 
 
-class Joined(NamedTuple):
+class CallJoinsRound(NamedTuple):
     """The sender has made its call in this round."""
 
     round: Round
@@ -61,7 +61,7 @@ class MatchJudge(Judge):
                 for rank in needs:  # a script may use a new tag for every message
                     del self.issued[world.members[rank], channel]
         if all(_fits(event, sender.rank, call, rank) for rank, call in paired.calls.items()):
-            self.run.stream.emit(Joined(paired), sender)
+            self.run.stream.emit(CallJoinsRound(paired), sender)
         elif not any(member.failed for member in world.members.values()):
             self._report(dict(sorted(paired.calls.items())))
 
@@ -91,7 +91,7 @@ class MatchJudge(Judge):
             fix = SAME_COLLECTIVES
         message = f"{problem}. On GPUs that hangs, or mixes up their data."
         message = "\n".join([message, *lines])
-        self.run.stop(error("collective_mismatch", parting_line(stacks), message, fix))
+        self.run.stop(error("collective_mismatch", branch_line(stacks), message, fix))
 
 
 SAME_COLLECTIVES = (
@@ -101,6 +101,7 @@ SAME_COLLECTIVES = (
 
 
 def _fits(one: Call, its_rank: int, other: Call, other_rank: int) -> bool:
+    """Whether two ranks' calls in one round are compatible."""
     same_call = one.name == other.name or {one.name, other.name} == {"send", "recv"}
     if same_call and one.name != other.name and not one.is_nccl:  # gloo fills a larger buffer
         sent, received = (one, other) if one.name == "send" else (other, one)
@@ -110,10 +111,10 @@ def _fits(one: Call, its_rank: int, other: Call, other_rank: int) -> bool:
     if one.splits and other.splits:
         here, there = one.ranks.index(its_rank), one.ranks.index(other_rank)
         (sends, expected), (sent_back, expected_there) = one.splits, other.splits
-        return (sends[there:][:1], sent_back[here:][:1]) == (
-            expected_there[here:][:1],
-            expected[there:][:1],
-        )
+        # Slices and not indices, since a script may give too few sizes.
+        to_other, from_one = sends[there : there + 1], expected_there[here : here + 1]
+        to_one, from_other = sent_back[here : here + 1], expected[there : there + 1]
+        return to_other == from_one and to_one == from_other
     return True
 
 

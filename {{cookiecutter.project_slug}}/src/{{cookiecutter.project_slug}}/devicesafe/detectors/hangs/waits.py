@@ -23,7 +23,7 @@ from ...simulator.events import (
     WorldConnects,
 )
 from ...simulator.functions.gradients import in_backward
-from ...simulator.placement import notes, tensors_in
+from ...simulator.placement import storage_notes, tensors_in
 from ...simulator.simulation import CPU
 from ...watching.hooks import around
 from ...watching.link import link
@@ -35,26 +35,28 @@ DDP_FILES = (
     os.path.join("distributed", "utils.py"),
 )
 DDP_BACKWARD_FILES = (os.path.join("autograd", "graph.py"), os.path.join("autograd", "__init__.py"))
-PATIENT = timedelta(minutes=1)  # with a shorter timeout, the script expects to handle a failure
+LONG_TIMEOUT = timedelta(
+    minutes=1
+)  # with a shorter timeout, the script expects to handle a failure
 
 
-class Waits(NamedTuple):
+class RankWaits(NamedTuple):
     """The rank blocks on a collective."""
 
-    ticket: int | None  # None if the wait has failed
+    call_id: int | None  # None if the wait has failed
     stack: list[Place]
 
 
 class _Latest(threading.local):
     """A thread's latest collective."""
 
-    ticket: int | None = None
+    call_id: int | None = None
     work: Any = None
 
 
 class CollectiveProbe:
     def __init__(self) -> None:
-        self.tickets = itertools.count()
+        self.call_ids = itertools.count()
         self.works: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self.latest = _Latest()
 
@@ -72,64 +74,67 @@ class CollectiveProbe:
 
     def on_collective(self, event: CollectiveStarts) -> None:
         operation, ranks = event.call, group_ranks(event.group)
-        self.latest.ticket = None
+        self.latest.call_id = None
         if link.rank is None or len(ranks) < 2:
             return
-        call = describe(next(self.tickets), operation, event.group, ranks)
+        call = describe(next(self.call_ids), operation, event.group, ranks)
         call = call._replace(is_nccl=event.group in nccl_groups and event.device != CPU)
         files = (frame.f_code.co_filename for frame, _ in stack())
-        caller = next((file for file in files if owner(file) != "devicesafe"), "")
-        if in_backward() and caller.endswith(DDP_BACKWARD_FILES):
+        called_from = next((file for file in files if owner(file) != "devicesafe"), "")
+        if in_backward() and called_from.endswith(DDP_BACKWARD_FILES):
             call = call._replace(remark="(DDP's gradients)")
-            self._wait_after_backward(call.ticket)
-        elif caller.endswith(DDP_FILES):
+            self._wait_after_backward(call.call_id)
+        elif called_from.endswith(DDP_FILES):
             call = call._replace(remark="(inside DDP)")
-        self._tell(call)
-        self.latest.ticket = call.ticket
+        self._report(call)
+        self.latest.call_id = call.call_id
         limit = operation.argument("timeout") if call.name == "monitored_barrier" else 0
-        if event.blocks or caller.endswith(DDP_FILES) or timedelta(milliseconds=limit) >= PATIENT:
-            self._wait(call.ticket)
+        if (
+            event.blocks
+            or called_from.endswith(DDP_FILES)
+            or timedelta(milliseconds=limit) >= LONG_TIMEOUT
+        ):
+            self._wait(call.call_id)
         for tensor in tensors_in(operation.args[:1]):  # a functional collective waits on these
-            notes(tensor)["_ticket"] = call.ticket
+            storage_notes(tensor)["_call_id"] = call.call_id
 
     def on_issued(self, event: CollectiveIssued) -> None:
-        if event.result is not None and self.latest.ticket is not None:
+        if event.result is not None and self.latest.call_id is not None:
             # While this object lives, torch hands the same one to the caller.
             self.latest.work = work_of(event.result)
-            self.works[self.latest.work] = self.latest.ticket
+            self.works[self.latest.work] = self.latest.call_id
 
     def on_op(self, event: OpRan) -> None:
         if not event.is_collective:  # the caller has its Work by now
             self.latest.work = None  # it would keep the collective's tensors alive
 
     def on_awaited(self, event: TensorAwaited) -> None:
-        if (ticket := notes(event.tensor).pop("_ticket", None)) is not None:
-            self._wait(ticket)
+        if (call_id := storage_notes(event.tensor).pop("_call_id", None)) is not None:
+            self._wait(call_id)
 
     def on_connecting(self, event: StillConnecting) -> None:
-        self._tell(link.status())
+        self._report(link.status())
 
     @around("torch.distributed:Work.get_future", "torch._C:Future.then")
     def make_future(self, original: Callable, source: Any, *args: Any) -> Any:
         future = original(source, *args)
-        if (ticket := self.works.get(source)) is not None:
-            self.works[future] = ticket
+        if (call_id := self.works.get(source)) is not None:
+            self.works[future] = call_id
             if in_backward() and isinstance(source, dist.Work):  # in a communication hook of DDP's
-                self._wait_after_backward(ticket)
+                self._wait_after_backward(call_id)
         return future
 
     @around("torch.distributed:Work.wait", "torch._C:Future.wait")
     def wait(self, original: Callable, work: Any, *args: Any, **kwargs: Any) -> Any:
-        ticket, self.latest.work = self.works.pop(work, None), None
+        call_id, self.latest.work = self.works.pop(work, None), None
         limit = (*args, *kwargs.values(), None)[0]
-        if ticket is not None and not (
-            isinstance(limit, timedelta) and timedelta() < limit < PATIENT
-        ):
-            self._wait(ticket)
+        has_short_timeout = isinstance(limit, timedelta) and timedelta() < limit < LONG_TIMEOUT
+        if call_id is not None and not has_short_timeout:
+            self._wait(call_id)
         try:
             return original(work, *args, **kwargs)
         except RuntimeError:
-            link.send(Waits(None, []))
+            link.send(RankWaits(None, []))
             raise
 
     def _connect(self, name: str, channel: str, ranks: tuple[int, ...]) -> None:
@@ -139,18 +144,18 @@ class CollectiveProbe:
                 if name == "new_group"
                 else f"with world_size={len(ranks)}"
             )
-            ticket, lines = next(self.tickets), user_lines(stack())
-            self._tell(Call(ticket, (channel,), ranks, name, detail, lines, connects=True))
-            self._wait(ticket)
+            call_id, lines = next(self.call_ids), user_lines(stack())
+            self._report(Call(call_id, (channel,), ranks, name, detail, lines, connects=True))
+            self._wait(call_id)
 
-    def _wait(self, ticket: int) -> None:
+    def _wait(self, call_id: int) -> None:
         if threading.current_thread() is threading.main_thread():  # else it does not block
-            link.send(Waits(ticket, user_lines(stack())))
+            link.send(RankWaits(call_id, user_lines(stack())))
 
-    def _wait_after_backward(self, ticket: int) -> None:
+    def _wait_after_backward(self, call_id: int) -> None:
         """Reports the wait at the end of backward, just before DDP waits for its all-reduces."""
-        torch.autograd.Variable._execution_engine.queue_callback(lambda: self._wait(ticket))
+        torch.autograd.Variable._execution_engine.queue_callback(lambda: self._wait(call_id))
 
-    def _tell(self, message: object) -> None:
+    def _report(self, message: object) -> None:
         if not link.send(message, wait=True):
             raise dist.DistError("devicesafe has ended the other ranks: see its report")

@@ -10,11 +10,11 @@ from ...places import Place, stack, user_line
 from ...simulator.events import CollectiveStarts, OpRan
 from ...simulator.functions import gradients
 from ...simulator.functions.gradients import in_backward
-from ...simulator.placement import notes, tensors_in
+from ...simulator.placement import storage_notes, tensors_in
 from ...watching.link import link
 from ...watching.report import error, warning
 from ..hangs.collectives import group_ranks, public_name, sent_tensors
-from ..training import BackwardPass, Exchanges, OptimizerSteps, Training
+from ..training import ActivationsExchanged, BackwardPass, OptimizerSteps, Training
 
 CUT = "_cut_at"  # marks the storage of each value computed from such a collective
 
@@ -39,19 +39,19 @@ class GradientProbe:
         # gradient.
         parts = list(tensors_in(event.call.args[:1]))
         for part in parts[event.group.rank() :][:1] if len(parts) > 1 else parts:
-            notes(part)[CUT], self.has_cut = user_line(), True
+            storage_notes(part)[CUT], self.has_cut = user_line(), True
 
     def on_op(self, event: OpRan) -> None:
         if not self.has_cut or event.is_collective or in_backward():
             return
         # The original is copied back in.
         if event.name == "copy_" and event.inputs[1].requires_grad:
-            notes(event.inputs[0]).pop(CUT, None)
+            storage_notes(event.inputs[0]).pop(CUT, None)
         elif cut := next(filter(None, map(_cut_at, event.inputs)), None):
             is_new = event.name.endswith(("_like", "new_empty", "new_zeros", "new_ones"))
             for tensor in event.outputs if not is_new else ():
                 if tensor.is_floating_point() and not isinstance(tensor, torch.nn.Parameter):
-                    notes(tensor)[CUT] = cut
+                    storage_notes(tensor)[CUT] = cut
 
     def on_backward(self, event: BackwardPass) -> None:
         for root in tensors_in(event.roots) if self.has_cut else ():
@@ -60,7 +60,7 @@ class GradientProbe:
                 self._report(error)
         self.has_cut = False
 
-    def on_exchange(self, event: Exchanges) -> None:
+    def on_exchange(self, event: ActivationsExchanged) -> None:
         self.suspect = None  # the script sends the gradients back itself
 
     def on_step(self, event: OptimizerSteps) -> None:
@@ -80,7 +80,7 @@ class GradientProbe:
 
 
 def _cut_at(tensor: Tensor) -> Place | None:
-    return notes(tensor).get(CUT)
+    return storage_notes(tensor).get(CUT)
 
 
 def _has_backward() -> bool:

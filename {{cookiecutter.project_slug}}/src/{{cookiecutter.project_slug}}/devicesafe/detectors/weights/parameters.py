@@ -15,11 +15,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ...checker.diagnosis.state import unsimulated
 from ...places import Place, user_line
 from ...simulator.events import CollectiveStarts, OpRan
 from ...simulator.functions.gradients import in_backward
-from ...simulator.placement import notes
+from ...simulator.placement import storage_notes, unsimulated
 from ...watching.hooks import around
 from ...watching.link import link
 from ...watching.ranks import Finishing
@@ -27,13 +26,13 @@ from ..devices.strays import chosen_at
 from ..fingerprints import is_plain
 from ..hangs.collectives import group_ranks, public_name
 from ..training import (
+    ActivationsExchanged,
     BackwardPass,
-    Exchanges,
+    DdpWrapped,
     ModelCalled,
     OptimizerSteps,
-    Optimizes,
+    ParametersAdded,
     Training,
-    Wrapped,
 )
 
 
@@ -109,7 +108,7 @@ class ParameterProbe:
         self.exchanged = False
         self.awaits_step = False
 
-    def on_wrapped(self, event: Wrapped) -> None:
+    def on_wrapped(self, event: DdpWrapped) -> None:
         ddp = event.wrapper
         self.wrappers[ddp] = wrapper = Wrapper(user_line(), group_ranks(ddp.process_group))
         number = next(self.numbers[wrapper.ranks])
@@ -121,7 +120,7 @@ class ParameterProbe:
                 history = History((number, name), f"`{name}`", wrapper, is_averaged, record)
                 self._track(parameter, history)
 
-    def on_optimizer(self, event: Optimizes) -> None:
+    def on_optimizer(self, event: ParametersAdded) -> None:
         place = user_line()
         record = self.optimizers.setdefault(event.optimizer, OptimizerHistory(place))
         ignored = {
@@ -156,7 +155,9 @@ class ParameterProbe:
         if record := self.optimizers.get(event.optimizer):
             record.steps, record.stepped_at = record.steps + 1, user_line()
             first = [p.grad for group in event.optimizer.param_groups for p in group["params"][:1]]
-            edits = (notes(gradient).get("_edited_at") for gradient in filter(is_plain, first))
+            edits = (
+                storage_notes(gradient).get("_edited_at") for gradient in filter(is_plain, first)
+            )
             record.gradient_edited_at = next(edits, None)
             record.settings = [
                 {key: value for key, value in group.items() if isinstance(value, float)}
@@ -183,26 +184,26 @@ class ParameterProbe:
     def on_op(self, event: OpRan) -> None:
         if event.written and self.histories and not in_backward():
             place = user_line()
-            for memory in map(notes, event.written):
+            for memory in map(storage_notes, event.written):
                 memory["_edited_at"] = place
 
     def on_collective(self, event: CollectiveStarts) -> None:
         if public_name(event.call) == "broadcast":
-            notes(event.call.inputs[0])["_is_broadcast"] = True
+            storage_notes(event.call.inputs[0])["_is_broadcast"] = True
         is_message = public_name(event.call) in ("send", "recv")
         if threading.current_thread() is threading.main_thread() and not is_message:
             ranks = group_ranks(event.group)
             self.collectives[ranks] += 1
             self.since[ranks] = 0
 
-    def on_exchange(self, event: Exchanges) -> None:
+    def on_exchange(self, event: ActivationsExchanged) -> None:
         self.exchanged = True
 
     def on_backward(self, event: BackwardPass) -> None:
         # Ignore a local backward pass between DDP's and the step, as for a saliency map.
         wrappers = list(self.wrappers.values())
-        is_aside = self.awaits_step and any(wrapper.skipped for wrapper in wrappers)
-        if not is_aside:
+        is_local_pass = self.awaits_step and any(wrapper.skipped for wrapper in wrappers)
+        if not is_local_pass:
             self._send(is_last=False)
             self.awaits_step = bool(self.optimizers) and not any(each.skipped for each in wrappers)
         for wrapper in self.wrappers.values():
@@ -216,7 +217,7 @@ class ParameterProbe:
         is_shard = getattr(parameter, "_fsdp_flattened", False)
         if len(link.ranks) > 1 and is_plain(parameter) and not is_shard:
             self.histories[parameter] = history
-            notes(parameter).pop("_edited_at", None)
+            storage_notes(parameter).pop("_edited_at", None)
 
     def _send(self, is_last: bool) -> None:
         for ddp, wrapper in self.wrappers.items():
@@ -239,8 +240,8 @@ class ParameterProbe:
 def _read(parameter: Tensor, history: History) -> Reading:
     values = torch.view_as_real(parameter) if parameter.is_complex() else parameter
     values = values.float() if values.itemsize < 4 else values
-    history.is_broadcast = notes(parameter).get("_is_broadcast", False)
-    edited = notes(parameter).pop("_edited_at", None)
+    history.is_broadcast = storage_notes(parameter).get("_is_broadcast", False)
+    edited = storage_notes(parameter).pop("_edited_at", None)
     if history.optimizer and edited == history.optimizer.stepped_at:
         edited = None
     return Reading(history, values.sum().item(), torch.linalg.vector_norm(values).item(), edited)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from ...checker.report import Finding
 from ...places import Place
 from ...watching.report import error, warning
-from ...watching.run import Judge, Meetings, Process, Run, RunEnded
+from ...watching.run import Judge, Process, RankMessages, Run, RunEnded
 from .parameters import OptimizerHistory, Reading, Snapshot
 
 TOLERANCE = 1e-6  # of a parameter's norm, since ranks may add the same numbers in another order
@@ -20,10 +20,10 @@ class Comparison:
     first: Reading
     started_equal: bool
     is_trained: bool = False
-    parted: list[Reading] | None = None  # on every rank, when it was first seen to differ
+    first_differing: list[Reading] | None = None  # on every rank, when it was first seen to differ
     latest: list[Reading] = field(default_factory=list)
-    is_trained_apart: bool = False
-    came_back: bool = False
+    is_trained_while_differing: bool = False
+    has_reconverged: bool = False
 
 
 @dataclass
@@ -38,12 +38,12 @@ class Replicas:
 class ReplicaJudge(Judge):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self.meetings = Meetings()
+        self.messages = RankMessages()
         self.replicas: dict[tuple, Replicas] = defaultdict(Replicas)
 
     def on_snapshot(self, event: Snapshot, sender: Process) -> None:
         key = (sender.generation, event.moment)
-        if not (snapshots := self.meetings.arrive(sender, event.ranks, key, event)):
+        if not (snapshots := self.messages.collect(sender, event.ranks, key, event)):
             return
         replicas = self.replicas[sender.world, sender.generation, event.ranks]
         tables = [{each.history.key: each for each in s.readings} for s in snapshots]
@@ -60,21 +60,25 @@ class ReplicaJudge(Judge):
             readings = [table[name] for table in tables]
             equal = all(_agree(readings[0], other) for other in readings[1:])
             comparison = replicas.comparisons.setdefault(name, Comparison(readings[0], equal))
-            comparison.came_back |= equal and comparison.parted is not None
-            if comparison.parted:
-                comparison.is_trained_apart |= not all(map(_agree, comparison.parted, readings))
+            comparison.has_reconverged |= equal and comparison.first_differing is not None
+            if comparison.first_differing:
+                comparison.is_trained_while_differing |= not all(
+                    map(_agree, comparison.first_differing, readings)
+                )
             if event.moment is not None:  # at the end, one rank may have loaded its best weights
                 comparison.is_trained |= not all(
                     _agree(comparison.first, each) for each in readings
                 )
-                comparison.parted = comparison.parted or (None if equal else readings)
+                comparison.first_differing = comparison.first_differing or (
+                    None if equal else readings
+                )
                 comparison.latest = readings
 
     def on_end(self, event: RunEnded, sender: None) -> None:
         for replicas in self.replicas.values():
             causes = set()
             for comparison in replicas.comparisons.values():
-                if comparison.is_trained_apart and not comparison.came_back:
+                if comparison.is_trained_while_differing and not comparison.has_reconverged:
                     history = comparison.first.history
                     cause = (history.wrapper and history.wrapper.place, history.is_averaged)
                     if cause not in causes and (finding := _explain(comparison, replicas)):
@@ -90,7 +94,7 @@ def _agree(one: Reading, other: Reading) -> bool:
 
 
 def _explain(comparison: Comparison, replicas: Replicas) -> Finding | None:
-    readings, history = comparison.parted or [], comparison.latest[0].history
+    readings, history = comparison.first_differing or [], comparison.latest[0].history
     wrapper, differs = history.wrapper, f"The ranks' copies of {history.name} differ"
     if wrapper is None:
         return _outside_ddp(comparison, replicas)
@@ -105,8 +109,8 @@ def _explain(comparison: Comparison, replicas: Replicas) -> Finding | None:
     if skipped := (readings[0].history.wrapper or wrapper).skipped_in_step:
         how, place = skipped
         why, fix = SKIPPED[how]
-        may_be_meant = wrapper.has_averaged or how == "no_sync"  # as in a short run of local SGD
-        report = warning if may_be_meant else error
+        may_be_intended = wrapper.has_averaged or how == "no_sync"  # as in a short run of local SGD
+        report = warning if may_be_intended else error
         return report("unaveraged", place, f"{differs}: {why}", fix)
     edited = next(filter(None, (reading.edited_at for reading in readings)), None)
     optimizer = history.optimizer or OptimizerHistory(wrapper.place)
@@ -130,7 +134,7 @@ SKIPPED = {
 
 def _one_rank_differs(comparison: Comparison, differs: str) -> tuple | None:
     """The line, message and fix for an action that not all ranks took in the same way."""
-    readings = comparison.parted or []
+    readings = comparison.first_differing or []
     edits = [reading.edited_at for reading in readings]
     if len(set(edits)) > 1:
         fix = "Do it on every rank, or before DDP wraps the model and copies rank 0's weights."

@@ -14,7 +14,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from ...errors import DeviceError, DeviceValueError
 from ..events import WorldConnects, stream
-from ..simulation import device_index, setting, thread
+from ..simulation import device_index, temporarily, thread
 from ..stand_ins import refuses, returns
 
 _init_process_group, _new_group = dist.init_process_group, dist.new_group
@@ -47,7 +47,7 @@ def init_process_group(
         return _init_process_group(backend, *args, **kwargs)
     kwargs.pop("pg_options", None)
     _init_process_group("gloo", *args, **kwargs)
-    _disguise(dist.group.WORLD, backend, bound)
+    _present_as_nccl(dist.group.WORLD, backend, bound)
 
 
 def new_group(
@@ -60,14 +60,16 @@ def new_group(
     **kwargs: Any,
 ) -> Any:
     backend = dist.Backend(backend or dist.get_backend())
-    with setting(thread, "honest", True):  # or torch would split the bound GPU's communicator
+    with temporarily(
+        thread, "shows_real_devices", True
+    ):  # or torch would split the bound GPU's communicator
         if not _uses_nccl(backend):
             return _new_group(ranks, timeout, backend, pg_options, *args, **kwargs)
         group = _new_group(ranks, timeout, "gloo", None, *args, **kwargs)
     if isinstance(group, dist.ProcessGroup):
         world = nccl_groups.get(dist.group.WORLD)
         inherited = world.bound if world else None
-        _disguise(group, backend, device_id.index if device_id else inherited)
+        _present_as_nccl(group, backend, device_id.index if device_id else inherited)
     return group
 
 
@@ -93,7 +95,7 @@ def split_group(
         return None
     # torch's own name would count this rank's groups, of which the others may have fewer.
     name = f"{parent.group_name}:split{_splits[parent]}:{min(part)}"
-    with setting(c10d, "_process_group_name", returns(name)):
+    with temporarily(c10d, "_process_group_name", returns(name)):
         return new_group(
             [members[rank] for rank in part],
             timeout,
@@ -120,7 +122,7 @@ def _uses_nccl(backend: str) -> bool:
     return "nccl" in str(c10d.BackendConfig(backend))  # type: ignore[arg-type]
 
 
-def _disguise(group: Any, backend: Any, bound: int | None) -> None:
+def _present_as_nccl(group: Any, backend: Any, bound: int | None) -> None:
     config = c10d.BackendConfig(backend)
     nccl_groups[group] = Nccl("cpu" in config.device_backend_map, bound)
     c10d._world.pg_map[group] = backend, c10d._world.pg_map[group][1]

@@ -26,7 +26,7 @@ def work_of(outcome: Any) -> dist.Work:
     return dist.Work.unbox(outcome[-1] if isinstance(outcome, tuple) else outcome)
 
 
-def as_nccl_would(call: Operation, group: Any) -> Any:
+def run_like_nccl(call: Operation, group: Any) -> Any:
     """Runs a collective on gloo, with the result that NCCL would give."""
     arguments = dict(zip((a.name for a in call.op._schema.arguments), call.args, strict=False))
     arguments |= call.kwargs
@@ -47,10 +47,8 @@ def as_nccl_would(call: Operation, group: Any) -> Any:
         return call.args[0], _exchange(call.args[0], call.args[1], group)
 
     kind, results = reduction(call), list(tensors_in(call.args[:1]))
-    is_whole_number = bool(results) and not (
-        results[0].is_floating_point() or results[0].is_complex()
-    )
-    by_hand = kind == "PREMUL_SUM" or (kind == "AVG" and is_whole_number)
+    is_integer = bool(results) and not (results[0].is_floating_point() or results[0].is_complex())
+    by_hand = kind == "PREMUL_SUM" or (kind == "AVG" and is_integer)
     if by_hand:
         arguments["reduce_op"] = torch.classes.c10d.ReduceOp()  # a sum
     outcome = call.op(**arguments)

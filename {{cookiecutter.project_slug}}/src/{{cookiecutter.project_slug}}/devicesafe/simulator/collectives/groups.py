@@ -62,7 +62,7 @@ def _for_nccl(name: str, simulated: Callable) -> Any:
     is_property = isinstance(real, property)
 
     def answer(group: Any, *args: Any, **kwargs: Any) -> Any:
-        if group in nccl_groups and not thread.honest:
+        if group in nccl_groups and not thread.shows_real_devices:
             return simulated(nccl_groups[group], *args, **kwargs)
         return real.__get__(group) if is_property else real.__get__(group)(*args, **kwargs)
 

@@ -13,7 +13,7 @@ from ...errors import DeviceError, DeviceTypeError, DeviceValueError
 from ..events import CollectiveIssued, CollectiveStarts, StillConnecting, stream
 from ..ops.operation import Operation
 from ..ops.rules import common_device
-from ..simulation import CPU, simulations
+from ..simulation import CPU, is_known, simulations
 from . import gloo, groups
 from .distributed import Nccl, nccl_groups
 
@@ -36,23 +36,23 @@ def run(call: Operation) -> tuple[int, Any]:
         raise DeviceValueError("monitored_barrier is only implemented for GLOO", "collective")
     buffered = {id(t) for row in call.argument(BUFFERED.get(call.name, "")) or () for t in row}
     direct = [tensor for tensor in call.inputs if id(tensor) not in buffered]
-    home = common_device(call.name, direct if nccl else call.inputs)
+    device_id = common_device(call.name, direct if nccl else call.inputs)
     through_nccl = False
     if nccl and "barrier" not in call.name:
-        if home == CPU and type(home) is int and not nccl.takes_cpu:
+        if device_id == CPU and is_known(device_id) and not nccl.takes_cpu:
             raise DeviceError("No backend type associated with device type cpu", "mix", direct)
-        if through_nccl := home != CPU:
+        if through_nccl := device_id != CPU:
             _check_tensors(call, direct)
     if group is not None:
-        is_first = bool(nccl and nccl.peers is None and through_nccl and type(home) is int)
+        is_first = bool(nccl and nccl.peers is None and through_nccl and is_known(device_id))
         blocks = is_first and call.name not in POINT_TO_POINT
-        stream.emit(CollectiveStarts(call, group, home, blocks))
+        stream.emit(CollectiveStarts(call, group, device_id, blocks))
     if nccl and through_nccl:
-        _check_device(call, group, nccl, home)
-    result = gloo.as_nccl_would(call, group) if through_nccl else call.op(*call.args, **call.kwargs)
+        _check_device(call, group, nccl, device_id)
+    result = gloo.run_like_nccl(call, group) if through_nccl else call.op(*call.args, **call.kwargs)
     groups.add_to_batch(nccl, result)
     stream.emit(CollectiveIssued(result))
-    return home, result
+    return device_id, result
 
 
 def _check_tensors(call: Operation, direct: list[Tensor]) -> None:
@@ -83,24 +83,24 @@ def _layout(tensor: Tensor) -> torch.memory_format:
     return torch.contiguous_format if usual else formats[tensor.dim()]
 
 
-def _check_device(call: Operation, group: Any, nccl: Nccl, home: int) -> None:
-    if type(home) is not int:  # the device is only a Guess
+def _check_device(call: Operation, group: Any, nccl: Nccl, device_id: int) -> None:
+    if not is_known(device_id):
         return
-    if nccl.bound not in (None, home):
-        message = f"Tensor found on device cuda:{home} but backend constrained to cuda:{nccl.bound}"
+    if nccl.bound not in (None, device_id):
+        message = (
+            f"Tensor found on device cuda:{device_id} but backend constrained to cuda:{nccl.bound}"
+        )
         raise DeviceError(message, "collective", call.inputs[:1])
     if call.name in POINT_TO_POINT:  # the other ranks do not take part
         return
-    gpu = f"GPU {simulations[-1].visible()[home]} of node {node()}"
+    gpu = f"GPU {simulations[-1].visible()[device_id]} of node {node()}"
     if nccl.peers is None:
         store = dist.PrefixStore("first gpu", group.get_group_store())
         store.set(str(group.rank()), gpu)
         others = (rank for rank in range(group.size()) if rank != group.rank())
         timeout = group._get_backend(torch.device("cpu")).options._timeout
-        keys, deadline = (
-            list(map(str, range(group.size()))),
-            time.monotonic() + timeout.total_seconds(),
-        )
+        keys = [str(rank) for rank in range(group.size())]
+        deadline = time.monotonic() + timeout.total_seconds()
         while not store.check(keys) and time.monotonic() < deadline:
             stream.emit(StillConnecting())
             time.sleep(0.01)

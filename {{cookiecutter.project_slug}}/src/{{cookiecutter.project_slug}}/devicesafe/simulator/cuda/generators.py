@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...errors import DeviceError, DeviceTypeError
 from ..ops.operation import Operation
-from ..placement import where
+from ..placement import device_of
 from ..simulation import CPU, simulations
 
 STATE = struct.Struct("<QQ")
@@ -109,7 +109,7 @@ class Defaults:
 
 
 def require_cpu_bytes(state: Tensor) -> None:
-    if not isinstance(state, Tensor) or state.dtype != torch.uint8 or where(state) != CPU:
+    if not isinstance(state, Tensor) or state.dtype != torch.uint8 or device_of(state) != CPU:
         raise DeviceTypeError("RNG state must be a torch.ByteTensor", "cpu_argument", [state])
 
 
@@ -119,7 +119,7 @@ def set_cpu_state(new_state: Tensor) -> None:
     torch.default_generator.set_state(new_state)
 
 
-def drawing(call: Operation, home: int, run: Callable[[Operation], Any]) -> Any:
+def run_with_generator(call: Operation, device_id: int, run: Callable[[Operation], Any]) -> Any:
     """Runs an op, with any random numbers taken from the generator of its device."""
     if not call.is_random or call.argument("dropout_p") == 0:
         return run(call)
@@ -129,17 +129,17 @@ def drawing(call: Operation, home: int, run: Callable[[Operation], Any]) -> Any:
         return run(call)
     given = call.argument("generator")
     own = given and _by_address.get(given._cdata)
-    if given and bool(own) != (home != CPU):
+    if given and bool(own) != (device_id != CPU):
         expected, found = ("cpu", "cuda") if own else ("cuda", "cpu")
         message = f"Expected a '{expected}' device type for generator but found '{found}'"
         raise DeviceError(message, "generator", [own or given])
     with _lock:
-        if home == CPU:
+        if device_id == CPU:
             return run(call)
         # Not every kernel takes a generator, so the CPU's default one is borrowed.
         scratch = given or torch.default_generator
         before = scratch.get_state()
-        source: Any = own or simulations[-1].generators[home]
+        source: Any = own or simulations[-1].generators[device_id]
         scratch.manual_seed(source.start_draw())
         try:
             return run(call)

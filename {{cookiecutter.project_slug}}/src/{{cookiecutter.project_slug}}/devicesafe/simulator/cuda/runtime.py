@@ -13,26 +13,41 @@ import torch
 
 from ...errors import unsupported
 from ..functions import legacy_types
-from ..simulation import gpu_index, setting, simulations, start_cuda, synchronise, thread
+from ..simulation import gpu_index, simulations, start_cuda, synchronise, temporarily, thread
 from ..stand_ins import Partial, refuses, refusing_class, returns
 from . import generators, memory, streams
 
 DRIVER_PREFIXES = ("_cuda_", "_nccl_", "_broadcast_out", "_scatter_out", "_gather_out")
-CARD: dict[str, Any] = {  # the properties of an A100, except its memory
-    **{"name": "Virtual GPU", "gcnArchName": "Virtual GPU", "major": 8, "minor": 0},
-    **{"L2_cache_size": 40 * 2**20, "memory_bus_width": 5120},
-    **{"clock_rate": 1_410_000, "memory_clock_rate": 1_215_000, "multi_processor_count": 108},
-    **{"warp_size": 32, "max_threads_per_block": 1024, "max_threads_per_multi_processor": 2048},
-    **{"regs_per_multiprocessor": 65536, "shared_memory_per_multiprocessor": 167936},
-    **{"shared_memory_per_block": 49152, "shared_memory_per_block_optin": 166912},
-    **{"is_integrated": 0, "is_multi_gpu_board": 0, "pci_device_id": 0, "pci_domain_id": 0},
+GPU_PROPERTIES: dict[str, Any] = {  # the properties of an A100, except its memory
+    "name": "Virtual GPU",
+    "gcnArchName": "Virtual GPU",
+    "major": 8,
+    "minor": 0,
+    "L2_cache_size": 40 * 2**20,
+    "memory_bus_width": 5120,
+    "clock_rate": 1_410_000,
+    "memory_clock_rate": 1_215_000,
+    "multi_processor_count": 108,
+    "warp_size": 32,
+    "max_threads_per_block": 1024,
+    "max_threads_per_multi_processor": 2048,
+    "regs_per_multiprocessor": 65536,
+    "shared_memory_per_multiprocessor": 167936,
+    "shared_memory_per_block": 49152,
+    "shared_memory_per_block_optin": 166912,
+    "is_integrated": 0,
+    "is_multi_gpu_board": 0,
+    "pci_device_id": 0,
+    "pci_domain_id": 0,
 }
 
 
 def _properties(index: int) -> SimpleNamespace:
     slot = simulations[-1].visible()[index]
     total = memory.account(index).capacity
-    return SimpleNamespace(**CARD, total_memory=total, pci_bus_id=slot, uuid=uuid.UUID(int=slot))
+    return SimpleNamespace(
+        **GPU_PROPERTIES, total_memory=total, pci_bus_id=slot, uuid=uuid.UUID(int=slot)
+    )
 
 
 def _device_count() -> int:
@@ -64,7 +79,7 @@ def _lazy_init() -> None:
 
 def _lazy_call(function: Callable[[], None], **options: bool) -> None:
     if _device_count():
-        with setting(thread, "deferred", True):
+        with temporarily(thread, "in_lazy_call", True):
             function()
 
 
@@ -80,19 +95,14 @@ def driver_call(name: str) -> Callable:
     return refuses(f"the CUDA driver's {name.removeprefix('_cuda_').lstrip('_')}")
 
 
-def _for_both(**functions: Any) -> dict[str, Any]:
-    return {
-        f"_{api}_{name}": functions[name] for api in ("cuda", "accelerator") for name in functions
-    }
-
-
 NO_EFFECT = """init emptyCache ipc_collect clearCublasWorkspaces sleep set_cudnn_benchmark_limit
     cudaCachingAllocator_enable resetPeakHostMemoryStats resetAccumulatedHostMemoryStats
     record_memory_history record_memory_history_legacy""".split()  # noqa: SIM905
 
 EXTENSION = {
     **{f"_cuda_{name}": returns(None) for name in NO_EFFECT},
-    **_for_both(exchangeDevice=_exchange_device, maybeExchangeDevice=_exchange_device),
+    "_cuda_exchangeDevice": _exchange_device,
+    "_cuda_maybeExchangeDevice": _exchange_device,
     "_cuda_getDeviceCount": lambda: len(simulations[-1].visible()),
     "_cuda_getDevice": _current_device,
     "_cuda_setDevice": _set_device,
@@ -120,6 +130,8 @@ EXTENSION = {
     "_nccl_version": returns(2 << 32 | 28 << 16),
     "_nccl_version_suffix": returns(b""),
     "_accelerator_getAccelerator": returns(torch.device("cuda")),
+    "_accelerator_exchangeDevice": _exchange_device,
+    "_accelerator_maybeExchangeDevice": _exchange_device,
     "_accelerator_getDeviceIndex": _current_device,
     "_accelerator_setDeviceIndex": _set_device,
     "_accelerator_synchronizeDevice": _synchronize,

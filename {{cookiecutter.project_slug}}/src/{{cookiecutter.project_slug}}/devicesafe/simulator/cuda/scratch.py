@@ -9,17 +9,17 @@ from torch import Tensor
 from ..ops.operation import Operation
 from ..simulation import CPU, simulations
 from .accounts import Allocation
-from .runtime import CARD
+from .runtime import GPU_PROPERTIES
 
 # From ATen/native/cuda/Reduce.cuh.
 BLOCK_THREADS = 512
 FEWEST_VALUES, MOST_VALUES = 16, 256  # that one thread adds up
 
 
-def count(call: Operation, outputs: list[Tensor], home: int) -> None:
+def count(call: Operation, outputs: list[Tensor], device_id: int) -> None:
     """Allocates and frees the op's temporary memory, which may set a peak or run out of memory."""
-    if home != CPU and call.name in SIZES and (size := SIZES[call.name](call, outputs)):
-        Allocation(simulations[-1].use(home), size)
+    if device_id != CPU and call.name in SIZES and (size := SIZES[call.name](call, outputs)):
+        Allocation(simulations[-1].use(device_id), size)
 
 
 def _partial_sums(call: Operation, outputs: list[Tensor]) -> int:
@@ -32,11 +32,15 @@ def _partial_sums(call: Operation, outputs: list[Tensor]) -> int:
         return 0  # a sum along contiguous memory needs only one number per block
     rows, vector = source.numel() // columns, math.gcd(columns, 4)
     threads = BLOCK_THREADS // vector
-    width = min(1 << (columns // vector).bit_length() - 1, CARD["warp_size"])
+    width = min(1 << (columns // vector).bit_length() - 1, GPU_PROPERTIES["warp_size"])
     height = threads // width
     values = math.ceil(rows / height)
     across = math.ceil(columns / vector / width)
-    resident = CARD["multi_processor_count"] * CARD["max_threads_per_multi_processor"] // threads
+    resident = (
+        GPU_PROPERTIES["multi_processor_count"]
+        * GPU_PROPERTIES["max_threads_per_multi_processor"]
+        // threads
+    )
     if values < MOST_VALUES or across > resident:
         return 0
     down = min(math.ceil(resident / across), math.ceil(values / FEWEST_VALUES))

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ...errors import DeviceError
 from ..ops.tables import AUTOCAST
-from ..placement import tensors_in, where
+from ..placement import device_of, tensors_in
 from ..simulation import CPU
 
 KEY = torch._C.DispatchKey.AutocastCUDA
@@ -76,7 +76,7 @@ def clear_cache() -> None:
 
 
 @contextlib.contextmanager
-def in_place_of_the_cpus(borrow: bool) -> Iterator[None]:
+def overriding_cpu_autocast(borrow: bool) -> Iterator[None]:
     """Turns the CPU's autocast off for a call on a GPU, or with `borrow` gives it CUDA's settings.
 
     `borrow` is for other libraries' ops, which register the same casts for the CPU and for CUDA.
@@ -124,4 +124,4 @@ def _is_cached(tensor: Tensor, dtype: torch.dtype) -> bool:
 def _is_eligible(value: object) -> bool:
     if not (isinstance(value, Tensor) and value.is_floating_point()):
         return False
-    return value.dtype != torch.float64 and where(value) != CPU
+    return value.dtype != torch.float64 and device_of(value) != CPU

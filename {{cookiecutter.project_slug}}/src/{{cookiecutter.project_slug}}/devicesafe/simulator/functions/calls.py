@@ -15,15 +15,15 @@ from ...errors import DeviceError, DeviceTypeError
 from ..libraries import attention, cudnn, cufft
 from ..ops.rules import common_device
 from ..ops.tables import ANY_DEVICE
-from ..placement import is_faking, move, pin, send_gradient_home, tag, tensors_in, where
+from ..placement import device_of, in_fake_mode, move, move_gradient_back, pin, tag, tensors_in
 from ..simulation import (
     CPU,
     device_index,
     device_name,
-    setting,
     simulations,
     start_cuda,
     synchronise,
+    temporarily,
     thread,
 )
 from . import autocast, gradients
@@ -53,7 +53,7 @@ class Calls(TorchFunctionMode):
         if types and torch._C._is_torch_function_enabled() and any(map(_has_own_handler, types)):
             return NotImplemented  # the subclass goes first, so that we see the calls that it makes
         if func in METHODS:
-            with setting(thread, "ambient", CPU):
+            with temporarily(thread, "call_device", CPU):
                 return METHODS[func](*args, **kwargs)
         if isinstance(func, FunctionType) and getattr(self.running, "func", None) is not func:
             return self._step_into(func, types, args, kwargs)
@@ -120,26 +120,29 @@ def _call(func: Any, args: tuple, kwargs: dict) -> Any:
         return _convert(func, args, kwargs, target)
     if name in ("ctc_loss", "new_tensor") or (name.startswith("sparse_") and target is not None):
         # C++ moves their other arguments itself, which we could not see.
-        first = where(args[0]) if target is None else target
+        first = device_of(args[0]) if target is None else target
         args = tuple(move(a, first) if isinstance(a, Tensor) else a for a in args)
 
     if name == "__setitem__":  # the same for a mask, which newer releases pass to masked_fill
-        args = (args[0], _masks_moved(args[1], where(args[0])), *args[2:])
+        args = (args[0], _masks_moved(args[1], device_of(args[0])), *args[2:])
 
     operands = [] if is_factory else list(tensors_in((*args, *kwargs.values())))
-    homes = [where(operand) for operand in operands]
-    home = next((i for i in homes if i != CPU), CPU) if target is None else target
-    _check_early(name, operands, home)
-    if len(set(homes)) > 1 and torch.is_grad_enabled():
-        args = _route_gradients(name, args, home)
-    if home != CPU and (name == "tolist" or (name == "new_tensor" and len(operands) == 1)):
+    device_ids = [device_of(operand) for operand in operands]
+    device_id = next((i for i in device_ids if i != CPU), CPU) if target is None else target
+    _check_early(name, operands, device_id)
+    if len(set(device_ids)) > 1 and torch.is_grad_enabled():
+        args = _route_gradients(name, args, device_id)
+    if device_id != CPU and (name == "tolist" or (name == "new_tensor" and len(operands) == 1)):
         synchronise(name)
 
     # Only the CPU's one_hot reads the labels to validate them.
-    quiet = name == "one_hot" and (*args, kwargs.get("num_classes", -1))[1] != -1
-    with setting(thread, "ambient", home), setting(thread, "quiet", quiet):
-        result = func(*args, **kwargs) if home == CPU else _on_gpu(name, func, args, kwargs)
-    if target is not None and isinstance(result, Tensor) and not is_faking():
+    hides_synchronisation = name == "one_hot" and (*args, kwargs.get("num_classes", -1))[1] != -1
+    with (
+        temporarily(thread, "call_device", device_id),
+        temporarily(thread, "hides_synchronisation", hides_synchronisation),
+    ):
+        result = func(*args, **kwargs) if device_id == CPU else _on_gpu(name, func, args, kwargs)
+    if target is not None and isinstance(result, Tensor) and not in_fake_mode():
         tag(result, target)
     if name == "_pad_packed_sequence":
         tag(result[1], CPU)  # the lengths
@@ -159,7 +162,7 @@ def _on_gpu(name: str, func: Any, args: tuple, kwargs: dict) -> Any:
     elif cufft.is_transform(name):
         func = functools.partial(cufft.transform, func)
     if foreign or torch.is_autocast_enabled("cpu"):
-        with autocast.in_place_of_the_cpus(borrow=foreign):
+        with autocast.overriding_cpu_autocast(borrow=foreign):
             return func(*args, **kwargs)
     return func(*args, **kwargs)
 
@@ -171,10 +174,12 @@ def _fused_dropout(input: Tensor, p: float, train: bool) -> Tensor:
     return torch.dropout(input, p, train)
 
 
-def _masks_moved(index: Any, home: int) -> Any:
+def _masks_moved(index: Any, device_id: int) -> Any:
     if type(index) is tuple:
-        return tuple(_masks_moved(item, home) for item in index)
-    return move(index, home) if isinstance(index, Tensor) and index.dtype == torch.bool else index
+        return tuple(_masks_moved(item, device_id) for item in index)
+    return (
+        move(index, device_id) if isinstance(index, Tensor) and index.dtype == torch.bool else index
+    )
 
 
 def _take_device(kwargs: dict, is_factory: bool) -> int | None:
@@ -195,7 +200,7 @@ def _pinned(func: Callable, args: tuple, kwargs: dict, target: int | None) -> Te
     result = _call(
         func, args, kwargs if target is None else kwargs | {"device": device_name(target)}
     )
-    if where(result) == CPU:
+    if device_of(result) == CPU:
         return pin(result)
     if func not in CONVERTERS:  # they pin the tensor that they then copy to the GPU
         raise DeviceError("Only dense CPU tensors can be pinned")
@@ -204,27 +209,27 @@ def _pinned(func: Callable, args: tuple, kwargs: dict, target: int | None) -> Te
 
 def _convert(func: Callable, args: tuple, kwargs: dict, target: int | None) -> Tensor:
     """Runs torch.as_tensor or similar. Its result may alias the argument, so a copy is tagged."""
-    source = where(args[0]) if args and isinstance(args[0], Tensor) else CPU
-    with setting(thread, "ambient", source):
+    source = device_of(args[0]) if args and isinstance(args[0], Tensor) else CPU
+    with temporarily(thread, "call_device", source):
         result = func(*args, **kwargs)
-    if target is None or where(result) == target:
+    if target is None or device_of(result) == target:
         return result
     if kwargs.get("requires_grad"):
         return move(result.detach(), target).requires_grad_()
     return move(result, target)
 
 
-def _check_early(name: str, operands: list[Tensor], home: int) -> None:
+def _check_early(name: str, operands: list[Tensor], device_id: int) -> None:
     if name in ONE_DEVICE:
         common_device(name, operands[:2] if "fill" in name else operands)
-    if name in CPU_ONLY and home != CPU:
+    if name in CPU_ONLY and device_id != CPU:
         raise DeviceTypeError(f"{name} is only implemented on CPU tensors", "cpu_only")
-    if name in CPU_SECOND_ARGUMENT and len(operands) > 1 and where(operands[1]) != CPU:
+    if name in CPU_SECOND_ARGUMENT and len(operands) > 1 and device_of(operands[1]) != CPU:
         message = f"{name} expected its second argument to be on cpu"
         raise DeviceError(message, "cpu_argument", operands[1:2])
 
 
-def _route_gradients(name: str, args: tuple, home: int) -> tuple:
+def _route_gradients(name: str, args: tuple, device_id: int) -> tuple:
     """Returns each gradient to its own device where mixing is allowed: copy_, x[:] = y, scalars."""
     in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
 
@@ -234,8 +239,8 @@ def _route_gradients(name: str, args: tuple, home: int) -> tuple:
         if not (isinstance(arg, Tensor) and arg.requires_grad):
             return arg
         if name in ANY_DEVICE and arg.dim():  # their backward does not move the gradient back
-            return gradients.insisting(arg)
-        is_away = in_place or where(arg) != home or not arg.dim()
-        return send_gradient_home(arg.view_as(arg), where(arg)) if is_away else arg
+            return gradients.with_gradient_check(arg)
+        is_away = in_place or device_of(arg) != device_id or not arg.dim()
+        return move_gradient_back(arg.view_as(arg), device_of(arg)) if is_away else arg
 
     return (args[0], *map(route, args[1:])) if in_place else tuple(map(route, args))

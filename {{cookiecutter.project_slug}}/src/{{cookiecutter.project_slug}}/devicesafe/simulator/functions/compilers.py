@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from ...errors import unsupported
-from ..placement import Guess, tensors_in, where
-from ..simulation import CPU, device_index, setting, simulations, thread
+from ..placement import device_of, tensors_in
+from ..simulation import CPU, GuessedDevice, device_index, simulations, temporarily, thread
 
 _load = torch.jit.load
 
@@ -19,7 +19,7 @@ def load(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
     return module.to(map_location) if on_gpu else module
 
 
-def calling(call: Callable) -> Callable:
+def wrap_script_call(call: Callable) -> Callable:
     """Wraps TorchScript's call: a scripted function runs as Python, a compiled module unchecked.
 
     Compiled code sees only the CPU, so its moves are invisible and mixed devices must be allowed.
@@ -28,10 +28,10 @@ def calling(call: Callable) -> Callable:
     def run(script: object, *args: Any, **kwargs: Any) -> Any:
         if isinstance(source := getattr(script, "_torchdynamo_inline", None), FunctionType):
             return source(*args, **kwargs)
-        home = max(map(where, tensors_in((*args, *kwargs.values()))), default=CPU)
+        device_id = max(map(device_of, tensors_in((*args, *kwargs.values()))), default=CPU)
         with (
-            setting(thread, "ambient", Guess(home)),
-            setting(simulations[-1], "on_mix", lambda error: None),
+            temporarily(thread, "call_device", GuessedDevice(device_id)),
+            temporarily(simulations[-1], "on_mix", lambda error: None),
             torch._C.DisableTorchFunction(),
         ):
             return call(script, *args, **kwargs)
@@ -39,11 +39,11 @@ def calling(call: Callable) -> Callable:
     return run
 
 
-def refusing_gpus(make_fake: Callable) -> Callable:
+def rejecting_gpu_tensors(make_fake: Callable) -> Callable:
     """Rejects fake tensors on a GPU. They would call the driver, which aborts the process."""
 
     def convert(converter: Any, mode: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if where(tensor) != CPU:
+        if device_of(tensor) != CPU:
             unsupported("torch.export or fake tensors on a GPU: export from the CPU")
         return make_fake(converter, mode, tensor, *args, **kwargs)
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ...errors import DeviceError
 from ..events import BackwardStarts, stream
-from ..placement import move, tensors_in, where
-from ..simulation import CPU, device_name, simulations, thread
+from ..placement import device_of, move, tensors_in
+from ..simulation import CPU, device_name, is_known, simulations, thread
 
 _run_backward = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
 _NODE: Any = torch._C._FunctionBase
@@ -19,9 +19,9 @@ _NODE: Any = torch._C._FunctionBase
 def run_backward(
     outputs: Sequence[Any], gradients: Sequence[Any], *args: Any, **kwargs: Any
 ) -> Any:
-    homes = [where(output) if isinstance(output, Tensor) else None for output in outputs]
-    if len(homes) == len(gradients):
-        pairs = zip(gradients, homes, strict=True)
+    device_ids = [device_of(output) if isinstance(output, Tensor) else None for output in outputs]
+    if len(device_ids) == len(gradients):
+        pairs = zip(gradients, device_ids, strict=True)
         gradients = tuple(_validate("backward was given", *pair) for pair in pairs)
     stream.emit(BackwardStarts(outputs, kwargs.get("accumulate_grad", False)))
     return _run_backward(outputs, gradients, *args, **kwargs)
@@ -31,18 +31,20 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def insisting(tensor: Tensor) -> Tensor:
+def with_gradient_check(tensor: Tensor) -> Tensor:
     """Returns an alias whose backward raises if the gradient is on another device."""
     alias = tensor.view_as(tensor)
-    alias.register_hook(functools.partial(_validate, "Backward returned", home=where(tensor)))
+    alias.register_hook(
+        functools.partial(_validate, "Backward returned", device_id=device_of(tensor))
+    )
     return alias
 
 
 def set_grad(tensor: Tensor, gradient: Tensor | None) -> None:
-    if gradient is not None and where(gradient) != where(tensor):
+    if gradient is not None and device_of(gradient) != device_of(tensor):
         raise DeviceError(
-            f"attempting to assign a gradient on {device_name(where(gradient))} "
-            f"to a tensor on {device_name(where(tensor))}",
+            f"attempting to assign a gradient on {device_name(device_of(gradient))} "
+            f"to a tensor on {device_name(device_of(tensor))}",
             "mix",
             [tensor, gradient],
         )
@@ -64,8 +66,10 @@ def apply_function(cls: Any, *args: Any, **kwargs: Any) -> Any:
     outputs = [t for t in tensors_in((result,)) if isinstance(t.grad_fn, cls._backward_cls)]
     if not outputs or not simulations:  # `f = F.apply` may outlive the block
         return result
-    homes = [where(arg) if arg.requires_grad else None for arg in args if isinstance(arg, Tensor)]
-    device, outer = int(where(outputs[0])), []
+    device_ids = [
+        device_of(arg) if arg.requires_grad else None for arg in args if isinstance(arg, Tensor)
+    ]
+    device, outer = int(device_of(outputs[0])), []
 
     def enter(gradients: tuple) -> None:
         outer.append(thread.current)
@@ -74,8 +78,8 @@ def apply_function(cls: Any, *args: Any, **kwargs: Any) -> Any:
     def leave(gradients: tuple, _: tuple) -> tuple:
         thread.current = outer.pop()
         source = f"Function {cls.__name__}Backward returned"
-        checked = (_validate(source, *pair) for pair in zip(gradients, homes, strict=False))
-        return (*checked, *gradients[len(homes) :])
+        checked = (_validate(source, *pair) for pair in zip(gradients, device_ids, strict=False))
+        return (*checked, *gradients[len(device_ids) :])
 
     _NODE.register_prehook(outputs[0].grad_fn, enter)
     _NODE.register_hook(outputs[0].grad_fn, leave)
@@ -88,11 +92,14 @@ def _checked(hook: Callable) -> Callable:
         new = hook(old, *others)
         rows = (value if isinstance(value, tuple) else (value,) for value in (old, new))
         for before, after in zip(*rows, strict=False):
-            homes = [where(t) for t in tensors_in((before, after)) if type(where(t)) is int]
-            if simulations and homes.count(CPU) == 1 < len(homes):  # torch lets GPUs differ
+            device_ids = [
+                device_of(t) for t in tensors_in((before, after)) if is_known(device_of(t))
+            ]
+            # torch allows a move between GPUs, but none to or from the CPU.
+            if simulations and len(device_ids) > 1 and device_ids.count(CPU) == 1:
                 raise DeviceError(
                     f"hook '{getattr(hook, '__name__', hook)}' has changed the device of a "
-                    f"gradient (was {device_name(homes[0])} got {device_name(homes[1])})",
+                    f"gradient (was {device_name(device_ids[0])} got {device_name(device_ids[1])})",
                     "gradient",
                     [after],
                 )
@@ -101,14 +108,14 @@ def _checked(hook: Callable) -> Callable:
     return checked
 
 
-def _validate(source: str, gradient: Tensor | None, home: int | None) -> Tensor | None:
-    if gradient is None or home is None or where(gradient) == home:
+def _validate(source: str, gradient: Tensor | None, device_id: int | None) -> Tensor | None:
+    if gradient is None or device_id is None or device_of(gradient) == device_id:
         return gradient
-    if gradient.dim() == 0 or {type(home), type(where(gradient))} != {int}:  # or only a guess
-        return move(gradient, home)
+    if gradient.dim() == 0 or not (is_known(device_id) and is_known(device_of(gradient))):
+        return move(gradient, device_id)
     raise DeviceError(
-        f"{source} an invalid gradient: expected device {device_name(home)} but got "
-        f"{device_name(where(gradient))}",
+        f"{source} an invalid gradient: expected device {device_name(device_id)} but got "
+        f"{device_name(device_of(gradient))}",
         "gradient",
         [gradient],
     )

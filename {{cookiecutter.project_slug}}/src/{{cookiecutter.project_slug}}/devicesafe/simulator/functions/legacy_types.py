@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ...errors import DeviceTypeError
-from ..placement import move, where
-from ..simulation import CPU, device_index, setting, thread
+from ..placement import device_of, move
+from ..simulation import CPU, device_index, temporarily, thread
 
 KINDS = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
 _set_default = torch.set_default_tensor_type
@@ -19,20 +19,20 @@ class LegacyType(type):
 
     def __call__(cls, *args: Any, device: Any = None) -> Tensor:
         if args and isinstance(args[0], Tensor):
-            if (where(args[0]) != CPU) != cls.is_cuda:
+            if (device_of(args[0]) != CPU) != cls.is_cuda:
                 raise DeviceTypeError(
                     f"expected TensorOptions(device={'cuda' if cls.is_cuda else 'cpu'}) "
                     f"(got device={args[0].device})",
                     "legacy_constructor",
                 )
             return cls.real(*args)
-        with setting(thread, "ambient", CPU):
+        with temporarily(thread, "call_device", CPU):
             if not cls.is_cuda:
                 return cls.real(*args, device=device)
             return move(cls.real(*args), device_index("cuda" if device is None else device) or 0)
 
     def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, cls.real) and (where(instance) != CPU) == cls.is_cuda
+        return isinstance(instance, cls.real) and (device_of(instance) != CPU) == cls.is_cuda
 
     def __getattr__(cls, name: str) -> Any:
         return getattr(cls.real, name)

@@ -9,8 +9,17 @@ from torch import Tensor
 
 from ...errors import DeviceError, DeviceTypeError, unsupported
 from ..events import DeviceChosen, stream
-from ..placement import PINNED, holder, is_pretending, move, pin, tag, where
-from ..simulation import CPU, device_index, device_name, setting, simulations, start_cuda, thread
+from ..placement import PINNED, device_of, move, pin, shows_virtual_devices, storage_of, tag
+from ..simulation import (
+    CPU,
+    device_index,
+    device_name,
+    is_known,
+    simulations,
+    start_cuda,
+    temporarily,
+    thread,
+)
 from ..stand_ins import returns
 from . import gradients
 
@@ -30,7 +39,7 @@ def _to(tensor: Tensor, *args: Any, copy: bool = False, **kwargs: Any) -> Tensor
     if [type(arg) for arg in args[-2:]] == [bool, bool]:  # non_blocking and copy, by position
         args, copy = args[:-1], args[-1]
     device, dtype, non_blocking, layout = _parse_to(*args, **kwargs)
-    index = where(tensor) if device is None else device_index(device)
+    index = device_of(tensor) if device is None else device_index(device)
     if index is None or tensor.is_meta:
         kwargs["copy"] = copy
         return tensor.to(*args, **kwargs)
@@ -48,21 +57,21 @@ def _cuda(tensor: Tensor, device: Any = None, non_blocking: bool = False, **kwar
 
 
 def _type(tensor: Tensor, dtype: Any = None, non_blocking: bool = False) -> Tensor | str:
-    home = where(tensor)
+    device_id = device_of(tensor)
     if dtype is None:
-        return tensor.type() if home == CPU else tensor.type().replace("torch.", "torch.cuda.")
+        return tensor.type() if device_id == CPU else tensor.type().replace("torch.", "torch.cuda.")
     if isinstance(dtype, torch.dtype):
         return tensor.type(dtype)
     name = dtype if isinstance(dtype, str) else f"{dtype.__module__}.{dtype.__name__}"
-    gpu = thread.current if home == CPU else home
+    gpu = thread.current if device_id == CPU else device_id
     cast = tensor.type(name.replace(".cuda.", "."))
     return move(cast, gpu if ".cuda." in name else CPU, non_blocking=non_blocking)
 
 
 def _numpy(tensor: Tensor, *, force: bool = False) -> Any:
-    if where(tensor) != CPU and not force:
+    if device_of(tensor) != CPU and not force:
         raise DeviceTypeError(
-            f"can't convert {device_name(where(tensor))} device type tensor to numpy. "
+            f"can't convert {device_name(device_of(tensor))} device type tensor to numpy. "
             "Use Tensor.cpu() to copy the tensor to host memory first.",
             "numpy",
         )
@@ -70,7 +79,7 @@ def _numpy(tensor: Tensor, *, force: bool = False) -> Any:
 
 
 def _pin_memory(tensor: Tensor, device: Any = None) -> Tensor:
-    if where(tensor) != CPU:
+    if device_of(tensor) != CPU:
         raise DeviceError("cannot pin a CUDA tensor: only dense CPU tensors can be pinned")
     start_cuda()
     simulations[-1].use(thread.current)
@@ -78,27 +87,32 @@ def _pin_memory(tensor: Tensor, device: Any = None) -> Tensor:
 
 
 def _is_pinned(tensor: Tensor, device: Any = None) -> bool:
-    return hasattr(holder(tensor), PINNED)
+    return hasattr(storage_of(tensor), PINNED)
 
 
 def _set(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     source = (*args, kwargs.get("source"))[0]
     source = getattr(source, "_untyped_storage", source)  # a TypedStorage would warn
-    home = where(tensor)
-    if source is not None and type(home) is int and source.device != tensor.device:
+    device_id = device_of(tensor)
+    if source is not None and is_known(device_id) and source.device != tensor.device:
         raise DeviceError(
             f'Attempted to set the storage of a tensor on device "{tensor.device}" to a storage '
             f'on different device "{source.device}"'
         )
     torch._C.TensorBase.set_(tensor, *args, **kwargs)
-    return tag(tensor, home) if source is None else tensor
+    return tag(tensor, device_id) if source is None else tensor
 
 
 def _set_data(tensor: Tensor, other: Tensor) -> None:
     """Sets `.data`. As on CUDA, a new device resets the gradient accumulator and DDP's hooks."""
     setter = vars(torch._C.TensorBase)["data"].__set__
     is_dense = type(other) is Tensor and other.layout is torch.strided and not other.is_nested
-    if is_dense and tensor.requires_grad and where(tensor) != where(other) and not other.is_meta:
+    if (
+        is_dense
+        and tensor.requires_grad
+        and device_of(tensor) != device_of(other)
+        and not other.is_meta
+    ):
         dtype = torch.float32 if tensor.dtype == torch.float64 else torch.float64
         setter(tensor, torch.empty(0, dtype=dtype))  # a change of dtype does the same
     setter(tensor, other)
@@ -106,25 +120,27 @@ def _set_data(tensor: Tensor, other: Tensor) -> None:
 
 def _can_take_data(tensor: Tensor, other: Tensor) -> bool:
     """Whether Module.to may assign `.data`, which cannot move a compressed sparse tensor."""
-    stays = tensor.layout in (torch.strided, torch.sparse_coo) or where(tensor) == where(other)
+    stays = tensor.layout in (torch.strided, torch.sparse_coo) or device_of(tensor) == device_of(
+        other
+    )
     return stays and torch._has_compatible_shallow_copy_type(tensor, other)
 
 
 def _dlpack(tensor: Tensor, **options: Any) -> Any:
-    if where(tensor) != CPU:
+    if device_of(tensor) != CPU:
         unsupported("handing a GPU tensor to another library through DLPack")
     return tensor.__dlpack__(**options)
 
 
 def _record_stream(tensor: Tensor, stream: Any) -> None:
-    if where(tensor) == CPU:
+    if device_of(tensor) == CPU:
         raise DeviceError("record_stream is only implemented on CUDA tensors")
 
 
 def _new(cls: type, *args: Any, **kwargs: Any) -> Tensor:
     """Replaces torch.Tensor(...), which cannot create a subclass under a dispatch mode."""
     unseen = contextlib.nullcontext() if cls is Tensor else torch._C._DisableTorchDispatch()
-    with setting(thread, "ambient", CPU), unseen:
+    with temporarily(thread, "call_device", CPU), unseen:
         return torch._C.TensorBase.__new__(cls, *args, **kwargs)  # type: ignore[type-var]
 
 
@@ -147,11 +163,11 @@ def _make_device(*args: Any, **kwargs: Any) -> torch.device:
 
 
 def _device(tensor: Tensor) -> torch.device:
-    simulated = is_pretending()
+    simulated = shows_virtual_devices()
     with torch._C.DisableTorchFunction():
         real = vars(torch._C.TensorBase)["device"].__get__(tensor)
-        if simulated and real.type == "cpu" and where(tensor) != CPU:
-            return torch.device("cuda", where(tensor))
+        if simulated and real.type == "cpu" and device_of(tensor) != CPU:
+            return torch.device("cuda", device_of(tensor))
         return real
 
 
@@ -165,7 +181,7 @@ METHODS: dict[Any, Callable] = {
     Tensor.pin_memory: _pin_memory,
     Tensor.__dlpack__: _dlpack,
     Tensor.is_pinned: _is_pinned,
-    Tensor.is_shared: lambda tensor: where(tensor) != CPU or tensor.is_shared(),
+    Tensor.is_shared: lambda tensor: device_of(tensor) != CPU or tensor.is_shared(),
     Tensor.register_hook: gradients.register_hook,
     vars(torch._C.TensorBase)["grad"].__set__: gradients.set_grad,
     vars(torch._C.TensorBase)["data"].__set__: _set_data,
@@ -180,7 +196,7 @@ ATTRIBUTES = {
     "device": property(_device),
     "is_cuda": property(lambda tensor: tensor.device.type == "cuda"),
     "is_cpu": property(lambda tensor: tensor.device.type == "cpu"),
-    "get_device": lambda tensor: int(where(tensor)),
+    "get_device": lambda tensor: int(device_of(tensor)),
     "record_stream": _record_stream,
     "set_": _set,
     "__new__": staticmethod(_new),

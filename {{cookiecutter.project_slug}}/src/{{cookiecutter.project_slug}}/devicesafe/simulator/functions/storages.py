@@ -7,8 +7,8 @@ import torch
 from torch import UntypedStorage
 
 from ...errors import DeviceError
-from ..placement import TAG, is_pretending, tag_memory
-from ..simulation import CPU, device_index, device_name, setting, simulations, thread
+from ..placement import TAG, shows_virtual_devices, tag_memory
+from ..simulation import CPU, device_index, device_name, simulations, temporarily, thread
 
 _BASE: Any = torch._C.StorageBase
 
@@ -24,7 +24,7 @@ def _new(cls: type, *args: Any, device: Any = None, **kwargs: Any) -> UntypedSto
 
 def _device(storage: UntypedStorage) -> torch.device:
     index = getattr(storage, TAG, CPU)
-    if index != CPU and is_pretending():
+    if index != CPU and shows_virtual_devices():
         return torch.device("cuda", index)
     return vars(_BASE)["device"].__get__(storage)
 
@@ -37,7 +37,7 @@ def _resize(storage: UntypedStorage, size: int) -> UntypedStorage:
 
 def _send(storage: UntypedStorage) -> tuple:
     """Shares a storage with another process, through shared CPU memory instead of CUDA IPC."""
-    with setting(thread, "honest", True):
+    with temporarily(thread, "shows_real_devices", True):
         handle = bytes(ForkingPickler.dumps(storage))
     return getattr(storage, TAG), handle, storage.nbytes(), 0, None, 0, None, False
 

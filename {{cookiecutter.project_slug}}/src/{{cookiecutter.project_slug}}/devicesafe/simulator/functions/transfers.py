@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...errors import DeviceError
-from ..placement import move, where
+from ..placement import device_of, move
 from ..simulation import thread
 
 
@@ -25,7 +25,7 @@ def gather(tensors: Sequence[Tensor], dim: int, destination: int | None) -> Tens
 
 def broadcast(tensors: Sequence[Tensor], devices: Sequence[int], buffer_size: int = 0) -> list:
     """As in C++, the first device gets the originals, so its in-place updates are kept."""
-    if any(where(tensor) != devices[0] for tensor in tensors):
+    if any(device_of(tensor) != devices[0] for tensor in tensors):
         raise DeviceError(f"All tensors must be on devices[0]: {devices[0]}")
     copies = [[move(t.detach(), index, copy=True) for t in tensors] for index in devices[1:]]
     return [list(tensors), *copies]
@@ -45,7 +45,8 @@ def group_by_device(lists: Sequence[Sequence[Any]], with_indices: bool = False) 
     groups: dict[tuple, list[int]] = {}
     for position, tensor in enumerate(lists[0]):
         groups.setdefault((tensor.device, tensor.dtype), []).append(position)
-    return {
-        key: ([[row[i] for i in kept] if row else [] for row in lists], kept * with_indices)
-        for key, kept in groups.items()
-    }
+    grouped = {}
+    for key, positions in groups.items():
+        tensors = [[row[i] for i in positions] if row else [] for row in lists]
+        grouped[key] = tensors, positions if with_indices else []
+    return grouped

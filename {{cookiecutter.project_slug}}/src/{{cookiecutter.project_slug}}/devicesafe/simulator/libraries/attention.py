@@ -11,10 +11,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...errors import DeviceError
 from ..functions import autocast
-from ..placement import where
+from ..placement import device_of
 from ..simulation import CPU
 
-NARROW = (torch.float16, torch.bfloat16)
+HALF_PRECISION = (torch.float16, torch.bfloat16)
 PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 DEFAULTS: dict[str, Any] = {
     "attn_mask": None,
@@ -83,21 +83,25 @@ def fits_flash(call: Any, debug: bool = False) -> bool:
     query, key, value = call.query, call.key, call.value
     if call.is_causal and query.size(-2) != key.size(-2):
         return False
-    return query.dtype in NARROW and query.size(-1) == value.size(-1) <= 256
+    return query.dtype in HALF_PRECISION and query.size(-1) == value.size(-1) <= 256
 
 
 def fits_efficient(call: Any, debug: bool = False) -> bool:
     if not (backends.mem_efficient_sdp_enabled() and _fits_fused(call)):
         return False
     rows = (tensor.size(-1) * tensor.itemsize for tensor in (call.query, call.value))
-    return call.query.dtype in (*NARROW, torch.float32) and all(row % 16 == 0 for row in rows)
+    return call.query.dtype in (*HALF_PRECISION, torch.float32) and all(
+        row % 16 == 0 for row in rows
+    )
 
 
 def fits_cudnn(call: Any, debug: bool = False) -> bool:
     if not (backends.cudnn_sdp_enabled() and torch.backends.cudnn.enabled and _fits_fused(call)):
         return False
     sizes = call.query.size(-1), call.value.size(-1)
-    return call.query.dtype in NARROW and all(size <= 128 and size % 8 == 0 for size in sizes)
+    return call.query.dtype in HALF_PRECISION and all(
+        size <= 128 and size % 8 == 0 for size in sizes
+    )
 
 
 def _fits_fused(call: Any) -> bool:
@@ -105,7 +109,7 @@ def _fits_fused(call: Any) -> bool:
     if call.query.is_nested:
         return True  # their sizes are not simulated
     return all(
-        where(t) != CPU
+        device_of(t) != CPU
         and t.dim() in (3, 4)
         and t.numel()
         and (t.stride(-1) == 1 or t.size(-1) == 1)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ...errors import DeviceError
-from ...places import Place, caller
+from ...places import Place, torch_caller
 from ..functions import autocast
 from ..placement import tensors_in
 
@@ -18,13 +18,13 @@ DTYPES = (torch.float16, torch.float32, torch.float64)
 
 def recurrent(func: Callable, *args: Any) -> tuple:
     packed = isinstance(args[3], list | tuple)  # the batch sizes come before the hidden state
-    hidden, train = args[1 + packed], args[6 + packed]
+    hidden, train = (args[2], args[7]) if packed else (args[1], args[6])
     on_cudnn = torch.backends.cudnn.enabled and args[0].dtype in DTYPES and args[0].numel() > 0
     if on_cudnn:
         for name, state in zip(("hx", "cx"), tensors_in([hidden]), strict=False):
             if not state.is_contiguous():
                 raise DeviceError(f"rnn: {name} is not contiguous", "rnn_layout", [state])
-        place = caller()
+        place = torch_caller()
         args = tree_map_only(Tensor, lambda tensor: _guarded(tensor, train, place), args)
     if torch.is_autocast_enabled("cuda"):  # cuDNN's RNNs always autocast to float16
         args = autocast.cast(args, torch.float16 if on_cudnn else torch.get_autocast_dtype("cuda"))

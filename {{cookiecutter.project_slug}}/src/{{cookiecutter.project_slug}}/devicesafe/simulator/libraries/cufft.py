@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 from ...errors import DeviceError
 from ..ops.dtypes import WIDER
 from ..ops.operation import Operation
-from ..simulation import setting, thread
+from ..simulation import temporarily, thread
 
 
 def is_transform(name: str) -> bool:
@@ -27,7 +27,7 @@ def transform(func: Callable, *args: Any, **kwargs: Any) -> Tensor:
     except RuntimeError as error:
         raise DeviceError(str(error), "no_kernel" if "dtype" in str(error) else "other") from None
     args, kwargs = tree_map_only(Tensor, lambda t: t.to(WIDER.get(t.dtype)), (args, kwargs))
-    with setting(thread, "narrow_fft", dtype in WIDER):
+    with temporarily(thread, "in_16_bit_fft", dtype in WIDER):
         return func(*args, **kwargs).to(dtype)
 
 

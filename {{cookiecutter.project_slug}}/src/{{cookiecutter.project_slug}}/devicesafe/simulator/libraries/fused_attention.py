@@ -90,9 +90,8 @@ def _flash(
     scale: float | None = None,
 ) -> tuple:
     output, seed = torch.empty_like(query), _new_seed(dropout_p)
-    logsumexp = Attention(query, key, value, None, dropout_p, is_causal, scale, seed).forward(
-        output
-    )
+    attention = Attention(query, key, value, None, dropout_p, is_causal, scale, seed)
+    logsumexp = attention.forward(output)
     lengths = query.size(2), key.size(2)
     return output, logsumexp, None, None, *lengths, seed, torch.tensor(0), query.new_empty(0)
 
@@ -118,9 +117,8 @@ def _efficient(
     scale: float | None = None,
 ) -> tuple:
     output, seed = _heads_inside(query, value.size(-1)), _new_seed(dropout_p)
-    logsumexp = Attention(query, key, value, bias, dropout_p, is_causal, scale, seed).forward(
-        output
-    )
+    attention = Attention(query, key, value, bias, dropout_p, is_causal, scale, seed)
+    logsumexp = attention.forward(output)
     padded = torch.constant_pad_nd(logsumexp, (0, -query.size(2) % 32))
     return output, padded, seed, torch.tensor(0)
 

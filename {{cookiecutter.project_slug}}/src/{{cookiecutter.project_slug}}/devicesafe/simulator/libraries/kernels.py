@@ -9,19 +9,19 @@ from torch import Tensor
 from . import fused_attention
 
 
-def _across(x: Tensor) -> list[int]:
+def _reduced_dims(x: Tensor) -> list[int]:
     """Every dimension but the channels."""
     return [0, *range(2, x.dim())]
 
 
-def _along(x: Tensor, *per_channel: Tensor) -> list[Tensor]:
+def _broadcastable(x: Tensor, *per_channel: Tensor) -> list[Tensor]:
     """Reshapes per-channel values, so that they broadcast against `x`."""
     return [values.view(-1, *[1] * (x.dim() - 2)) for values in per_channel]
 
 
 def _stats(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     precise = x.to(torch.promote_types(x.dtype, torch.float32))
-    variance, mean = torch.var_mean(precise, _across(x), correction=0)
+    variance, mean = torch.var_mean(precise, _reduced_dims(x), correction=0)
     return mean, (variance + eps).rsqrt()
 
 
@@ -49,13 +49,15 @@ def _normalise(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, scale: Tensor, eps: float
 ) -> Tensor:
     scale = scale if weight is None else scale * weight
-    mean, scale, bias = _along(x, mean, scale, torch.zeros_like(mean) if bias is None else bias)
+    mean, scale, bias = _broadcastable(
+        x, mean, scale, torch.zeros_like(mean) if bias is None else bias
+    )
     return ((x - mean) * scale + bias).to(x.dtype)
 
 
 def _reduce_gradient(gradient: Tensor, x: Tensor, mean: Tensor, scale: Tensor, *_: object) -> tuple:
-    total = gradient.to(mean.dtype).sum(_across(x))
-    centred = (gradient * (x - _along(x, mean)[0])).sum(_across(x))
+    total = gradient.to(mean.dtype).sum(_reduced_dims(x))
+    centred = (gradient * (x - _broadcastable(x, mean)[0])).sum(_reduced_dims(x))
     return total, centred, centred * scale, total.clone()
 
 
@@ -71,7 +73,9 @@ def _input_gradient(
 ) -> Tensor:
     gain = scale if weight is None else scale * weight
     count = counts.sum()
-    mean, gain, offset, slope = _along(x, mean, gain, total / count, centred * scale**2 / count)
+    mean, gain, offset, slope = _broadcastable(
+        x, mean, gain, total / count, centred * scale**2 / count
+    )
     return ((gradient - offset - (x - mean) * slope) * gain).to(x.dtype)
 
 

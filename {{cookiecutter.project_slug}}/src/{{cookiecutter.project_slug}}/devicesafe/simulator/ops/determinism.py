@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from ...errors import DeviceError
-from ...places import caller
+from ...places import torch_caller
 from .operation import Operation
 from .tables import NONDETERMINISTIC
 
@@ -35,4 +35,4 @@ def check(call: Operation) -> None:
     )
     if not torch.is_deterministic_algorithms_warn_only_enabled():
         raise DeviceError(message, "deterministic")
-    warnings.warn_explicit(message, UserWarning, *caller())
+    warnings.warn_explicit(message, UserWarning, *torch_caller())

@@ -17,23 +17,30 @@ from ..functions.calls import intercepting
 from ..libraries import cufft
 from ..placement import (
     TAG,
-    Guess,
-    holder,
-    is_faking,
+    device_of,
+    in_fake_mode,
     is_wrapper,
+    storage_of,
     tag,
     tag_memory,
     tensors_in,
-    where,
 )
-from ..simulation import CPU, device_index, setting, simulations, synchronise, thread
+from ..simulation import (
+    CPU,
+    GuessedDevice,
+    device_index,
+    simulations,
+    synchronise,
+    temporarily,
+    thread,
+)
 from ..stand_ins import refuses
 from . import determinism, dtypes, rules
 from .operation import Operation
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _EXPLICIT = torch._C.DispatchKey.CompositeExplicitAutograd
-_MADE_OF_OTHERS = {  # decomposed, since their inner ops accept CPU indices
+_DECOMPOSED = {  # decomposed, since their inner ops accept CPU indices
     torch.ops.aten._unsafe_masked_index,
     torch.ops.aten._unsafe_masked_index_put_accumulate,
 }
@@ -59,17 +66,17 @@ class Dispatch(TorchDispatchMode):
         if types and simulations and _is_for_a_subclass(op, (*args, *kwargs.values())):
             return self._hand_to_subclass(op, args, kwargs)
         with torch._C.DisableTorchFunction():
-            if not simulations or is_faking():  # a thread may outlive the block
+            if not simulations or in_fake_mode():  # a thread may outlive the block
                 return op(*args, **kwargs)
             if _is_composite(op):  # in inference mode, or inside a tensor subclass
                 with self.applied():  # autograd normally takes these ops apart for us
                     return op._op_dk(_COMPOSITE, *args, **kwargs)
-            if op.overloadpacket in _MADE_OF_OTHERS:
+            if op.overloadpacket in _DECOMPOSED:
                 with self.applied():
                     return op._op_dk(_EXPLICIT, *args, **kwargs)
             if _is_functional_collective(op):  # it makes its result, and calls one of c10d's ops
-                home = where(next(tensors_in(args)))
-                with self.applied(), setting(thread, "ambient", home):
+                device_id = device_of(next(tensors_in(args)))
+                with self.applied(), temporarily(thread, "call_device", device_id):
                     return op._op_dk(_EXPLICIT, *args, **kwargs)
             if op is torch.ops.aten._efficientzerotensor.default:  # it crashes a dispatch mode
                 op = torch.ops.aten.zeros.default
@@ -90,7 +97,7 @@ class Dispatch(TorchDispatchMode):
             self.applied(),
             torch._C.DisableTorchFunction(),
             contextlib.ExitStack() as handover,
-            setting(thread, "handover", handover),
+            temporarily(thread, "handover", handover),
         ):
             return op(*args, **kwargs)
 
@@ -106,43 +113,51 @@ class Dispatch(TorchDispatchMode):
 
 def _run(call: Operation) -> Any:
     if call.name.startswith("_foreach_"):
-        homes = rules.foreach_devices(call)
+        device_ids = rules.foreach_devices(call)
         result = call.op(*call.args, **call.kwargs)
-        for tensor, home in zip(result or (), homes, strict=False):
-            tag(tensor, home)
+        for tensor, device_id in zip(result or (), device_ids, strict=False):
+            tag(tensor, device_id)
         stream.emit(OpRan(call.exact_name, call.inputs, result or [], call.written))
         return result
 
     if call.name == "wait_tensor":
         stream.emit(TensorAwaited(call.args[0]))
     if is_collective := call.op.namespace == "c10d":
-        home, result = nccl.run(call)
+        device_id, result = nccl.run(call)
     else:
-        home = _home(call)
-        if rules.makes_the_host_wait(call, home):
+        device_id = _result_device(call)
+        if rules.synchronises_host(call, device_id):
             synchronise(call.exact_name)
-        if home != CPU and not call.inputs:
-            _require_room(call, home)
-        result = generators.drawing(call, home, _on_cpu if home == CPU else _on_gpu)
-    if home != CPU:
-        thread.last = home
+        if device_id != CPU and not call.inputs:
+            _require_memory(call, device_id)
+        result = generators.run_with_generator(
+            call, device_id, _on_cpu if device_id == CPU else _on_gpu
+        )
+    if device_id != CPU:
+        thread.last_device = device_id
 
     outputs = list(tensors_in((result,)))
     if call.name == "_pack_padded_sequence":
         tag(outputs[1], CPU)  # the batch sizes
     if call.name != "set":
-        for memory in map(holder, (*outputs, *call.written)):
-            _settle(memory, home)
-    scratch.count(call, outputs, home)
+        for memory in map(storage_of, (*outputs, *call.written)):
+            _update_tag(memory, device_id)
+    scratch.count(call, outputs, device_id)
     stream.emit(
         OpRan(
-            call.exact_name, call.inputs, outputs, call.written, home, call.is_random, is_collective
+            call.exact_name,
+            call.inputs,
+            outputs,
+            call.written,
+            device_id,
+            call.is_random,
+            is_collective,
         )
     )
     return result
 
 
-def _home(call: Operation) -> int:
+def _result_device(call: Operation) -> int:
     """The device of the op's result."""
     device = call.kwargs.get("device")
     if device is not None and device.type == "cuda":  # from C++, or from a tensor subclass
@@ -154,17 +169,17 @@ def _home(call: Operation) -> int:
         return thread.destination
     if call.inputs and call.name != "lift_fresh":
         return rules.result_device(call)
-    if thread.ambient is not None:
-        return thread.ambient
+    if thread.call_device is not None:
+        return thread.call_device
     # from_numpy comes straight here, as do backward formulas and DDP.
-    return CPU if _called_by_user() else Guess(thread.last)
+    return CPU if _called_by_user() else GuessedDevice(thread.last_device)
 
 
-def _require_room(call: Operation, home: int) -> None:
+def _require_memory(call: Operation, device_id: int) -> None:
     """Raises out-of-memory before the host allocates the tensor, which it may be unable to do."""
     if (size := call.argument("size")) and call.kwargs.get("layout") in (None, torch.strided):
         dtype = call.kwargs.get("dtype") or torch.get_default_dtype()
-        simulations[-1].account(home).require(math.prod(size) * dtype.itemsize)
+        simulations[-1].account(device_id).require(math.prod(size) * dtype.itemsize)
 
 
 def _on_cpu(call: Operation) -> Any:
@@ -172,18 +187,18 @@ def _on_cpu(call: Operation) -> Any:
 
 
 def _on_gpu(call: Operation) -> Any:
-    if thread.narrow_fft:
+    if thread.in_16_bit_fft:
         cufft.check_sizes(call)
     dtypes.check(call)
     determinism.check(call)
     return dtypes.run(call)
 
 
-def _settle(memory: Any, home: int) -> None:
+def _update_tag(memory: Any, device_id: int) -> None:
     """Replaces a missing or guessed tag, and recounts a storage that the op has resized."""
     attributes = vars(memory)
-    if type(attributes.get(TAG, Guess())) is Guess:
-        tag_memory(memory, home)
+    if type(attributes.get(TAG, GuessedDevice())) is GuessedDevice:
+        tag_memory(memory, device_id)
     elif "_allocation" in attributes and attributes["_allocation"].requested != memory.nbytes():
         tag_memory(memory, attributes[TAG])
 

@@ -41,8 +41,10 @@ def test_every_answer_renders_clean_files(tmp_path, task, name):
             assert not re.search(r"{{ ?cookiecutter|{%", file.read_text()), file
         if file.suffix in (".yaml", ".yml"):
             assert yaml.safe_load(file.read_text())
-    run(python("check", package="ruff"), cwd=folder)
-    run(python("format", "--check", package="ruff"), cwd=folder)
+    # The project leaves devicesafe out, so it is named here.
+    everything = ["--no-force-exclude", ".", *folder.glob("src/*/devicesafe/**/*.py")]
+    run(python("check", *everything, package="ruff"), cwd=folder)
+    run(python("format", "--check", *everything, package="ruff"), cwd=folder)
 
 
 def test_source_is_typed(tmp_path):
@@ -50,7 +52,8 @@ def test_source_is_typed(tmp_path):
     for package in packages[1:]:  # the tasks differ only here, so one pass covers them all
         for module in (package / "data").iterdir():
             module.replace(packages[0] / "data" / module.name)
-    run(python(package="mypy"), cwd=packages[0].parents[1])
+    # The repo's settings are the project's, without the exception for devicesafe.
+    run(python("--config-file", REPO / "pyproject.toml", packages[0], package="mypy"), cwd=tmp_path)
 
 
 @pytest.mark.parametrize("task", TASKS)

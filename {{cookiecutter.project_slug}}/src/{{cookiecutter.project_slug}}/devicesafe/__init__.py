@@ -12,6 +12,8 @@ from .simulator.session import virtual_gpus
 from .watching.report import RunReport
 from .watching.session import watch
 
+__version__ = "0.2.0"
+
 __all__ = [
     "BadInput",
     "CannotSimulate",

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+from . import __version__
 from .checker.modes import PRECISIONS
 from .checker.report import SETTINGS
 from .checker.schedule import check
@@ -24,6 +25,7 @@ class Parser(argparse.ArgumentParser):
 
 def make_parser() -> Parser:
     parser = Parser(prog="devicesafe", description="Find multi-GPU bugs on a CPU.")
+    parser.add_argument("--version", action="version", version=f"devicesafe {__version__}")
     commands = parser.add_subparsers(required=True, metavar="{check,run}")
 
     examine = commands.add_parser("check", help="find the device bugs in a module")

@@ -1,1 +1,5 @@
-"""The checker: takes a module through each setting on virtual GPUs and explains what breaks."""
+"""`check`: runs one module in several settings on virtual GPUs, and explains what breaks.
+
+Start at `schedule.py`. It gives a `Trial`, the module under test, to each of the `settings/`, in
+a process from `isolation/`. `diagnosis/` finds the line to change, and `report.py` shows it.
+"""

@@ -1,1 +1,6 @@
-"""Virtual GPUs: real CPU tensors that obey CUDA's placement rules."""
+"""Virtual GPUs: real CPU tensors that follow CUDA's rules for devices and dtypes.
+
+Start at `session.py`, which installs the replacements in `patches.py` and two of torch's modes.
+`functions/` sees each Python call into torch, and `ops/` each op below autograd. Both read a
+tensor's virtual device from `placement.py`.
+"""

@@ -13,10 +13,18 @@ from typing import NamedTuple
 
 import torch
 
-_OURS = os.path.dirname(__file__) + os.sep
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_STANDARD = sysconfig.get_path("stdlib") + os.sep
-_INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
+
+def _prefixes(*folders: str) -> tuple[str, ...]:
+    """What the paths inside these folders start with. Windows ignores case."""
+    return tuple(os.path.normcase(os.path.join(folder, "")) for folder in folders)
+
+
+# On Windows the list also has Python's own folder, which holds the standard library.
+_SITES = [folder for folder in site.getsitepackages() if folder not in site.PREFIXES]
+_OURS = _prefixes(os.path.dirname(__file__))
+_TORCH = _prefixes(os.path.dirname(torch.__file__))
+_STANDARD = _prefixes(sysconfig.get_path("stdlib"))
+_INSTALLED = _prefixes(*_SITES, site.getusersitepackages())
 
 
 class Place(NamedTuple):
@@ -38,13 +46,14 @@ UNKNOWN = Place("<unknown>", 0)
 @functools.cache
 def owner(file: str) -> str:
     """Classifies a source file as "devicesafe", "torch", "python", "library" or "user"."""
+    file = os.path.normcase(file)
     if file.startswith(_OURS):
         return "devicesafe"
     if file.startswith(_TORCH):
         return "torch"
     if file.startswith(_INSTALLED) or f"{os.sep}site-packages{os.sep}" in file:
         return "library"
-    return "python" if file.startswith((_STANDARD, "<frozen")) else "user"
+    return "python" if file.startswith((*_STANDARD, "<frozen")) else "user"
 
 
 def stack() -> Iterator[tuple[FrameType, int]]:

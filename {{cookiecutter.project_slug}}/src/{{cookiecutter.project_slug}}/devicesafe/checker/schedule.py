@@ -55,7 +55,8 @@ def check(
     if not (forks := can_fork()):
         make_module, make_inputs = portable(make_module, make_inputs)
     trial = Trial(make_module, make_inputs, gpus, mode)
-    with tempfile.TemporaryDirectory(prefix="devicesafe-") as folder:
+    # Windows cannot delete the log of a killed process until it has closed the file.
+    with tempfile.TemporaryDirectory(prefix="devicesafe-", ignore_cleanup_errors=True) as folder:
         run = partial(_run_settings, trial, skipped, Path(folder), timeout, find_unused_parameters)
         if forks or not has_fork():
             return run(forks)

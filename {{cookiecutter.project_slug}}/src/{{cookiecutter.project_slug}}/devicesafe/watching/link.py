@@ -8,7 +8,7 @@ import sys
 import threading
 import traceback
 from multiprocessing.connection import Client, Connection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..places import Place, user_lines
 from ..simulator.cuda.accounts import Account
@@ -92,7 +92,7 @@ class Link:
 
     def _connect(self, address: str, key: str, monitor_pid: int) -> None:
         for answers in (False, True) if monitor_pid != os.getpid() else (False,):
-            connection = Client(address, authkey=key.encode())
+            connection: Any = Client(address, authkey=key.encode())
             self.connections.append(connection)
             connection.send(Hello(os.getpid(), os.getppid(), answers))
             connection.recv_bytes()

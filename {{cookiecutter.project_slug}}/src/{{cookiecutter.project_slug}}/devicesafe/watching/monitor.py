@@ -112,7 +112,7 @@ class Monitor:
     def _accept(self, listener: Listener) -> None:
         while True:
             with contextlib.suppress(OSError, EOFError, AuthenticationError):  # the client died
-                connection = listener.accept()
+                connection: Any = listener.accept()  # on Windows, a PipeConnection
                 if (hello := connection.recv()) is None:
                     return
                 self._register(hello, connection)

@@ -8,6 +8,7 @@ import contextlib
 import multiprocessing
 import os
 import pickle
+import platform
 import signal
 import subprocess
 import sys
@@ -53,13 +54,17 @@ class Interpreter:
 
 
 def fork(function: Callable[[], object]) -> Any:
-    process = multiprocessing.get_context("fork").Process(target=function)
+    context: Any = multiprocessing.get_context("fork")
+    process = context.Process(target=function)
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # about threads
         process.start()
     return process
 
 
 def has_fork() -> bool:
+    """Windows has no fork. On macOS, system libraries that torch uses can crash a forked child."""
+    if platform.system() == "Darwin":
+        return False
     return hasattr(os, "fork") and "fork" in multiprocessing.get_all_start_methods()
 
 

@@ -58,7 +58,7 @@ class Runner:
             for run, file in zip(runs, files, strict=True):
                 file.write_bytes(pickle.dumps(Outcome(self.trial.place)))
                 file.with_suffix(".log").unlink(missing_ok=True)
-                child = partial(_child, self.trial, run, simulate, file)
+                child = partial(_child, self.trial, run, simulate, file, self.timeout)
                 job = file.with_suffix(".job")
                 processes.append(fork(child) if self.forks else Interpreter(child, job))
             for process, file in zip(processes, files, strict=True):
@@ -103,12 +103,12 @@ def _has_started(file: Path) -> bool:
     return file.with_suffix(".log").exists()
 
 
-def _child(trial: Trial, run: Run, simulate: bool, file: Path) -> None:
+def _child(trial: Trial, run: Run, simulate: bool, file: Path, timeout: float) -> None:
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     warnings.simplefilter("ignore")
     link.close()  # errors here go in the checker's report, and not to a monitor
     load_internals()
-    with file.with_suffix(".log").open("w") as log:
+    with file.with_suffix(".log").open("w", encoding="utf-8", errors="backslashreplace") as log:
         sys.stdout = sys.stderr = log
         for descriptor in (1, 2):
             os.dup2(log.fileno(), descriptor)
@@ -116,6 +116,8 @@ def _child(trial: Trial, run: Run, simulate: bool, file: Path) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if hasattr(faulthandler, "register"):
             faulthandler.register(signal.SIGTERM, log, chain=True)
+        else:  # Windows kills without a signal, so log the stack shortly before the time limit
+            faulthandler.dump_traceback_later(0.9 * timeout, file=log)
         trial.on_build = lambda: file.write_bytes(pickle.dumps(Outcome(trial.place)))
         file.write_bytes(pickle.dumps(examine(trial, run, simulate)))
         os._exit(0)  # a broken process group could hang the usual clean-up
@@ -157,7 +159,7 @@ def _preload(libraries: list[str]) -> None:
 
 def _last_line(log: Path) -> Place | None:
     """The innermost line of the user's code in the stacks that faulthandler wrote."""
-    text = log.read_text(errors="replace") if log.exists() else ""
+    text = log.read_text("utf-8", errors="replace") if log.exists() else ""
     for stack in text.split("(most recent call first)")[1:]:
         frames = re.findall(r'File "(.+)", line (\d+) in', stack.partition(" in examine\n")[0])
         for file, line in frames:

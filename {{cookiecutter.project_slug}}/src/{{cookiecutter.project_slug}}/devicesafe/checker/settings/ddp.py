@@ -9,6 +9,7 @@ import datetime
 import itertools
 import os
 import socket
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -43,8 +44,9 @@ def under_ddp(
 ) -> Iterator[Fault]:
     torch.cuda.set_device(rank)
     halves, trained_alone = _try_alone(trial, rank)
-    loopback = (name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    os.environ["GLOO_SOCKET_IFNAME"] = next(loopback, "lo")
+    if sys.platform != "win32":  # there, gloo knows the interfaces by other names than Python
+        loopback = (name for _, name in socket.if_nameindex() if name.startswith("lo"))
+        os.environ["GLOO_SOCKET_IFNAME"] = next(loopback, "lo")
     store = dist.FileStore(rendezvous, 2)
     store.set(f"ready {rank}", "")
     store.wait(["ready 0", "ready 1"], datetime.timedelta(seconds=seconds))

@@ -29,8 +29,8 @@ test-all: lint test-recipes test-cuda
 # The recipes' packages need torchvision, and with it a torch of their own.
 test-recipes: .venv-recipes/installed
 	.venv-recipes/bin/python -m pytest --numprocesses=2 tests/template/test_recipe_pages.py \
-		tests/commands/test_loggers.py tests/devicesafe/test_published_models.py \
-		tests/devicesafe/test_rehearsal.py::test_a_librarys_training_gets_no_error
+		tests/commands/test_loggers.py tests/devicesafe/checker/test_published_models.py \
+		tests/devicesafe/watching/test_rehearsal.py::test_a_librarys_training_gets_no_error
 
 # torch's CUDA build on the null driver. It needs gcc, and no GPU.
 test-cuda: $(CUDA_VENV)/torch-$(CUDA_TORCH)
@@ -46,7 +46,7 @@ test-torch: $(VENV)/installed
 
 # The comparison of test-cuda on real hardware. It fails where there is none.
 test-gpu: $(VENV)/installed
-	REQUIRE_GPU=1 $(BIN)/python -m pytest -rA tests/devicesafe/test_real_gpu.py
+	REQUIRE_GPU=1 $(BIN)/python -m pytest -rA tests/devicesafe/simulator/test_real_gpu.py
 
 # Regenerates the simulator's tables, and the verdicts that `make test` compares it with.
 cuda-rules: export PYTHONPATH = tests/support

@@ -19,7 +19,7 @@ def gpus():
 
 
 def on(device, *shape):
-    return torch.ones(*shape or (3,), device=device)
+    return torch.ones(shape or (3,), device=device)
 
 
 def assign_gradient(x):
@@ -214,5 +214,7 @@ def test_leaves_nothing_patched():
         survivor + on("cpu")
     assert patchable() == before
     assert (survivor + on("cpu")).is_cpu
-    assert ".py:" not in torch._C._dispatch_dump("aten::mm").partition("AutocastCUDA")[2][:200]
-    assert not torch._C._len_torch_dispatch_stack() + torch._C._len_torch_function_stack()
+    autocast_kernel = torch._C._dispatch_dump("aten::mm").partition("AutocastCUDA")[2][:200]
+    assert ".py:" not in autocast_kernel  # it is torch's C++ kernel again
+    assert torch._C._len_torch_dispatch_stack() == 0
+    assert torch._C._len_torch_function_stack() == 0

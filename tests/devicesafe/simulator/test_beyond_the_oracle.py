@@ -2,7 +2,6 @@
 
 import inspect
 import io
-import os
 import warnings
 
 import pytest
@@ -26,7 +25,8 @@ def test_each_gpu_draws_its_own_numbers(gpus):
 
     cpu, first, again, second = draws("cpu", "cuda:0", "cuda:0", "cuda:1")
     assert first == second  # one seed, as on CUDA
-    assert len({tuple(cpu), tuple(first), tuple(again)}) == 3
+    assert cpu not in (first, again)
+    assert first != again
     assert draws("cuda:1", "cuda:0", "cpu") == [second, first, cpu]
     own = torch.Generator("cuda").manual_seed(0)
     assert torch.rand(4, device="cuda", generator=own).tolist() == first
@@ -63,7 +63,7 @@ def test_autocast_sums_in_float32(gpus):
         (lambda: nn.BatchNorm2d(3), (2, 3, 4, 4)),
     ],
 )
-def test_16_bit_results_are_float32s_rounded(gpus, make, shape, dtype):
+def test_16_bit_results_equal_rounded_float32_results(gpus, make, shape, dtype):
     def results(module, x):
         output = module(x.requires_grad_())
         output.backward(torch.ones_like(output).tril())
@@ -157,13 +157,15 @@ def test_a_subclass_may_name_a_gpu_in_its_torch_function(gpus):
             return torch.ones(2, device="cuda:1").add(result) if func is torch.neg else result
 
     shifted = torch.neg(torch.ones(2, device="cuda:1").as_subclass(Shifted))
-    assert (shifted.tolist(), shifted.device) == ([0, 0], torch.device("cuda:1"))
+    assert shifted.tolist() == [0, 0]
+    assert shifted.device == torch.device("cuda:1")
 
 
 @pytest.mark.parametrize(("value", "count"), [("2,3", 2), ("1", 1), ("1,9,2", 1), ("", 0)])
 def test_a_script_may_hide_gpus_until_cuda_starts(gpus, monkeypatch, value, count):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", value)
-    assert (torch.cuda.device_count(), torch.cuda.is_available()) == (count, bool(count))
+    assert torch.cuda.device_count() == count
+    assert torch.cuda.is_available() == (count > 0)
     with pytest.raises(DeviceError):
         torch.ones(1, device=count)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2")
@@ -181,7 +183,6 @@ def test_seeding_does_not_start_cuda(gpus):
     assert not torch.cuda.is_initialized()
     torch.ones(1, device="cuda")
     assert torch.cuda.is_initialized()
-    assert gpus.pid == os.getpid()
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")

@@ -10,40 +10,64 @@ from demo.devicesafe import check
 from demo.devicesafe.checker.report import SETTINGS
 from demo.devicesafe.checker.target import Target
 
-HERE = Path(__file__).parent
-# One module for each way of finding or locating a fault, and for each legal difference.
+ROOT = Path(__file__).parents[1]
+# The fast tier: one module for each way to find or locate a fault, and each legal difference.
 QUICK = {
-    *(
-        "forum_affine_matrix:Broken",
-        "forum_gradient_filters:Broken",
-        "forum_gradient_filters:Fixed",
-    ),
-    *("forum_loss_accumulator:Broken", "forum_map_beside_weight:Broken"),
-    *("forum_previous_feature_map:Broken", "forum_previous_feature_map_as_buffer:Broken"),
-    *("global_grid_cache:Broken", "lambda_closes_over_layers:Broken", "returns_cpu_tensor:Broken"),
-    *("hook_writes_to_original_module:Broken", "expert_skipped_when_empty:Broken"),
-    *("buffer_resized_per_rank:Broken", "reentrant_checkpoint_on_shared_layer:Broken"),
-    *("running_mean_keeps_graph:Broken", "pack_lengths_on_device:Broken"),
-    *("faulty:StrayInBackward", "faulty:ParameterInForward", "faulty:HookFillsSharedDict"),
-    *("faulty:PromotedByFloat32", "faulty:LocalQueue", "faulty:CounterReassigned"),
-    *("faulty:TiedThroughData", "faulty:FixedBatchSize", "correct:NeedsThreeRows"),
-    *("faulty:ReturnsStateLayerFirst", "faulty:FixedBatchSizeThenPooled"),
-    *("faulty:KeyOnlyForSomeRows", "faulty:HelperGivenDeviceType", "faulty:GainUsedForSomeData"),
-    *("faulty:ReturnsListBySample", "faulty:SqueezesTheOutput", "faulty:AsksIfParameter"),
-    *("correct:SummaryAsLongAsTheBatch", "correct:SqueezesToOneScorePerRow"),
-    *("legal_batch_norm_statistics:Fixed", "legal_cache_refreshed_on_mismatch:Fixed"),
-    *("correct:SharedCodebook", "correct:Lazy", "correct:Randomness", "correct:OpsWithoutHalf"),
-    *("faulty:SqueezesByFunction", "correct:HoldsReadOnlyContainers"),
+    "buffer_resized_per_rank:Broken",
+    "correct:HoldsReadOnlyContainers",
+    "correct:Lazy",
+    "correct:NeedsThreeRows",
+    "correct:OpsWithoutHalf",
+    "correct:Randomness",
+    "correct:SharedCodebook",
+    "correct:SqueezesToOneScorePerRow",
+    "correct:SummaryAsLongAsTheBatch",
+    "expert_skipped_when_empty:Broken",
+    "faulty:AsksIfParameter",
+    "faulty:CounterReassigned",
+    "faulty:FixedBatchSize",
+    "faulty:FixedBatchSizeThenPooled",
+    "faulty:GainUsedForSomeData",
+    "faulty:HelperGivenDeviceType",
+    "faulty:HookFillsSharedDict",
+    "faulty:KeyOnlyForSomeRows",
+    "faulty:LocalQueue",
+    "faulty:ParameterInForward",
+    "faulty:PromotedByFloat32",
+    "faulty:ReturnsListBySample",
+    "faulty:ReturnsStateLayerFirst",
+    "faulty:SqueezesByFunction",
+    "faulty:SqueezesTheOutput",
+    "faulty:StrayInBackward",
+    "faulty:TiedThroughData",
+    "forum_affine_matrix:Broken",
+    "forum_gradient_filters:Broken",
+    "forum_gradient_filters:Fixed",
+    "forum_loss_accumulator:Broken",
+    "forum_map_beside_weight:Broken",
+    "forum_previous_feature_map:Broken",
+    "forum_previous_feature_map_as_buffer:Broken",
+    "global_grid_cache:Broken",
+    "hook_writes_to_original_module:Broken",
+    "lambda_closes_over_layers:Broken",
+    "legal_batch_norm_statistics:Fixed",
+    "legal_cache_refreshed_on_mismatch:Fixed",
+    "pack_lengths_on_device:Broken",
+    "reentrant_checkpoint_on_shared_layer:Broken",
+    "returns_cpu_tensor:Broken",
+    "running_mean_keeps_graph:Broken",
 }
 
 
 def modules(faulty):
-    for file in sorted([*HERE.glob("cases/*.py"), *HERE.glob("modules/*.py")]):
+    """The faulty modules, or the correct ones, as (file, class name)."""
+    for file in sorted([*ROOT.glob("cases/*.py"), *ROOT.glob("modules/*.py")]):
         for node in ast.parse(file.read_text()).body:
             if not isinstance(node, ast.ClassDef) or node.name == "Base":
                 continue
             is_module = ast.unparse(node.bases).startswith(("nn.", "Base"))
-            if is_module and faulty == (node.name == "Broken" or file.stem == "faulty"):
+            is_faulty = node.name == "Broken" or file.stem == "faulty"
+            if is_module and is_faulty == faulty:
                 name = f"{file.stem}:{node.name}"
                 marks = [] if name in QUICK else [pytest.mark.exhaustive]
                 yield pytest.param(file, node.name, id=name, marks=marks)
@@ -69,7 +93,7 @@ def test_finds_the_line(file, name):
     ],
 )
 def test_gives_the_cause(case, setting, kind, advice):
-    file, others = HERE / f"cases/{case}.py", SETTINGS.keys() - {setting}
+    file, others = ROOT / f"cases/{case}.py", SETTINGS.keys() - {setting}
     (error,) = check(Target(file, "Broken"), Target(file, "inputs"), skip=others).errors
     assert "# fault" in linecache.getline(error.file, error.line)
     assert error.kind == kind

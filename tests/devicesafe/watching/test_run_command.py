@@ -17,7 +17,7 @@ from demo.devicesafe.watching.report import KINDS
 from rendering import REPO
 from running import finish, python, run, started, wait_for
 
-SCRIPTS = Path(__file__).with_name("scripts")
+SCRIPTS = Path(__file__).parents[1] / "scripts"
 TORCHRUN = ["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
 exhaustive = pytest.mark.exhaustive
 
@@ -57,10 +57,8 @@ def test_the_readme_shows_the_real_output_for_a_hang():
     assert shown in done.stderr
     assert "Traceback" not in done.stderr
     assert list(report()["findings"][0]) == ["severity", "kind", "file", "line", "message", "fix"]
-    assert [(gpu["gpu"], gpu["peak_bytes"] > 0) for gpu in report()["memory"]] == [
-        (0, True),
-        (1, True),
-    ]
+    assert [gpu["gpu"] for gpu in report()["memory"]] == [0, 1]
+    assert all(gpu["peak_bytes"] > 0 for gpu in report()["memory"])
     assert survivors() == []
 
 
@@ -68,7 +66,8 @@ def test_what_cannot_be_simulated_is_one_line_under_torchrun():
     source = script("import torch\ntorch.cuda.CUDAGraph()")
     done = run(command("--ignore=overlap", *TORCHRUN, source), status=2)
     assert done.stderr == "devicesafe: virtual GPUs cannot simulate CUDA graphs, at train.py:2\n"
-    assert (found(), "CUDA graphs" in report()["not_simulated"]) == ([], True)
+    assert found() == []
+    assert "CUDA graphs" in report()["not_simulated"]
 
 
 @exhaustive
@@ -112,7 +111,8 @@ def test_a_full_gpu_raises_cudas_error_and_names_the_lines_that_hold_most():
         parts = [table[: 2**18] + 1 for _ in range(9)]
     """)
     done = run(command("--memory", "8MB", source), status=1)
-    assert (done.stdout, found()) == ("caught\n", [("out_of_memory", 7)])
+    assert done.stdout == "caught\n"
+    assert found() == [("out_of_memory", 7)]
     assert re.search(r"5.00 MiB  train.py:7.*\n.*4.00 MiB  train.py:9", done.stderr)
     assert report()["memory"] == [{"gpu": 0, "peak_bytes": 2**23}]
 
@@ -220,12 +220,12 @@ def test_a_report_is_written_after_an_abort():
     [
         ([], "name a script"),
         (["missing.py"], "no such file: missing.py"),
-        (["-m", "torch.missing"], "no module to run is named torch.missing"),
+        (["-m", "torch.missing"], "cannot find a module named torch.missing"),
         (["python", "-u", "-I", "train.py"], "without virtual GPUs"),
         (["--memory=24", "train.py"], "such as 24GB"),
         (["--timeout=0", "train.py"], "positive"),
         (["--gpus=0", "train.py"], "1 or more"),
-        (["--ignore=overlapp", "train.py"], "no kind of finding is named overlapp"),
+        (["--ignore=overlapp", "train.py"], "unknown kind of finding: overlapp"),
         (["--report=train.py", "train.py"], "would overwrite"),
         (["--report=.", "train.py"], "cannot write the report"),
     ],
@@ -238,16 +238,27 @@ def test_bad_input_is_one_line_and_starts_nothing(capsys, arguments, problem):
     assert os.listdir() == ["train.py"]
 
 
-def test_sizes():
-    words = ["24GB", "24 GiB", "24g", "0.5GB", "512MB", "100B", 4096]
-    assert list(map(parse_size, words)) == [24 << 30] * 3 + [1 << 29] * 2 + [100, 4096]
+@pytest.mark.parametrize(
+    ("size", "in_bytes"),
+    [
+        ("24GB", 24 * 2**30),
+        ("24 GiB", 24 * 2**30),
+        ("24g", 24 * 2**30),
+        ("0.5GB", 2**29),
+        ("512MB", 2**29),
+        ("100B", 100),
+        (4096, 4096),
+    ],
+)
+def test_spellings_of_a_memory_size(size, in_bytes):
+    assert parse_size(size) == in_bytes
 
 
 @exhaustive
 def test_the_detectors_memory_does_not_grow_with_the_steps(tmp_path):
     growth = run([sys.executable, SCRIPTS / "long_run.py", tmp_path]).stdout.split()
     assert len(growth) == 3
-    assert max(map(int, growth)) < 300 * 24  # one number a step would be more
+    assert max(map(int, growth)) < 300 * 24  # bytes; keeping one float per step would exceed it
 
 
 def test_every_kind_is_documented():

@@ -4,6 +4,7 @@ import abc
 import dataclasses
 import enum
 import functools
+import os
 import pickle
 import subprocess
 import sys
@@ -53,24 +54,46 @@ def test_what_cannot_be_sent_is_no_finding(cannot_fork):
         check(lambda: nn.Linear(*sizes), lambda: torch.ones(4, 3))
 
 
+HANGS_UNDER_DDP = """\
+import threading, torch
+from demo.devicesafe import check
+class Net(torch.nn.Linear):
+    def forward(self, x):
+        print("\\N{GREEK SMALL LETTER ALPHA}")
+        if torch.distributed.is_initialized():
+            threading.Event().wait()
+        return super().forward(x)
+net = Net(3, 2)
+report = check(lambda: net, lambda: torch.ones(4, 3), 2, ["data_parallel", "dtype"], timeout=15)
+print([(f.setting, f.kind, f.line) for f in report.findings])
+"""
+# Each runs as sitecustomize.py in every process. torch goes first, since its build is for Linux.
+LIKE_WINDOWS = """
+import faulthandler, multiprocessing, os, signal, socket, subprocess, sys, torch._dynamo
+del os.fork, os.register_at_fork, os.killpg, os.getpgrp, socket.AF_UNIX, faulthandler.register
+del signal.SIGKILL, signal.SIGSTOP, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
+sys.modules.update(fcntl=None, resource=None, pwd=None, termios=None)
+multiprocessing.get_all_start_methods = lambda: ["spawn"]
+subprocess.Popen.kill = lambda self: self.send_signal(9)
+"""
+LIKE_MACOS = """
+import os, platform, torch._dynamo
+platform.system = lambda: "Darwin"
+os.fork = os.abort
+"""
+
+
 @pytest.mark.exhaustive
-def test_an_unguarded_script_on_a_system_without_fork(tmp_path):
-    (script := tmp_path / "script.py").write_text(
-        "import multiprocessing, os, threading, torch\n"
-        "from demo.devicesafe import check\n"
-        "del os.fork\n"
-        "multiprocessing.get_all_start_methods = lambda: ['spawn']\n"
-        "class Net(torch.nn.Linear):\n"
-        "    def forward(self, x):\n"
-        "        if torch.distributed.is_initialized():\n"
-        "            threading.Event().wait()\n"
-        "        return super().forward(x)\n"
-        "net = Net(3, 2)\n"
-        "report = check(lambda: net, lambda: torch.ones(4, 3), 2, ['data_parallel'], timeout=8)\n"
-        "print([(f.setting, f.kind, f.line) for f in report.findings])\n"
+@pytest.mark.parametrize("system", [LIKE_WINDOWS, LIKE_MACOS], ids=["Windows", "macOS"])
+def test_a_script_without_a_main_guard_on_a_system_without_fork(tmp_path, system):
+    (tmp_path / "sitecustomize.py").write_text(system)
+    (tmp_path / "script.py").write_text(HANGS_UNDER_DDP)
+    env = os.environ | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{os.environ['PYTHONPATH']}"}
+    env |= {"LC_ALL": "C", "PYTHONUTF8": "0"}  # Windows' default encoding lacks most letters too
+    done = subprocess.run(
+        [sys.executable, tmp_path / "script.py"], env=env, capture_output=True, text=True
     )
-    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
-    assert done.stdout == "[('ddp', 'hang', 8)]\n", done.stderr
+    assert done.stdout == "[('ddp', 'hang', 7)]\n", done.stderr
 
 
 def sent(*functions):

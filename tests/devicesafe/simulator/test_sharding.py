@@ -7,7 +7,7 @@ import pytest
 
 from running import HARD, assert_same_weights, fault, python, run, summary
 
-SCRIPTS = Path(__file__).with_name("scripts")
+SCRIPTS = Path(__file__).parents[1] / "scripts"
 VIRTUAL_FSDP = ["--virtual-gpus=2", "trainer.strategy=fsdp", "trainer.shard=[Linear]"]
 exhaustive = pytest.mark.exhaustive
 

@@ -10,10 +10,17 @@ from pathlib import Path
 
 import pytest
 
-CASES = sorted(Path(__file__).with_name("script_cases").glob("*.py"))
-FAULTY = [case for case in CASES if not case.name.startswith("legal_")]
-SCENARIO_FILE = Path(__file__).with_name("scripts") / "scenarios.py"
-SCENARIOS = runpy.run_path(str(SCENARIO_FILE))["SCENARIOS"]
+ROOT = Path(__file__).parents[1]
+CASES = sorted(ROOT.glob("script_cases/*.py"))
+LEGAL = [case for case in CASES if case.name.startswith("legal_")]
+FAULTY = [case for case in CASES if case not in LEGAL]
+REPAIRED = [pytest.param(case, marks=pytest.mark.exhaustive) for case in FAULTY]
+SCENARIOS = [
+    pytest.param(file, function, id=f"{file.stem}:{name}")
+    for file in sorted(ROOT.glob("scenarios/*.py"))
+    for name, function in runpy.run_path(str(file)).items()
+    if inspect.isfunction(function) and hasattr(function, "scenario")
+]
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these ranks are forked")
 
@@ -32,6 +39,7 @@ def run_ranks():
 
 
 def marked(lines, first=1):
+    """The numbers of the lines that a finding may name."""
     return {number for number, line in enumerate(lines, first) if "# fault" in line}
 
 
@@ -42,11 +50,12 @@ def assert_clean(outcome, but_for=()):
 
 def assert_found(outcome, expected, file, lines):
     found = outcome["findings"]
-    # Without a severity, it depends on whether a race has ended in a crash.
+    # `expected` has no severity where that depends on whether a race ends in a crash.
     names = [f"{f['severity']} {f['kind']}" if " " in expected else f["kind"] for f in found]
     assert ", ".join(names) == expected, outcome
     for finding in found:
-        assert (Path(finding["file"]), finding["line"] in lines) == (file, True), finding
+        assert Path(finding["file"]) == file, finding
+        assert finding["line"] in lines, finding
 
 
 @pytest.mark.parametrize("case", FAULTY, ids=lambda case: case.stem)
@@ -56,21 +65,17 @@ def test_a_reported_fault_is_found(run_ranks, case):
     assert_found(run_ranks(case, "broken"), expected, case, marked(source.splitlines()))
 
 
-@pytest.mark.parametrize(
-    "case",
-    [pytest.param(case, marks=[pytest.mark.exhaustive] * (case in FAULTY)) for case in CASES],
-    ids=lambda case: case.stem,
-)
+@pytest.mark.parametrize("case", [*LEGAL, *REPAIRED], ids=lambda case: case.stem)
 def test_a_correct_script_gets_no_finding(run_ranks, case):
     known = re.findall('MISTAKEN_WARNING = "(.*)"', case.read_text())
     assert_clean(run_ranks(case, "fixed"), [("warning", kind) for kind in known])
 
 
-@pytest.mark.parametrize("name", SCENARIOS)
-def test_scenario(run_ranks, name):
-    function, expected, ranks, _ = SCENARIOS[name]
-    outcome = run_ranks(SCENARIO_FILE, name, ranks)
+@pytest.mark.parametrize(("file", "function"), SCENARIOS)
+def test_scenario(run_ranks, file, function):
+    expected, ranks, _ = function.scenario
+    outcome = run_ranks(file, function.__name__, ranks)
     if expected:
-        assert_found(outcome, expected, SCENARIO_FILE, marked(*inspect.getsourcelines(function)))
+        assert_found(outcome, expected, file, marked(*inspect.getsourcelines(function)))
     else:
         assert_clean(outcome)

@@ -11,7 +11,7 @@ import pytest
 from demo.devicesafe import rehearsal
 from running import free_port
 
-SCRIPTS = Path(__file__).with_name("scripts")
+SCRIPTS = Path(__file__).parents[1] / "scripts"
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
 LOOPBACK = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
 ACCELERATE = ["--multi_gpu", "--num_processes=2", "--main_process_ip=127.0.0.1"]

@@ -25,8 +25,8 @@ def test_all_ops_and_modules_agree_with_cuda(tmp_path):
 @pytest.mark.exhaustive
 def test_values_and_gradients_are_the_cpus(tmp_path):
     comparison.oracle("values", tmp_path / "values.json")
-    counts, differing = zip(
-        *json.loads((tmp_path / "values.json").read_text()).values(), strict=True
-    )
-    assert [key for keys in differing for key in keys] == []
-    assert sum(counts) > 3000
+    compared = 0
+    for op, (count, differing) in json.loads((tmp_path / "values.json").read_text()).items():
+        assert differing == [], op
+        compared += count
+    assert compared > 3000

@@ -16,6 +16,24 @@ def seeded_gpu():
         yield
 
 
+MASKS = {
+    "learned": lambda: torch.randn(4, 5, 5),
+    "boolean": lambda: torch.ones(5, 5).triu(1) > 0,
+}
+
+
+def output_and_gradients(operands, upstream, device, dtype, options):
+    def copy(tensor):
+        if tensor.is_floating_point():
+            return tensor.to(device, dtype, copy=True).requires_grad_()
+        return tensor.to(device)
+
+    copies = [copy(operand) for operand in operands]
+    output = attend(*copies, **options)
+    output.backward(upstream.to(output))
+    return [output, *(tensor.grad for tensor in copies if tensor.requires_grad)]
+
+
 @pytest.mark.parametrize(
     ("dtype", "key_heads", "mask", "options", "kernel"),
     [
@@ -25,26 +43,18 @@ def seeded_gpu():
         (torch.float16, 2, None, {"is_causal": True, "enable_gqa": True}, "Flash"),
     ],
 )
-def test_values_and_gradients_are_the_cpus(dtype, key_heads, mask, options, kernel):
+def test_values_and_gradients_match_the_cpu(dtype, key_heads, mask, options, kernel):
     operands = [torch.randn(2, heads, 5, 8) for heads in (4, key_heads, key_heads)]
-    operands += {"learned": [torch.randn(4, 5, 5)], "boolean": [torch.ones(5, 5).triu(1) > 0]}.get(
-        mask, []
+    if mask:
+        operands.append(MASKS[mask]())
+    upstream = torch.randn(2, 4, 5, 8)
+    expected = output_and_gradients(operands, upstream, "cpu", torch.float32, options)
+    found = output_and_gradients(operands, upstream, "cuda", dtype, options)
+    assert f"{kernel}AttentionBackward" in found[0].grad_fn.name()
+    tolerance = 1e-5 if dtype == torch.float32 else 1e-2
+    torch.testing.assert_close(
+        found, expected, atol=tolerance, rtol=0, check_device=False, check_dtype=False
     )
-    upstream, results = torch.randn(2, 4, 5, 8), []
-    for device, kind in ("cpu", torch.float32), ("cuda", dtype):
-        moved = [
-            t.to(device, kind, copy=True).requires_grad_()
-            if t.is_floating_point()
-            else t.to(device)
-            for t in operands
-        ]
-        output = attend(*moved, **options)
-        output.backward(upstream.to(output))
-        results.append([output, *(t.grad for t in moved if t.requires_grad)])
-    assert f"{kernel}AttentionBackward" in output.grad_fn.name()
-    within = 1e-5 if dtype == torch.float32 else 1e-2
-    loosely = {"check_device": False, "check_dtype": False}
-    torch.testing.assert_close(*results, atol=within, rtol=0, **loosely)
 
 
 def test_backward_drops_the_weights_that_forward_dropped():

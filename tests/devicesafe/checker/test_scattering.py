@@ -1,6 +1,5 @@
 """Inputs that DataParallel scatters wrongly are found, and those that only look so are not."""
 
-
 import pytest
 import torch
 from torch import nn

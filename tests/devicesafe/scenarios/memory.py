@@ -1,6 +1,5 @@
 """Memory must not grow with the steps."""
 
-
 import torch
 from torch.utils.data import (
     DataLoader,

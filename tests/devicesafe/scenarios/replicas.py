@@ -1,6 +1,5 @@
 """Replicas must stay equal."""
 
-
 import torch
 import torch.distributed as dist
 from torch import nn

@@ -35,7 +35,7 @@ class Crash(NamedTuple):
     finding: Finding | None
     is_certain: bool = False  # CUDA would raise it too, so a restart cannot help
     not_simulated: str | None = None
-    is_spawned: bool = False  # by torch.multiprocessing, which raises it again in the parent
+    is_spawned: bool = False  # a child of torch.multiprocessing, whose parent raises it again
 
 
 class Crashing(NamedTuple):

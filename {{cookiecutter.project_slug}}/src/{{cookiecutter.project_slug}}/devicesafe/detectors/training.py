@@ -67,8 +67,8 @@ class Training:
         self.thread = _Thread()
         self.passes = 0  # backward passes so far
         self.has_own_gradients = False
-        self.rows = 0  # in the latest input of a model
-        self.shares_data = False  # through a DistributedSampler
+        self.rows = 0  # the batch size of the latest model input
+        self.shares_data = False  # whether it trains with a DistributedSampler
         self.wrapped_on: tuple[int, ...] | None = None
         self.averaged_on: tuple[int, ...] | None = None
         self.exchanged_on: set[tuple[int, ...]] = set()

@@ -43,8 +43,8 @@ class OpRan(NamedTuple):
     name: str
     inputs: list[Tensor]
     outputs: list[Tensor]
-    written: list[Tensor]  # in place
-    device: int | None = None  # of its results, unless they may be on several
+    written: list[Tensor]  # the tensors changed in place
+    device: int | None = None  # the results' device, or None for a foreach op
     is_random: bool = False
     is_collective: bool = False
 

@@ -86,9 +86,7 @@ class Simulation:
 
 class _Thread(threading.local):
     current = 0  # torch.cuda.current_device()
-    call_device: int | None = (
-        None  # the device of the torch call in progress, and of its temporaries
-    )
+    call_device: int | None = None  # the device of the running torch call and its temporaries
     destination: int | None = None  # the device of the copy in progress
     last_device = CPU  # the device of the latest op
     hides_synchronisation = False  # in CPU code that reads values where the CUDA code would not

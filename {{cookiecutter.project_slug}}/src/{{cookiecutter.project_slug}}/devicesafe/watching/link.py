@@ -30,7 +30,7 @@ class Hello(NamedTuple):
 class Status(NamedTuple):
     """Where a process is, and its peak memory on each GPU."""
 
-    stack: list[Place]  # of the main thread, innermost first
+    stack: list[Place]  # the main thread's, innermost first
     peaks: dict[int, int]
     threads: tuple[bool, ...] = ()  # whether each helper thread is busy
 

@@ -33,9 +33,9 @@ class Process:
     world: World = field(default_factory=World)
     launched_with: World | None = None  # the world that torchrun started it in
     generation: int = 0  # how often it has called init_process_group in its world
-    is_waiting: bool = False  # for other ranks
+    is_waiting: bool = False  # blocked in a collective
     failed: bool = False
-    crashed: bool = False  # with an exception
+    crashed: bool = False  # it failed with an exception
     has_exited: bool = False  # it has reported the end of its script
     ended: bool = False
     status: Status = Status([UNKNOWN], {})  # noqa: RUF009  # it is never changed

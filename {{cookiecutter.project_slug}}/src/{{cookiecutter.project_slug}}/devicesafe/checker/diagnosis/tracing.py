@@ -133,7 +133,7 @@ class Tracer:
                 self.collective = lines[0]
             if op in ("view", "_unsafe_view") and inputs[0].dim() and outputs[0].dim():
                 self.views.append(View(lines[0], len(inputs[0]), len(outputs[0])))
-            if op in ("squeeze", "squeeze_"):  # counted from the result, since one is in place
+            if op in ("squeeze", "squeeze_"):  # reads the result, since squeeze_ changes its input
                 left = min(outputs[0].dim(), self.squeezes.get(lines, outputs[0].dim()))
                 self.squeezes[lines] = left
 

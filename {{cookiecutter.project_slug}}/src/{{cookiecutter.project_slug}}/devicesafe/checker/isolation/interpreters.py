@@ -56,7 +56,7 @@ class Interpreter:
 def fork(function: Callable[[], object]) -> Any:
     context: Any = multiprocessing.get_context("fork")
     process = context.Process(target=function)
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # about threads
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # a thread warning
         process.start()
     return process
 

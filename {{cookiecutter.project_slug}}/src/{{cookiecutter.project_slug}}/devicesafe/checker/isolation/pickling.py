@@ -116,7 +116,7 @@ class Pickler(pickle.Pickler):
                 return functools.cache, (value.__wrapped__,)
             case TypeVar():
                 return TypeVar, (value.__name__,)
-            case torch.nn.Module() if parametrize.is_parametrized(value):  # it refuses pickling
+            case torch.nn.Module() if parametrize.is_parametrized(value):  # pickle rejects it
                 return object.__new__, (type(value),), vars(value)
         return (threading.RLock, ()) if isinstance(value, _LOCKS) else NotImplemented
 
@@ -144,7 +144,7 @@ def _submodules(code: types.CodeType, used: dict[str, Any]) -> list[types.Module
     """The submodules that the code uses as `a.b`, which need an `import a.b` to exist."""
     names = set(_names_in(code))
     found = [value for value in used.values() if isinstance(value, types.ModuleType)]
-    for package in found:  # the list grows as it goes
+    for package in found:  # submodules are appended during the loop
         children = (sys.modules.get(f"{package.__name__}.{name}") for name in names)
         found += [child for child in children if child is not None and child not in found]
     return found

@@ -128,7 +128,7 @@ def _compare_shapes(trial: Trial, whole: Evaluation, chunk: Evaluation) -> Fault
                 "but DataParallel concatenates the replicas' outputs along dimension 0."
             )
             return Fault("gather", returned, message, "Return it with the batch first.")
-        # With one row, heads or frames that are folded into the batch could look the same.
+        # With one row, a reshape that folds heads or frames into the batch would look the same.
         if len(value) == len(other) == whole.rows and chunk.rows > 1:
             for view, chunk_view in zip(whole.views, chunk.views, strict=False):
                 keeps_rows = view == View(chunk_view.place, whole.rows, whole.rows)

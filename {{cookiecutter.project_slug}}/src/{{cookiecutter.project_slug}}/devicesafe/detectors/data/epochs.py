@@ -31,7 +31,7 @@ class Epoch:
     """One pass over a loader, on one rank."""
 
     loader: Place  # the lines that created the loader, the sampler and the Subset
-    sampler: Place | None  # if it is a DistributedSampler
+    sampler: Place | None  # None unless it is a DistributedSampler
     subset: Place | None
     loop: Place
     dataset: int  # a digest of the dataset under any Subset
@@ -39,9 +39,9 @@ class Epoch:
     length: int | None  # None for an IterableDataset
     workers: int
     shuffles: bool  # it is an IterableDataset whose __iter__ calls a shuffle
-    order: list[int] = field(default_factory=list)  # as the sampler gives them
-    indices: list[int] = field(default_factory=list)  # in the dataset under any Subset
-    contents: list[int] = field(default_factory=list)
+    order: list[int] = field(default_factory=list)  # the indices that the sampler yields
+    indices: list[int] = field(default_factory=list)  # the same, mapped through any Subset
+    contents: list[int] = field(default_factory=list)  # a hash of each sample
     batch_size: int = 0
     loaded: int = 0
     trained_on: int = 0  # the rows that reached a model before a backward pass
@@ -60,10 +60,11 @@ class EpochProbe:
     def __init__(self, training: Training) -> None:
         self.training = training
         self.made: WeakIdKeyDictionary = WeakIdKeyDictionary()
-        self.iterators: WeakIdKeyDictionary = WeakIdKeyDictionary()  # with their epochs
-        self.newest: Epoch | None = None  # workers are forked just after it has begun
+        self.iterators: WeakIdKeyDictionary = WeakIdKeyDictionary()  # each iterator's Epoch
+        self.newest: Epoch | None = None  # the latest to start, which forked workers inherit
         self.unsent: list[Epoch] = []
-        self.latest: Epoch | None = None  # it has given a batch since the last backward pass
+        # The one that yielded a batch since the last backward pass.
+        self.latest: Epoch | None = None
         self.numbers: Counter[tuple] = Counter()
         self.orders: dict[tuple, tuple[Epoch, int]] = {}  # the first order, and its repeats or -1
 

@@ -27,7 +27,7 @@ class Trend:
     held: int
     streak: int = 0
     last_growth: int = 0
-    was_released: bool = False  # as at the end of each epoch, so it is bounded
+    was_released: bool = False  # it has shrunk before, as at the end of an epoch, so it is bounded
 
     def update(self, held: int, least: int) -> None:
         self.was_released |= held < self.held and self.streak > 1

@@ -21,7 +21,7 @@ VERBS = {"write": "writes", "append": "appends to", "update": "changes"}
 VERBS |= {"replace": "replaces", "remove": "removes", "make": "makes"}
 # Two accesses of one of these modes do not conflict: reads, updates of parts, and atomic renames.
 SHARED = ("read", "update", "replace")
-FORGET_ABOVE = 4096  # files
+FORGET_ABOVE = 4096  # the number of tracked files above which old accesses are dropped
 
 
 class TimedAccess(NamedTuple):
@@ -40,7 +40,7 @@ class Files:
     clocks: dict[int, Counter[int]] = field(default_factory=lambda: defaultdict(Counter))
     accesses: dict[str, Table] = field(default_factory=dict)
     published: dict[str, Counter[int]] = field(default_factory=dict)  # the writers' clocks, by path
-    users: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))  # of each lock
+    users: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))  # ranks, by lock
     limit: int = FORGET_ABOVE
 
     def follow(self, rank: int, others: set[int]) -> None:
@@ -66,7 +66,8 @@ class RaceJudge(Judge):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.files: dict[World, Files] = defaultdict(Files)
-        self.found: dict[tuple, tuple[str, Finding]] = {}  # with the path, which may yet be a lock
+        # Each with its path, in case that turns out to be a lock.
+        self.found: dict[tuple, tuple[str, Finding]] = {}
         self.locks: set[str] = set()
 
     def on_joined(self, event: CallJoinsRound, sender: Process) -> None:

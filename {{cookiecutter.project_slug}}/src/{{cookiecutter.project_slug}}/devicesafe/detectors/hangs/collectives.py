@@ -31,7 +31,7 @@ class Call(NamedTuple):
     stack: list[Place]
     remark: str = ""
     is_nccl: bool = False
-    size: int = 0  # of a message, in bytes
+    size: int = 0  # the bytes of a send or a recv
     connects: bool = False  # it creates a group, so some of its ranks may not have started yet
     splits: tuple[list[int], list[int]] | None = None  # what all_to_all sends to and gets from each
 

@@ -67,7 +67,7 @@ class CollectiveProbe:
     def make_group(
         self, original: Callable, size: int, rank: Any, ranks: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if link.rank in ranks:  # the default group lists none
+        if link.rank in ranks:  # `ranks` is empty for the default group
             name = args[2] if args[2:] else kwargs["group_name"]
             self._connect("new_group", f"group {name}", tuple(ranks))
         return original(size, rank, ranks, *args, **kwargs)

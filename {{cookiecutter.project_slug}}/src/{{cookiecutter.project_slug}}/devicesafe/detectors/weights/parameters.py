@@ -42,7 +42,7 @@ class Wrapper:
 
     place: Place
     ranks: tuple[int, ...]
-    is_customised: bool = False  # with a hook or Join, under which replicas may differ for a while
+    is_customised: bool = False  # it has a comm hook or a Join, so replicas may differ for a while
     has_averaged: bool = False
     called_in: int = -1  # the number of the latest pass that went through it
     skipped: tuple[str, Place] | None = None  # why the latest call averaged nothing, and where
@@ -58,7 +58,7 @@ class OptimizerHistory:
     stepped_at: Place | None = None
     loaded_at: Place | None = None
     scheduled_at: Place | None = None
-    gradient_edited_at: Place | None = None  # in place, after the backward pass
+    gradient_edited_at: Place | None = None  # an in-place change after the backward pass
     settings: list[dict[str, float]] = field(default_factory=list)
 
 
@@ -69,7 +69,8 @@ class History:
     key: tuple  # the same on every rank
     name: str
     wrapper: Wrapper | None = None
-    is_averaged: bool = False  # by its wrapper, which leaves out what was frozen
+    # Whether DDP averages its gradient, which it does not if it was frozen.
+    is_averaged: bool = False
     optimizer: OptimizerHistory | None = None
     made: Place | None = None
     is_broadcast: bool = False  # the script broadcasts it, so it is meant to be a replica

@@ -10,7 +10,7 @@ from ...watching.report import error, warning
 from ...watching.run import Judge, Process, RankMessages, Run, RunEnded
 from .parameters import OptimizerHistory, Reading, Snapshot
 
-TOLERANCE = 1e-6  # of a parameter's norm, since ranks may add the same numbers in another order
+TOLERANCE = 1e-6  # relative to a parameter's norm, since ranks may sum in a different order
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Replicas:
     steps: int = 0
     steps_with_exchange: int = 0
     is_data_parallel: bool = False
-    temporary: set[Place] = field(default_factory=set)  # optimizers of copies that come and go
+    temporary: set[Place] = field(default_factory=set)  # optimizers of short-lived model copies
 
 
 class ReplicaJudge(Judge):

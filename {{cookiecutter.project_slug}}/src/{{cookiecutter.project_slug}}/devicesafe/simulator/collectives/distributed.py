@@ -31,7 +31,7 @@ class Nccl:
 
 
 nccl_groups: weakref.WeakKeyDictionary[Any, Nccl] = weakref.WeakKeyDictionary()
-_splits: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # how many of each group
+_splits: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # counted by parent
 
 
 def init_process_group(
@@ -60,9 +60,8 @@ def new_group(
     **kwargs: Any,
 ) -> Any:
     backend = dist.Backend(backend or dist.get_backend())
-    with temporarily(
-        thread, "shows_real_devices", True
-    ):  # or torch would split the bound GPU's communicator
+    # If torch saw the bound GPU, it would try to split that GPU's NCCL communicator.
+    with temporarily(thread, "shows_real_devices", True):
         if not _uses_nccl(backend):
             return _new_group(ranks, timeout, backend, pg_options, *args, **kwargs)
         group = _new_group(ranks, timeout, "gloo", None, *args, **kwargs)

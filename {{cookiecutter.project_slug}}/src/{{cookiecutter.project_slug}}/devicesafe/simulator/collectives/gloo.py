@@ -62,7 +62,7 @@ def run_like_nccl(call: Operation, group: Any) -> Any:
                 result.div_(group.size(), rounding_mode="trunc")
             else:  # gloo has added up the bytes
                 result.view(torch.uint8).clamp_(max=1)
-        # Each wait for gloo's reduce-scatter would copy the plain sum into the result again.
+        # Return finished work: waiting again on gloo's reduce-scatter would overwrite the result.
         done = _finished(results)
         return (*outcome[:-1], done) if isinstance(outcome, tuple) else done
     return outcome

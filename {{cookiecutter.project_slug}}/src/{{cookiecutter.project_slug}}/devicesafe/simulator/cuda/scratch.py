@@ -13,7 +13,7 @@ from .runtime import GPU_PROPERTIES
 
 # From ATen/native/cuda/Reduce.cuh.
 BLOCK_THREADS = 512
-FEWEST_VALUES, MOST_VALUES = 16, 256  # that one thread adds up
+FEWEST_VALUES, MOST_VALUES = 16, 256  # values summed by one thread
 
 
 def count(call: Operation, outputs: list[Tensor], device_id: int) -> None:

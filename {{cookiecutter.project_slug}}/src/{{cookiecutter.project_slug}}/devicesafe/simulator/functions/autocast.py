@@ -20,7 +20,7 @@ from ..placement import device_of, tensors_in
 from ..simulation import CPU
 
 KEY = torch._C.DispatchKey.AutocastCUDA
-# These are not in the lists of torch's header. Most call an op that is, inside their kernel.
+# These ops are missing from torch's autocast lists. Most of them call a listed op internally.
 OTHERS = {
     "float32": ["norm.Scalar", "norm.ScalarOpt_dim", "trace", "mvlgamma", "_safe_softmax"],
     "lower precision": ["affine_grid_generator"],
@@ -41,7 +41,7 @@ _cache, _clear_cache = _Cache(), torch.clear_autocast_cache
 def kernels() -> Iterator[None]:
     library = torch.library.Library("aten", "IMPL")
     try:
-        with warnings.catch_warnings(action="ignore"):  # that torch's kernels are overridden
+        with warnings.catch_warnings(action="ignore"):  # torch warns about the overrides
             for policy, names in (*AUTOCAST.items(), *OTHERS.items()):
                 for name, _, overload in (name.partition(".") for name in names):
                     op = getattr(getattr(torch.ops.aten, name, None), overload or "default", None)

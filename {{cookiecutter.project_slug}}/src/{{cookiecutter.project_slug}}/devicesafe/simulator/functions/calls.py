@@ -94,7 +94,7 @@ def _has_own_handler(kind: Any) -> bool:
 def _without_override_check(func: FunctionType) -> Callable:
     """What redispatch_function does, for releases of torch that lack it."""
     variants: Any = torch._jit_internal.boolean_dispatched.get(func)
-    if variants and "pool" in func.__name__:  # a flag picks one of two, which hold the checks
+    if variants and "pool" in func.__name__:  # a flag selects one of two functions with the checks
         unchecked = {key: _without_override_check(variants[key]) for key in ("if_true", "if_false")}
 
         def choose(*args: Any, **kwargs: Any) -> Any:
@@ -123,7 +123,7 @@ def _call(func: Any, args: tuple, kwargs: dict) -> Any:
         first = device_of(args[0]) if target is None else target
         args = tuple(move(a, first) if isinstance(a, Tensor) else a for a in args)
 
-    if name == "__setitem__":  # the same for a mask, which newer releases pass to masked_fill
+    if name == "__setitem__":  # C++ also moves a mask, to pass it to masked_fill
         args = (args[0], _masks_moved(args[1], device_of(args[0])), *args[2:])
 
     operands = [] if is_factory else list(tensors_in((*args, *kwargs.values())))
@@ -136,7 +136,7 @@ def _call(func: Any, args: tuple, kwargs: dict) -> Any:
         synchronise(name)
 
     # Only the CPU's one_hot reads the labels to validate them.
-    hides_synchronisation = name == "one_hot" and (*args, kwargs.get("num_classes", -1))[1] != -1
+    hides_synchronisation = name == "one_hot" and _has_num_classes(*args, **kwargs)
     with (
         temporarily(thread, "call_device", device_id),
         temporarily(thread, "hides_synchronisation", hides_synchronisation),
@@ -147,6 +147,10 @@ def _call(func: Any, args: tuple, kwargs: dict) -> Any:
     if name == "_pad_packed_sequence":
         tag(result[1], CPU)  # the lengths
     return result
+
+
+def _has_num_classes(*args: Any, num_classes: int = -1, **others: Any) -> bool:
+    return (args[1] if len(args) > 1 else num_classes) != -1
 
 
 def _on_gpu(name: str, func: Any, args: tuple, kwargs: dict) -> Any:

@@ -59,7 +59,7 @@ class Dispatch(TorchDispatchMode):
         self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if isinstance(op, torch._ops.HigherOrderOperator):  # DTensor draws random numbers in one
+        if isinstance(op, torch._ops.HigherOrderOperator):  # such as DTensor's random ops
             kernel = op.py_kernels.get(torch._C.DispatchKey.CUDA) or refuses(f"the operator {op}")
             with self.applied(), intercepting():
                 return kernel(*args, **kwargs)
@@ -74,7 +74,7 @@ class Dispatch(TorchDispatchMode):
             if op.overloadpacket in _DECOMPOSED:
                 with self.applied():
                     return op._op_dk(_EXPLICIT, *args, **kwargs)
-            if _is_functional_collective(op):  # it makes its result, and calls one of c10d's ops
+            if _is_functional_collective(op):  # it allocates, then calls a c10d op
                 device_id = device_of(next(tensors_in(args)))
                 with self.applied(), temporarily(thread, "call_device", device_id):
                     return op._op_dk(_EXPLICIT, *args, **kwargs)
@@ -103,7 +103,7 @@ class Dispatch(TorchDispatchMode):
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        # `with self` would save and restore process-wide flags, which threads scramble.
+        # `with self` would save and restore process-wide flags, which is not thread-safe.
         torch._C._push_on_torch_dispatch_stack(self)
         try:
             yield

@@ -38,7 +38,7 @@ def result_device(call: Operation) -> int:
         return device_of(inputs[1]) if type(first) is GuessedDevice and name == "copy" else first
     if name in CPU_INDICES_ALLOWED:
         values = [v for v in tensors_in(args[2:]) if v.dim() or type(first) is GuessedDevice]
-        # An assignment fetches its indices from anywhere; a look-up only from the CPU.
+        # An assignment accepts indices on any device. A look-up accepts only its own and the CPU.
         indices = [i for i in tensors_in(args[1]) if device_of(i) != CPU and "put" not in name]
         return common_device(name, [inputs[0], *values, *indices])
     if name == "_pack_padded_sequence":
@@ -48,7 +48,7 @@ def result_device(call: Operation) -> int:
                 message + device_name(device_of(inputs[1])), "cpu_argument", inputs[1:]
             )
         return first
-    if name in FETCH_SCALARS and first != CPU:  # even from another GPU
+    if name in FETCH_SCALARS and first != CPU:  # their scalars may be on any device
         return common_device(
             name, [inputs[0], *(t for t in inputs if t.dim() or t is call.argument("mask"))]
         )

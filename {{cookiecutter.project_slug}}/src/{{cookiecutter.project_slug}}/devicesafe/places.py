@@ -1,4 +1,4 @@
-"""Places in source code, and whose code they are in."""
+"""Locates lines of source code on the stack, and tells the user's code from libraries'."""
 
 import functools
 import linecache
@@ -13,10 +13,18 @@ from typing import NamedTuple
 
 import torch
 
-_OURS = os.path.dirname(__file__) + os.sep
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_STANDARD = sysconfig.get_path("stdlib") + os.sep
-_INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
+
+def _prefixes(*folders: str) -> tuple[str, ...]:
+    """What the paths inside these folders start with. Windows ignores case."""
+    return tuple(os.path.normcase(os.path.join(folder, "")) for folder in folders)
+
+
+# On Windows the list also has Python's own folder, which holds the standard library.
+_SITES = [folder for folder in site.getsitepackages() if folder not in site.PREFIXES]
+_OURS = _prefixes(os.path.dirname(__file__))
+_TORCH = _prefixes(os.path.dirname(torch.__file__))
+_STANDARD = _prefixes(sysconfig.get_path("stdlib"))
+_INSTALLED = _prefixes(*_SITES, site.getusersitepackages())
 
 
 class Place(NamedTuple):
@@ -32,16 +40,20 @@ class Place(NamedTuple):
         return linecache.getline(self.file, self.line).strip()
 
 
+UNKNOWN = Place("<unknown>", 0)
+
+
 @functools.cache
 def owner(file: str) -> str:
-    """Whose file this is: devicesafe, torch, python, library or user."""
+    """Classifies a source file as "devicesafe", "torch", "python", "library" or "user"."""
+    file = os.path.normcase(file)
     if file.startswith(_OURS):
         return "devicesafe"
     if file.startswith(_TORCH):
         return "torch"
     if file.startswith(_INSTALLED) or f"{os.sep}site-packages{os.sep}" in file:
         return "library"
-    return "python" if file.startswith((_STANDARD, "<frozen")) else "user"
+    return "python" if file.startswith((*_STANDARD, "<frozen")) else "user"
 
 
 def stack() -> Iterator[tuple[FrameType, int]]:
@@ -49,28 +61,30 @@ def stack() -> Iterator[tuple[FrameType, int]]:
     return traceback.walk_stack(sys._getframe(1))
 
 
-def unwound(error: BaseException) -> list[tuple[FrameType, int]]:
-    """The frames that an exception left, innermost first."""
+def traceback_frames(error: BaseException) -> list[tuple[FrameType, int]]:
+    """The frames in an exception's traceback with their lines, innermost first."""
     return list(traceback.walk_tb(error.__traceback__))[::-1]
 
 
-UNKNOWN = Place("<unknown>", 0)
+@functools.cache
+def _is_users(file: str) -> bool:
+    """Generated code, such as "<string>", has no line that the user could open."""
+    return owner(file) == "user" and not file.startswith("<")
 
 
 @functools.cache
-def _blame(file: str) -> int:
-    """How much a line of this file tells the user: 2 for their own, 1 for a library's."""
-    whose = owner(file)
-    return 2 if whose == "user" and not file.startswith("<") else whose in ("user", "library")
+def _is_outside_torch(file: str) -> bool:
+    """Whether a file is the user's or a library's, and not torch's, Python's or ours."""
+    return owner(file) in ("user", "library")
 
 
 def user_line() -> Place:
-    """The innermost running line of the user's, or failing that of a library's."""
+    """The innermost running line of the user's code, or of a library if there is none."""
     frame: FrameType | None = sys._getframe(1)
     fallback = None
-    while frame:  # without `stack`, which is too slow for every op
-        if blame := _blame(frame.f_code.co_filename):
-            if blame == 2:
+    while frame:  # walks the frames itself, since `stack` is too slow to call for every op
+        if _is_outside_torch(frame.f_code.co_filename):
+            if _is_users(frame.f_code.co_filename):
                 return Place(frame.f_code.co_filename, frame.f_lineno)
             fallback = fallback or frame
         frame = frame.f_back
@@ -78,28 +92,27 @@ def user_line() -> Place:
 
 
 def user_lines(frames: Iterable[tuple[FrameType, int]]) -> list[Place]:
-    """The user's lines among these frames, or failing that the libraries'."""
-    places = [
-        Place(f.f_code.co_filename, line) for f, line in frames if _blame(f.f_code.co_filename)
-    ]
-    return [place for place in places if _blame(place.file) == 2] or places or [UNKNOWN]
+    """The user's lines among these frames, or the libraries' lines if there are none."""
+    places = [Place(frame.f_code.co_filename, line) for frame, line in frames]
+    places = [place for place in places if _is_outside_torch(place.file)]
+    return [place for place in places if _is_users(place.file)] or places or [UNKNOWN]
 
 
-def caller() -> Place:
-    """The nearest line outside torch and devicesafe."""
+def torch_caller() -> Place:
+    """The line that called into torch. Unlike `user_line`, it does not skip libraries."""
     for frame, line in stack():
-        if owner(frame.f_code.co_filename) in ("user", "library"):
+        if _is_outside_torch(frame.f_code.co_filename):
             return Place(frame.f_code.co_filename, line)
     return UNKNOWN
 
 
 def model_lines(frames: Iterable[tuple[FrameType, int]]) -> Iterator[Place]:
-    """The lines that could be to blame: the user's, and those of an installed package's layers."""
+    """The lines that could be at fault: the user's, and those in a library's nn.Module."""
     for frame, line in frames:
         file = frame.f_code.co_filename
         whose = owner(file)
         if whose == "devicesafe" and frame.f_code.co_name == "examine":
-            return  # further out is whoever started the checker
+            return  # the remaining frames belong to the checker's caller
         if file == "<string>" and frame.f_globals.get("__name__") != "__main__":
             continue  # the generated constructor of a named tuple or a dataclass
         if whose == "user" or (

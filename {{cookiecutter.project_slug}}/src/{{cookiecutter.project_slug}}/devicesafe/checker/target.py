@@ -1,4 +1,4 @@
-"""A class or function on the command line: FILE.py:name or package.module:name, and arguments."""
+"""Parses a class or function from the command line, with its arguments."""
 
 import ast
 import copy
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ..errors import BadInput, CannotSimulate, DeviceError
-from ..places import model_lines, owner, unwound
+from ..places import model_lines, owner, traceback_frames
 
 _NAME = r"(?!\d)\w+(?:\.(?!\d)\w+)*"
 _TARGET = re.compile(rf"(.+?\.py|{_NAME})::?({_NAME})\s*(?:\((.*)\))?", re.DOTALL)
@@ -23,7 +23,10 @@ _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 @dataclass
 class Target:
-    """Calls a class or function, imported only then and so inside the simulation."""
+    """Calls FILE.py:name or package.module:name.
+
+    It is imported at the call, so that its module-level code runs on virtual GPUs.
+    """
 
     source: Path | str  # a file, or a module's name
     name: str
@@ -32,7 +35,7 @@ class Target:
 
     @classmethod
     def parse(cls, text: str, *words: str) -> "Target":
-        """Arguments may stand in parentheses after the name, or follow it as words."""
+        """Arguments go in parentheses after the name, or follow it as separate words."""
         if not (match := _TARGET.fullmatch(text.strip()) or _DOTTED.fullmatch(text.strip())):
             raise BadInput(f"expected FILE.py:name or package.module:name, not {text!r}")
         source, name, call = match.groups()
@@ -58,7 +61,7 @@ class Target:
             if self.args or self.kwargs:
                 message = f"cannot call {self.name} with these arguments: {_describe(error)}"
                 raise BadInput(message) from error
-            if any(owner(place.file) == "user" for place in model_lines(unwound(error))):
+            if any(owner(place.file) == "user" for place in model_lines(traceback_frames(error))):
                 raise  # a fault of the user's code, which gets a finding
             message = f"cannot call {self.name} without arguments: {_describe(error)}"
             raise BadInput(message) from error
@@ -67,7 +70,7 @@ class Target:
         label = self.source.name if isinstance(self.source, Path) else self.source
         try:
             found: Any = _import(self.source)
-            for part in self.name.split("."):  # a lazy package imports only now
+            for part in self.name.split("."):  # a lazy package may import its submodule here
                 found = getattr(found, part, None)
         except (DeviceError, CannotSimulate):
             raise
@@ -83,7 +86,7 @@ def is_target(word: str) -> bool:
 
 
 def _describe(error: BaseException) -> str:
-    line = "".join(f" at {place}" for place in list(model_lines(unwound(error)))[:1])
+    line = "".join(f" at {place}" for place in list(model_lines(traceback_frames(error)))[:1])
     return f"{type(error).__name__}{line}: {error}".splitlines()[0]
 
 
@@ -99,7 +102,7 @@ def _parse_call(arguments: str) -> list[tuple[str | None, Any]]:
 
 
 def _parse_word(word: str) -> tuple[str | None, Any]:
-    """`value` or `key=value`. The shell takes quotes away, so plain text is a string."""
+    """Parses `value` or `key=value`. Plain text is a string, since the shell removes quotes."""
     key, equals, text = word.partition("=")
     named = bool(equals) and key.isidentifier()
     text = (text if named else word).strip().removesuffix(",")
@@ -123,7 +126,7 @@ def _evaluate(node: ast.expr) -> Any:
 
 def _import(source: Path | str) -> ModuleType:
     if isinstance(source, str):
-        if str(Path.cwd()) not in sys.path:  # as `python -m` has it, and a console script has not
+        if str(Path.cwd()) not in sys.path:  # `python -m` adds it, but a console script does not
             sys.path.insert(0, str(Path.cwd()))
         return importlib.import_module(source)
     for module in list(sys.modules.values()):
@@ -136,7 +139,9 @@ def _import(source: Path | str) -> ModuleType:
     name = ".".join(source.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
     if root != source.parent:
         return importlib.import_module(name)
-    spec: Any = importlib.util.spec_from_file_location(name + "_" * (name in sys.modules), source)
+    if name in sys.modules:  # another module has this name
+        name += "_"
+    spec: Any = importlib.util.spec_from_file_location(name, source)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

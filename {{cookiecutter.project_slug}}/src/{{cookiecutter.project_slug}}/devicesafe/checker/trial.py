@@ -1,4 +1,4 @@
-"""One module under test: how it is built, fed and stepped."""
+"""The module under test: builds it, makes its inputs and runs its steps."""
 
 import random
 import sys
@@ -11,15 +11,17 @@ from torch.nn.parallel.scatter_gather import scatter_kwargs
 from torch.utils._pytree import tree_map, tree_map_only
 
 from ..errors import BadInput
-from ..places import Place, model_lines, unwound
+from ..places import UNKNOWN, model_lines, traceback_frames
+from ..simulator.placement import unsimulated
 from ..simulator.simulation import simulations
+from .diagnosis.source import forward_line
+from .diagnosis.state import Snapshot, all_same, cpu_copy, overwrite, tensors_of
+from .diagnosis.tracing import BUILDING, Tracer
 from .modes import Mode
-from .source import forward_line
-from .state import Snapshot, all_same, frozen, overwrite, tensors_of, unsimulated
-from .tracing import Tracer
 
 # Whether each step trains. Three training steps show whether state keeps changing.
 STEPS = (True, True, True, False)
+EVALUATION_STEP = STEPS.index(False)
 
 
 class Skip(Exception):
@@ -32,7 +34,7 @@ class Batch(NamedTuple):
 
     @property
     def rows(self) -> int:
-        """The batch size, or 0 where the tensors do not agree on one."""
+        """The batch size, or 0 if the tensors differ in their first dimension."""
         sizes = {len(tensor) if tensor.dim() else 0 for tensor in tensors_of(self)}
         return sizes.pop() if len(sizes) == 1 else 0
 
@@ -45,11 +47,14 @@ class Batch(NamedTuple):
         return Batch(*tree_map_only(Tensor, lambda t: torch.cat([t, t]), tuple(self)))
 
     def to(self, device: str, dtype: torch.dtype | None = None) -> "Batch":
-        """A copy, since the module may change its inputs in place."""
+        """Copies the batch to a device.
+
+        It always copies, since the module may change its inputs.
+        """
 
         def convert(value: Any) -> Any:
             if isinstance(value, Mapping) and not hasattr(value, "to") and tensors_of(value):
-                make: Any = type(value)  # a class that tree_map does not know, and may not change
+                make: Any = type(value)  # a mapping class that tree_map does not handle
                 return make(tree_map(convert, dict(value)))
             if not isinstance(value, Tensor):
                 return value.to(device) if hasattr(value, "to") else value
@@ -73,12 +78,12 @@ class Trial:
         self.module = nn.Module()
         self.device: str | None = None  # None under DataParallel, where each replica has its own
         self.dtype: torch.dtype | None = None
-        self.place = Place("<unknown>", 0)  # for a fault that no line explains
+        self.place = UNKNOWN  # the fallback line for a fault
         self.agreed: set[str] = set()  # the buffers that DDP's ranks keep equal
         self.on_build: Callable[[], object] | None = None
 
     def build(self, device: str) -> nn.Module:
-        self.device, self.tracer.call = device, 0
+        self.device, self.tracer.call = device, BUILDING
         seed(0)
         if self.mode.deterministic != torch.are_deterministic_algorithms_enabled():
             torch.use_deterministic_algorithms(self.mode.deterministic)
@@ -92,12 +97,12 @@ class Trial:
         if self.mode.weights:
             self.cast(self.mode.weights)
         if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
-            with torch.no_grad():  # torch asks for this dry run before any wrapper or optimizer
+            with torch.no_grad():  # lazy modules need a dry run before any wrapper or optimizer
                 self.forward(self.batch(0))
         return module
 
     def cast(self, dtype: torch.dtype) -> None:
-        """As .half() does. Module.to(dtype) would also make complex parameters real."""
+        """Casts as .half() does. Module.to(dtype) would also make complex parameters real."""
         self.dtype = dtype
         self.module._apply(lambda t: t.to(dtype) if t.is_floating_point() else t)
 
@@ -135,7 +140,7 @@ class Trial:
             backward(output)
         return output
 
-    def first_that_matters(self, others: dict[str, Any], batch: Batch) -> str | None:
+    def first_that_changes_output(self, others: dict[str, Any], batch: Batch) -> str | None:
         """The first name whose value in `others` would change the module's next output."""
         start = Snapshot(self.module)
 
@@ -145,7 +150,7 @@ class Trial:
             seed(0)
             try:
                 return [
-                    frozen(t) for t in tensors_of(self.forward(batch.to(self.device or "cuda")))
+                    cpu_copy(t) for t in tensors_of(self.forward(batch.to(self.device or "cuda")))
                 ]
             finally:
                 start.restore()
@@ -163,7 +168,7 @@ class Trial:
 
 
 def backward(output: Any) -> None:
-    """Backward from every output, with a loss that is a sum over rows however they are split."""
+    """Runs backward from every output, with a loss that does not depend on how rows are split."""
     tensors = [t.to_dense() for t in tensors_of(output) if t.requires_grad]
     if tensors and torch.is_grad_enabled():
         gradients = [t.detach().nan_to_num().cos().nan_to_num() for t in tensors]
@@ -183,6 +188,6 @@ def _call_factory(factory: Callable[[], Any], what: str) -> Any:
     try:
         return factory()
     except TypeError as error:
-        if any(model_lines(unwound(error))):
+        if any(model_lines(traceback_frames(error))):
             raise
         raise BadInput(f"cannot make {what} without arguments: {error}") from error

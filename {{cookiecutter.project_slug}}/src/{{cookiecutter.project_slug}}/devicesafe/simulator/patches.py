@@ -1,4 +1,4 @@
-"""Everything of torch's that a simulation replaces."""
+"""The table of everything in torch that a simulation replaces."""
 
 import pkgutil
 import sys
@@ -7,22 +7,19 @@ from typing import Any
 import torch
 
 from ..errors import unsupported
-from . import (
-    attention,
+from .collectives import distributed, groups
+from .cuda import generators, runtime, streams
+from .functions import (
     autocast,
     calls,
     compilers,
-    distributed,
-    generators,
     gradients,
-    groups,
     legacy_types,
     methods,
-    runtime,
     storages,
-    streams,
     transfers,
 )
+from .libraries import attention
 from .stand_ins import refusing_class, returns
 
 # Private parts of torch that are used but not patched.
@@ -67,7 +64,7 @@ def load_internals() -> list[tuple[object, str, object]]:
 
 
 def _cuda_only() -> dict[str, dict[str, Any]]:
-    """The names that a CPU build, or an older release, may lack."""
+    """The patches for names that a CPU build, or an older release, may lack."""
     driver = (name for name, value in vars(torch._C).items() if not isinstance(value, type))
     modules = {
         name: vars(module)
@@ -117,7 +114,7 @@ def _in_every_build() -> dict[str, dict[str, Any]]:
         "torch:UntypedStorage": storages.ATTRIBUTES,
         "torch.random": {"set_rng_state": generators.set_cpu_state},
         "torch.version": {"cuda": torch.version.cuda or "13.0"},
-        "torch.cuda.nccl": {"is_available": returns(False)},  # so that torch adds up by itself
+        "torch.cuda.nccl": {"is_available": returns(False)},  # so that torch sums without NCCL
         "torch.cuda.nvtx": runtime.NVTX,
         "torch.backends.cuda": {
             "is_built": returns(True),
@@ -147,9 +144,13 @@ def _in_every_build() -> dict[str, dict[str, Any]]:
         "torch.distributed.device_mesh": distributed.MAKERS,
         "torch.distributed:ProcessGroup": groups.ATTRIBUTES,
         "torch.jit": {"load": compilers.load},
-        "torch._C:ScriptFunction": {"__call__": compilers.calling(torch.ScriptFunction.__call__)},
-        "torch._C:ScriptMethod": {"__call__": compilers.calling(torch.ScriptMethod.__call__)},
+        "torch._C:ScriptFunction": {
+            "__call__": compilers.wrap_script_call(torch.ScriptFunction.__call__)
+        },
+        "torch._C:ScriptMethod": {
+            "__call__": compilers.wrap_script_call(torch.ScriptMethod.__call__)
+        },
         "torch._subclasses.fake_tensor:FakeTensorConverter": {
-            "from_real_tensor": compilers.refusing_gpus(make_fake)
+            "from_real_tensor": compilers.rejecting_gpu_tensors(make_fake)
         },
     }

@@ -1,4 +1,4 @@
-"""Ends processes, with all that they have started."""
+"""Kills processes together with their descendants."""
 
 import contextlib
 import os
@@ -10,21 +10,25 @@ from collections.abc import Iterable
 from pathlib import Path
 
 
-def end_trees(roots: Iterable[int]) -> None:
-    """Parents go first, so that no launcher restarts a rank or reports its death."""
+def kill_process_trees(roots: Iterable[int]) -> None:
+    """Kills parents first, so that no launcher restarts a rank or reports its death."""
     if sys.platform == "win32":
         for pid in roots:
             subprocess.run(["taskkill", "/F", "/T", "/PID", str(pid)], capture_output=True)
         return
-    doomed: list[int] = []
+    suspended: list[int] = []
     found = list(dict.fromkeys(roots))
-    while found:  # a stopped process can neither start another nor notice that one has died
+    while found:  # suspend first, so that none starts a new child or sees another die
         _signal(found, signal.SIGSTOP)
-        doomed += found
-        found = [pid for pid, up in _parents().items() if up in doomed and pid not in doomed]
-    _signal(doomed, signal.SIGKILL)
+        suspended += found
+        found = [
+            pid
+            for pid, parent in _parents().items()
+            if parent in suspended and pid not in suspended
+        ]
+    _signal(suspended, signal.SIGKILL)
     deadline = time.monotonic() + 5
-    while doomed and _parents().keys() & doomed and time.monotonic() < deadline:
+    while suspended and _parents().keys() & suspended and time.monotonic() < deadline:
         time.sleep(0.01)
 
 
@@ -35,7 +39,7 @@ def _signal(pids: list[int], number: int) -> None:
 
 
 def _parents() -> dict[int, int]:
-    """Each live process's parent."""
+    """Maps the id of each live process to that of its parent."""
     rows = []
     if sys.platform == "linux":  # a container may lack ps
         for file in Path("/proc").glob("[0-9]*"):

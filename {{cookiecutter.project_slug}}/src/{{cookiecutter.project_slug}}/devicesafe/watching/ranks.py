@@ -13,24 +13,26 @@ from .hooks import around
 from .link import link
 from .run import Judge, Process, Run, World
 
-CLAIMED = "DEVICESAFE_CLAIMED_RANK"  # a rank's own children inherit its RANK, but are no ranks
+CLAIMED = "DEVICESAFE_CLAIMED_RANK"  # child processes inherit RANK, but are not ranks
 
 
 class Finishing(NamedTuple):
-    """The probes' last chance to speak, as the process leaves its world or ends."""
+    """The process is leaving its process group or exiting, so probes must send their results."""
 
 
 class Exiting(NamedTuple):
-    """The process's own code has ended."""
+    """The process's script has ended."""
 
 
 class Launched(NamedTuple):
+    """A launcher such as torchrun has started this process as a rank."""
+
     rank: int
     size: int
     rendezvous: str
 
 
-class Left(NamedTuple):
+class RankLeft(NamedTuple):
     """The rank will take part in no more collectives."""
 
     stack: list[Place]  # empty if its script has ended
@@ -42,10 +44,10 @@ class RankProbe:
         names = ("RANK", "WORLD_SIZE", "MASTER_PORT")
         rank, size, port = (os.environ.get(name, "") for name in names)
         if rank.isdigit() and size.isdigit() and CLAIMED not in os.environ:
-            self._become(Launched(int(rank), int(size), port))
+            self._set_rank(Launched(int(rank), int(size), port))
 
     def on_world(self, event: WorldConnects) -> None:
-        self._become(event)
+        self._set_rank(event)
 
     @around(
         "torch.distributed:destroy_process_group",
@@ -53,13 +55,13 @@ class RankProbe:
     )
     def destroy(self, original: Callable, group: Any = None) -> None:
         if dist.is_initialized() and group in (None, dist.group.WORLD):
-            error = sys.exc_info()[1]  # in a `finally`
+            error = sys.exc_info()[1]  # set if this is called from a `finally`
             failing = bool(error.code if isinstance(error, SystemExit) else error)
             stream.emit(Finishing())
-            link.send(Left(user_lines(stack()), failing), wait=True)
+            link.send(RankLeft(user_lines(stack()), failing), wait=True)
         original(group)
 
-    def _become(self, event: Launched | WorldConnects) -> None:
+    def _set_rank(self, event: Launched | WorldConnects) -> None:
         os.environ[CLAIMED] = "1"
         link.send(event, wait=True)
         link.rank, link.ranks = event.rank, tuple(range(event.size))
@@ -84,12 +86,12 @@ class RankJudge(Judge):
         sender.failed = sender.crashed = False
 
     def _join(self, process: Process, event: Launched | WorldConnects) -> None:
-        """Takes a free seat in the latest world of this size and rendezvous, or starts another."""
+        """Adds the process to the latest matching world that lacks its rank, or to a new world."""
         for world in reversed(self.worlds):
             is_alike = (world.size, world.rendezvous) == (event.size, event.rendezvous)
             is_live = any(not member.ended for member in world.members.values())
-            has_seat = is_alike and event.rank not in world.members
-            if has_seat and (is_live or isinstance(event, Launched)):
+            lacks_rank = is_alike and event.rank not in world.members
+            if lacks_rank and (is_live or isinstance(event, Launched)):
                 break
         else:
             self.worlds.append(world := World(event.size, event.rendezvous))

@@ -1,4 +1,4 @@
-"""What a loss is a mean over, where that is not the samples."""
+"""Counts the items that a loss averages over, such as tokens, to weight micro-batches by."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Validation scores: a module that gives a mean over samples, or a torchmetrics `Metric`."""
+"""Validation scores: a module that returns a mean over samples, or a torchmetrics `Metric`."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from torchmetrics import Metric
 
 
 class PSNR(nn.Module):
-    """Peak signal-to-noise ratio in dB, of each picture on a scale of 0 to 1. At most 100."""
+    """Peak signal-to-noise ratio in dB, of each image on a scale of 0 to 1. At most 100."""
 
     higher_is_better = True
 
@@ -31,11 +31,13 @@ class IoU(Metric):
             self.add_state(name, torch.zeros(classes, dtype=torch.long), dist_reduce_fx="sum")
 
     def update(self, prediction: Sequence[Tensor], target: Sequence[Tensor]) -> None:
-        found, mask = prediction[0].argmax(1)[..., None], target[0][..., None]
+        logits, mask = prediction[0], target[0][..., None]
         classes = torch.arange(1, len(self.union) + 1, device=mask.device)
-        ours, theirs = (found == classes) & (mask != self.ignore_index), mask == classes
-        self.intersection += (ours & theirs).sum((0, 1, 2))
-        self.union += (ours | theirs).sum((0, 1, 2))
+        # One flag for each pixel and class: [B, H, W, classes].
+        predicted = (logits.argmax(1)[..., None] == classes) & (mask != self.ignore_index)
+        actual = mask == classes
+        self.intersection += (predicted & actual).sum((0, 1, 2))
+        self.union += (predicted | actual).sum((0, 1, 2))
 
     def compute(self) -> Tensor:
         return (self.intersection / self.union).nanmean()

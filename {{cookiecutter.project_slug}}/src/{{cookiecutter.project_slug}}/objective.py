@@ -19,7 +19,7 @@ class Objective(nn.Module):
     def forward(
         self, input: Any, target: Any, phase: str = "main"
     ) -> tuple[Tensor | dict[str, Tensor], Any]:
-        """Returns the loss, which is a mean, and the prediction, which the metrics get.
+        """Returns the micro-batch's mean loss, and the prediction for the metrics.
 
         To log several terms, return a dict of means with their total under "loss".
         """
@@ -29,7 +29,7 @@ class Objective(nn.Module):
         return self.loss(prediction, target), prediction
 
     def count(self, input: Any, target: Any) -> Tensor | float | None:
-        """What the loss is a mean over, such as the number of tokens. None means the samples.
+        """How many items the loss averages over, such as tokens. None means the samples.
 
         Micro-batches are weighted by it, so that together they give the whole batch's mean.
         """

@@ -3,7 +3,7 @@ import inspect
 import io
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ SIGNATURE = "devicesafe prediction"  # marks the only files that predict may rep
 
 @restoring_global_state()
 def predict(checkpoint: str, source: str, out: str, overrides: Sequence[str] = ()) -> Outcome:
-    """Writes pictures with the dataset's `to_image`, or else a CSV with its `to_row`."""
+    """Writes images with the dataset's `to_image`, or else a CSV with its `to_row`."""
     config = read_config(checkpoint, overrides)
     task = locate(config.data.val, "data.val")
     to_file = str(out).lower().endswith(".csv")
@@ -62,13 +62,11 @@ def _method(config: Config, name: str) -> Callable[[Any], Any]:
     return partial(method, **{argument: config.data.val[argument] for argument in wanted})
 
 
-def _predictions(
-    layout: Layout, config: Config, checkpoint: str, inputs: list[list[Path]]
-) -> Iterator[Any]:
-    """The network's output for each input, as a batch of one."""
+def _predictor(layout: Layout, config: Config, checkpoint: str) -> Callable[[list[Path]], Any]:
+    """A function from one input's files to the network's output, as a batch of one."""
     network = load_network(config, checkpoint).float().to(layout.device)
     read_input = _method(config, "read_input")
-    return (network(read_input(files)[None].to(layout.device)) for files in inputs)
+    return lambda files: network(read_input(files)[None].to(layout.device))
 
 
 def _write_rows(
@@ -84,9 +82,10 @@ def _write_rows(
     ):
         raise InputError(f"your file {table} would be overwritten: choose another --out.")
     to_row, rows = _method(config, "to_row"), []
-    predictions = _predictions(layout, config, checkpoint, inputs)
+    run_network = _predictor(layout, config, checkpoint)
     with torch.inference_mode(), cuda_numerics(config.trainer):
-        for files, row in zip(inputs, map(to_row, predictions), strict=True):
+        for files in inputs:
+            row = to_row(run_network(files))
             if not isinstance(row, dict) or not row or "file" in row:
                 raise InputError('to_row must give a dict of columns, none of them called "file".')
             values = {name: v.tolist() if isinstance(v, Tensor) else v for name, v in row.items()}
@@ -137,11 +136,14 @@ def _is_prediction(path: Path) -> bool:
 def _predict_rank(
     layout: Layout, config: Config, checkpoint: str, jobs: list[tuple[list[Path], Path]]
 ) -> int:
-    own, to_image = jobs[layout.rank :: layout.processes], _method(config, "to_image")
-    predictions = _predictions(layout, config, checkpoint, [files for files, _ in own])
-    (signature := PngImagePlugin.PngInfo()).add_text("Software", SIGNATURE)
+    to_image = _method(config, "to_image")
+    run_network = _predictor(layout, config, checkpoint)
+    signature = PngImagePlugin.PngInfo()
+    signature.add_text("Software", SIGNATURE)
     with torch.inference_mode(), cuda_numerics(config.trainer):
-        for (_, output), prediction in zip(own, predictions, strict=True):
+        for files, output in jobs[layout.rank :: layout.processes]:
+            image = to_image(run_network(files))
             with replacing(output) as file:
-                to_image(prediction).save(file, "PNG", pnginfo=signature)
+                image.save(file, "PNG", pnginfo=signature)
+            del image  # free it before the next input is read
     return len(jobs)

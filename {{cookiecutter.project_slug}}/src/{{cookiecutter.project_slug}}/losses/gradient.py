@@ -1,8 +1,13 @@
-"""The image gradient loss of Mathieu, Couprie and LeCun (2016), in its plainest form."""
+"""The image gradient loss of Mathieu, Couprie and LeCun (2016), in its plainest form.
+
+Safe to delete: it is an example of buffers. `FusedGradientLoss` gives the same values faster.
+"""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from .shapes import require_same_shape
 
 
 class GradientLoss(nn.Module):
@@ -20,19 +25,11 @@ class GradientLoss(nn.Module):
 
     def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
         require_same_shape(prediction, target)
-        (dx, dy), (true_dx, true_dy) = self.edges(prediction), self.edges(target)
+        dx, dy = self.edges(prediction)
+        true_dx, true_dy = self.edges(target)
         return ((dx - true_dx).abs() + (dy - true_dy).abs()).mean()
 
     def edges(self, pictures: Tensor) -> tuple[Tensor, Tensor]:
         dx = F.conv2d(F.pad(pictures, (0, 1, 0, 0)), self.filter_x.to(pictures.dtype))
         dy = F.conv2d(F.pad(pictures, (0, 0, 0, 1)), self.filter_y.to(pictures.dtype))
         return dx.abs(), dy.abs()
-
-
-def require_same_shape(prediction: Tensor, target: Tensor) -> None:
-    """Broadcasting would turn a mistake into a plausible number."""
-    if prediction.shape != target.shape or prediction.dim() != 4:
-        raise ValueError(
-            "prediction and target must have the same shape [B, C, H, W], "
-            f"not {list(prediction.shape)} and {list(target.shape)}"
-        )

@@ -1,3 +1,8 @@
+"""The loss of the segment task.
+
+Safe to delete if your configs do not name it.
+"""
+
 from collections.abc import Sequence
 
 import torch
@@ -10,7 +15,7 @@ class SegmentationLoss(nn.Module):
 
     For K foreground classes, the prediction is class logits [B, K+1, H, W], distance maps
     [B, K, H, W] and existence logits [B, K]. The target is a mask [B, H, W], distance maps and
-    existence flags. It keeps no sums between calls, so there is nothing to leave on a device.
+    existence flags. It keeps no state between calls.
     """
 
     class_weights: Tensor | None
@@ -40,7 +45,7 @@ class SegmentationLoss(nn.Module):
         )
 
     def cross_entropy(self, log_q: Tensor, mask: Tensor) -> Tensor:
-        """Normalised per picture. Per batch, it would depend on how the batch is split."""
+        """Normalised per image. Per batch, it would depend on the split into micro-batches."""
         counted = mask != self.ignore_index
         labels = mask.long() * counted
         weights = counted.to(log_q.dtype)
@@ -52,5 +57,7 @@ class SegmentationLoss(nn.Module):
 
 
 def bernoulli_kl(p: Tensor, q: Tensor) -> Tensor:
-    p, not_p, q, not_q = (z.clamp(min=1e-6) for z in (p, 1 - p, q, 1 - q))
+    """The mean KL divergence between two maps of probabilities."""
+    not_p, not_q = (1 - p).clamp(min=1e-6), (1 - q).clamp(min=1e-6)
+    p, q = p.clamp(min=1e-6), q.clamp(min=1e-6)
     return (p * (p / q).log() + not_p * (not_p / not_q).log()).mean()

@@ -7,7 +7,7 @@ from ..errors import InputError, suggest
 
 
 class WeightedSum(nn.Module):
-    """Gives each term by name, so that it is logged, and their weighted sum as "loss".
+    """Returns each term by name, so that it is logged, and their weighted sum as "loss".
 
     If the terms are means over different things, such as tokens and samples, set `whole_batch`.
     """
@@ -34,7 +34,8 @@ class WeightedSum(nn.Module):
 
     def forward(self, prediction: Any, target: Any) -> dict[str, Tensor]:
         values = {name: term(prediction, target) for name, term in self.terms.items()}
-        return {"loss": sum(self.weights[name] * value for name, value in values.items()), **values}
+        total: Any = sum(self.weights[name] * value for name, value in values.items())
+        return {"loss": total, **values}
 
     def count(self, target: Any) -> Tensor | float | None:
         """What the terms are means over. `check` warns if they disagree."""

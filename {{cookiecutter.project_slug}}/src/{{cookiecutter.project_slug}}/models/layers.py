@@ -1,29 +1,19 @@
-"""Three ways to hold a tensor that is not trained: as state, as a constant, and not at all."""
+"""Examples of tensors that are not trained: a buffer, and one that is made in `forward`.
+
+Safe to delete: no task uses this file.
+"""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .previous_difference import PreviousDifference
 
-class PreviousDifference(nn.Module):
-    """Subtracts the previous feature map: `change, previous = layer(features, previous)`.
-
-    The caller carries the state. On `self`, DataParallel would drop it and DDP overwrite it.
-    """
-
-    start: Tensor
-
-    def __init__(self, channels: int, height: int = 1, width: int = 1, start: float = 0.0) -> None:
-        super().__init__()
-        self.register_buffer("start", torch.full((channels, height, width), float(start)))
-
-    def forward(self, features: Tensor, previous: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        # Detached, or the next step's backward would run into this step's graph.
-        return features - (self.start if previous is None else previous), features.detach()
+__all__ = ["AppendCoordinates", "MaskedLinear", "PreviousDifference"]
 
 
 class MaskedLinear(nn.Module):
-    """A weight beside a fixed map, here one that lets output i see only inputs 0 to i."""
+    """A linear layer with a fixed mask, which lets output i see only inputs 0 to i."""
 
     mask: Tensor
 

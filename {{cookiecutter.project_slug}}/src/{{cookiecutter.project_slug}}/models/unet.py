@@ -6,7 +6,7 @@ from ..errors import InputError
 
 
 class UNet(nn.Module):
-    """Takes any picture size. It has no BatchNorm, whose result depends on the batch's split."""
+    """Takes any image size. It has no BatchNorm, whose result depends on the batch's split."""
 
     def __init__(
         self, in_channels: int, out_channels: int, width: int = 16, depth: int = 2
@@ -14,22 +14,33 @@ class UNet(nn.Module):
         super().__init__()
         if min(in_channels, out_channels, width, depth) < 1:
             raise InputError("channels, width and depth must be at least 1.")
-        widths = [width * 2**level for level in range(depth + 1)]
-        self.down = nn.ModuleList(map(_block, [in_channels, *widths], widths))
-        self.narrow = nn.ModuleList(nn.Conv2d(2 * skip, skip, 1) for skip in widths[-2::-1])
-        self.up = nn.ModuleList(_block(skip, skip) for skip in widths[-2::-1])
+        widths = [width * 2**level for level in range(depth)]
+        self.down = nn.ModuleList([_block(in_channels, width)])
+        for channels in widths:
+            self.down.append(_block(channels, 2 * channels))
+        self.narrow = nn.ModuleList(nn.Conv2d(2 * c, c, 1) for c in reversed(widths))
+        self.up = nn.ModuleList(_block(c, c) for c in reversed(widths))
         self.out = nn.Conv2d(width, out_channels, 1)
+        self.tile_margin = 8 * 2**depth  # a multiple of the stride, above the receptive radius
 
     def forward(self, x: Tensor) -> Tensor:
-        # Convolutions follow their input's layout, and are much faster in this one.
+        # Convolutions follow their input's memory layout, and are much faster in this one.
         x = x.contiguous(memory_format=torch.channels_last)
         skips: list[Tensor] = []
-        for block in self.down:
-            x = block(F.max_pool2d(x, 2, ceil_mode=True) if skips else x)
-            skips.append(x)
-        for narrow, block, skip in zip(self.narrow, self.up, skips[-2::-1], strict=True):
-            x = block(skip + F.interpolate(narrow(x), size=skip.shape[2:]))
+        for level, block in enumerate(self.down):
+            if level > 0:
+                skips.append(x)
+                x = F.max_pool2d(x, 2, ceil_mode=True)
+            x = block(x)
+        for narrow, block in zip(self.narrow, self.up, strict=True):
+            skip = skips.pop()
+            x = block(skip + _upsample(narrow(x), *skip.shape[2:]))
         return self.out(x)
+
+
+def _upsample(x: Tensor, height: int, width: int) -> Tensor:
+    """Doubles the size, and crops to an odd one. `size=` would misplace pixels in large images."""
+    return F.pad(F.interpolate(x, scale_factor=2), (0, -(width % 2), 0, -(height % 2)))
 
 
 def _block(in_channels: int, out_channels: int) -> nn.Module:

@@ -1,4 +1,4 @@
-"""Generates a project and prints the table: `python -m benchmarks [SUITE ...]`."""
+"""Generates the three projects and prints the table: `python -m benchmarks [SUITE ...]`."""
 
 import contextlib
 import importlib
@@ -7,29 +7,30 @@ import sys
 import tempfile
 from pathlib import Path
 
+from .projects import REPO, SLUGS
 from .timing import python
 
-REPO = Path(__file__).parents[1]
+HEADLINE = ["crops", "training", "step", "ddp", "predict"]
+SUITES = [*HEADLINE, "overheads", "losses", "simulator", "detectors"]
 
 
-def main(suites: list[str]) -> None:
+def main(names: list[str]) -> None:
+    suites = [suite for name in names for suite in (HEADLINE if name == "headline" else [name])]
+    if unknown := set(suites) - set(SUITES):
+        sys.exit(f"There is no suite {unknown.pop()}. Choose from: headline, {', '.join(SUITES)}.")
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        python("-m", "cookiecutter", str(REPO), "--no-input", "project_slug=demo")
-        os.chdir("demo")
-        sys.path[:0] = paths = [os.path.abspath("src"), str(REPO)]
+        for task, slug in SLUGS.items():
+            answers = [f"project_slug={slug}", f"task={task}"]
+            python("-m", "cookiecutter", str(REPO), "--no-input", *answers)
+        paths = [str(Path(folder, slug, "src")) for slug in SLUGS.values()] + [str(REPO)]
+        sys.path[:0] = paths
         os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+        os.environ["IMAGE_CACHE_DIR"] = str(Path(folder, "cache"))
         if sys.platform == "linux":
             os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        os.chdir("demo")
         print("| Measure | Against | Result | Target |\n|---|---|---|---|")
-        # Overheads go first: a child's peak memory is at least its parent's.
-        for suite in suites or [
-            "overheads",
-            "training",
-            "step",
-            "losses",
-            "simulator",
-            "detectors",
-        ]:
+        for suite in suites or SUITES:
             for row in importlib.import_module(f"benchmarks.{suite}").run():
                 print("|", " | ".join(row), "|", flush=True)
 

@@ -17,13 +17,13 @@ def gradient_loss(prediction: Tensor, target: Tensor) -> Tensor:
 
 
 def segmentation_loss(prediction: tuple[Tensor, ...], target: tuple[Tensor, ...]) -> Tensor:
-    """The KL term in a Python loop over pictures and classes."""
+    """The KL term in a Python loop over images and classes."""
     logits, distance, existence = prediction
     ps, qs = distance.detach().clamp(0, 16) / 16, logits.softmax(1)[:, 1:]
     kl = logits.new_zeros(())
-    for picture in range(ps.size(0)):
+    for image in range(ps.size(0)):
         for number in range(ps.size(1)):
-            p, q = ps[picture, number], qs[picture, number]
+            p, q = ps[image, number], qs[image, number]
             p, not_p, q, not_q = (z.clamp(min=1e-6) for z in (p, 1 - p, q, 1 - q))
             kl = kl + (p * (p / q).log() + not_p * (not_p / not_q).log()).mean()
     return (

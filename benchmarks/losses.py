@@ -16,7 +16,7 @@ from .timing import Row, ratio, seconds, take_turns
 def run() -> Iterator[Row]:
     torch.set_num_threads(1)
     for device in ["cpu"] + ["cuda"] * torch.cuda.is_available():
-        yield from _gradient(device, (8, 3, 256, 256), "20x")
+        yield from _gradient(device, (8, 3, 256, 256), "")
         yield from _gradient(device, (16, 3, 64, 64), "3x")
         yield _segmentation(device)
 

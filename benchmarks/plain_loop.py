@@ -1,50 +1,62 @@
-"""A hand-written loop with the default network and data: `plain_loop post|ours STEPS`."""
+"""A hand-written training loop: `plain_loop plain|ours ROOT WARM_UP STEPS`.
+
+`plain` shares no code with the project. `ours` takes its network, loss and dataset.
+"""
 
 import itertools
 import os
 import sys
 import time
+from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch.utils.data import DataLoader
-
-from demo.data.denoise import NoisyPictures
-from demo.losses import FusedGradientLoss
-from demo.models import Denoiser
+from torch.utils.data import DataLoader, DistributedSampler
 
 from . import forum
+from .plain_parts import PillowCrops, PlainDenoiser
+
+BATCH_SIZE = 16
 
 
-def main(style: str, steps: int) -> None:
+def build_parts(kind: str, root: str) -> tuple[Any, Any, Any]:
+    if kind == "plain":
+        return PlainDenoiser(), forum.gradient_loss, PillowCrops(root)
+    from demo.data.denoise import NoisyPictures
+    from demo.losses import FusedGradientLoss
+    from demo.models import Denoiser
+
+    return Denoiser(), FusedGradientLoss(), NoisyPictures(root, min_samples=256)
+
+
+def main(kind: str, root: str, warm_up: int, steps: int) -> None:
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     device = torch.device(f"cuda:{rank}" if torch.cuda.is_available() else "cpu")
-    if style == "post":
-        torch.channels_last = torch.contiguous_format  # takes the layout out of the same network
-    edges = forum.gradient_loss if style == "post" else FusedGradientLoss()
-    model: torch.nn.Module = Denoiser().to(device)
+    model, gradient_loss, dataset = build_parts(kind, root)
+    model.to(device)
     if ranks > 1:
         dist.init_process_group()
         model = torch.nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.Adam(model.parameters(), 2e-3)
-    loader = DataLoader(NoisyPictures("samples/train", min_samples=256), 16 // ranks, shuffle=True)
+    sampler: Any = DistributedSampler(dataset, ranks, rank)
+    loader = DataLoader(dataset, BATCH_SIZE // ranks, sampler=sampler)
     batches = itertools.chain.from_iterable(itertools.repeat(loader))
     for step, (noisy, clean) in enumerate(itertools.islice(batches, steps), 1):
         prediction, clean = model(noisy.to(device)), clean.to(device)
-        loss = F.l1_loss(prediction, clean) + edges(prediction, clean)
+        loss = F.l1_loss(prediction, clean) + gradient_loss(prediction, clean)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        if step % 10 == 0:
+        if step % 10 == 0 or step in (warm_up, steps):  # reading the loss waits for the GPU
             print(step, loss.item(), file=sys.stderr)
-        if step == 10:
+        if step == warm_up:
             start = time.perf_counter()
     if rank == 0:
-        print("samples/s", 16 * (steps - 10) / (time.perf_counter() - start))
+        print("samples/s", BATCH_SIZE * (steps - warm_up) / (time.perf_counter() - start))
     if ranks > 1:
         dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    main(sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[4]))

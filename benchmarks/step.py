@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from .timing import Row, python, ratio, take_turns
 
-STEPS = 2000
+STEPS = 3000
 TINY = "benchmarks.tiny_model"
 SETTINGS = [
     "batch_size=8",
@@ -25,9 +25,11 @@ SETTINGS = [
 
 
 def run() -> Iterator[Row]:
-    times = take_turns({"ours": _ours, "bare": _bare}, rounds=7)
+    times = take_turns({"ours": _ours, "bare": _bare}, rounds=5)
     cost = ratio(times["ours"], times["bare"])
-    yield Row("A step of a tiny model, time", "a bare Lightning Trainer", f"{cost:.2f}x")
+    yield Row(
+        "A step of a tiny model, time", "A bare Lightning Trainer", f"{cost:.2f}x", "at most 1.2x"
+    )
 
 
 def _ours() -> float:

@@ -1,3 +1,4 @@
+import os
 import statistics
 import subprocess
 import sys
@@ -14,9 +15,12 @@ class Row(NamedTuple):
 
 
 def take_turns(contenders: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, list[Any]]:
-    """In alternating order, so that a machine's drift hits all alike."""
+    """In alternating order, so that a machine's drift hits all alike.
+
+    The environment variable BENCH_ROUNDS replaces `rounds`, for a quicker or a steadier run.
+    """
     results: dict[str, list[Any]] = {name: [] for name in contenders}
-    for turn in range(rounds):
+    for turn in range(int(os.environ.get("BENCH_ROUNDS", rounds))):
         for name in list(contenders)[:: -1 if turn % 2 else 1]:
             results[name].append(contenders[name]())
     return results
@@ -31,6 +35,20 @@ def python(*arguments: str, status: int = 0, **options: Any) -> str:
     if done.returncode != status:
         raise RuntimeError(f"{arguments} failed:\n{done.stdout}{done.stderr}")
     return done.stdout
+
+
+def peak_bytes(*arguments: str, **options: Any) -> int:
+    """The peak resident memory of a Python command.
+
+    A child's peak is at least its parent's, so a small process starts it.
+    """
+    starter = (
+        "import resource, subprocess, sys\n"
+        "subprocess.run([sys.executable, *sys.argv[1:]], check=True)\n"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    peak = int(python("-c", starter, *arguments, **options).split()[-1])
+    return peak if sys.platform == "darwin" else 1024 * peak
 
 
 def seconds(function: Callable[..., Any], *args: Any, **kwargs: Any) -> float:

@@ -40,13 +40,13 @@ class Experiment(LightningModule):
         self.logged_names: dict[str, None] = {}  # what callbacks have logged since the last row
         self.batch_rows = 1
         self.runner: Runner
-        # The objective's parts become ours, so that weights are called `model.*` everywhere.
+        # Share the objective's submodules, so that keys are `model.*` and not `objective.model.*`.
         for registry in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
             vars(self)[registry] = vars(objective)[registry]
         vars(self)["objective"] = objective
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy, such as weight averaging makes, has the weights and no part in the run."""
+        """Leaves the run's state out of a copy, such as weight averaging makes."""
         return super().__getstate__() | dict.fromkeys(["group", "runner", "phases", "losses"])
 
     def on_train_start(self) -> None:
@@ -67,7 +67,7 @@ class Experiment(LightningModule):
     def transfer_batch_to_device(
         self, batch: Batch, device: torch.device, dataloader_idx: int
     ) -> Batch:
-        self.batch_rows = sum(part.rows for part in batch.micro_batches)
+        self.batch_rows = sum(micro_batch.rows for micro_batch in batch.micro_batches)
         convert = self.trainer.precision_plugin.convert_input
         return batch.map(lambda value: move_data_to_device(convert(value), device))
 
@@ -80,7 +80,9 @@ class Experiment(LightningModule):
         return {"loss": self.losses[self.phases[-1].name].total("loss")}
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
-        if not (largest_norm := self.config.trainer.gradient_clip_val):
+        """Clips the gradients' norm, which Lightning does not under manual optimization."""
+        largest_norm = self.config.trainer.gradient_clip_val
+        if not largest_norm:
             return
         scaler = getattr(self.trainer.precision_plugin, "scaler", None)
         if scaler and getattr(optimizer, "_step_supports_amp_scaling", False):
@@ -93,7 +95,7 @@ class Experiment(LightningModule):
         self.eval()
 
     def on_validation_model_train(self) -> None:
-        """Lightning would only set flags, and miss what a module's own `train` does."""
+        """Restores each module's mode by calling its `train`. Lightning would only set flags."""
         self.training = True
         for module, training in zip(self.objective.modules(), self.modes, strict=False):
             if module.training != training:
@@ -116,7 +118,7 @@ class Experiment(LightningModule):
         return [phase.optimizer for phase in self.phases], entries
 
     def log(self, name: str, value: Any, *args: Any, **options: Any) -> None:
-        """What a callback logs goes into the run's next row, and from there to every logger."""
+        """Sends what a callback logs to the next row of metrics.csv, and so to every logger."""
         if options.pop("logger", None) is not False:
             self.logged_names[name] = None
         options["batch_size"] = options.get("batch_size") or self.batch_rows

@@ -1,6 +1,6 @@
 """Control over which micro-batches update buffers, such as BatchNorm's running statistics.
 
-It concerns the buffers that checkpoints save. The others are constants and caches.
+Only persistent buffers, which checkpoints save, are handled. The others are constants and caches.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 
 def saved_buffers(module: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
-    """Each with the layer that owns it, and its name there."""
+    """The persistent buffers, as (the layer that owns it, its name there, the buffer)."""
     return [
         (layer, name, buffer)
         for layer in module.modules()
@@ -33,13 +33,15 @@ def scratch_buffers(module: nn.Module, enabled: bool = True) -> Iterator[None]:
         yield
     finally:
         for layer, name, buffer in originals:
-            if getattr(getattr(layer, name), "shape", None) == buffer.shape:  # else a cache grew
+            current = getattr(layer, name)
+            # A buffer whose shape has changed is a cache that grew, and keeps its new value.
+            if current is not None and current.shape == buffer.shape:
                 setattr(layer, name, buffer)
 
 
 @torch.no_grad()
 def broadcast_buffers(module: nn.Module) -> None:
-    """Gives every rank the buffers of rank 0, in one broadcast for each dtype."""
+    """Broadcasts rank 0's buffers to every rank, in one collective for each dtype."""
     by_dtype: dict[torch.dtype, list[Tensor]] = defaultdict(list)
     for _, _, buffer in saved_buffers(module):
         if _is_writable(buffer):
@@ -53,5 +55,5 @@ def broadcast_buffers(module: nn.Module) -> None:
 
 
 def _is_writable(buffer: Tensor) -> bool:
-    """A sparse or an expanded buffer is not, and so is a constant."""
+    """Sparse and expanded buffers cannot be written in place, so they are taken as constants."""
     return buffer.layout == torch.strided and 0 not in buffer.squeeze().stride()

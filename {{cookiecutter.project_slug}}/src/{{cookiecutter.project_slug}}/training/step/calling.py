@@ -15,6 +15,8 @@ from .whole_batch import WholeBatch
 
 
 class Output(NamedTuple):
+    """What the objective returned for one micro-batch."""
+
     micro_batch: MicroBatch
     terms: dict[str, Tensor | float]  # means, with their total under "loss"
     prediction: Any
@@ -24,8 +26,11 @@ class Output(NamedTuple):
         return torch.as_tensor(self.terms["loss"])
 
     def without_graph(self) -> "Output":
-        """What a training step keeps for its logs."""
-        terms = {k: v.detach() if isinstance(v, Tensor) else v for k, v in self.terms.items()}
+        """The detached loss terms alone, for logging."""
+        terms = {
+            name: mean.detach() if isinstance(mean, Tensor) else mean
+            for name, mean in self.terms.items()
+        }
         return Output(self.micro_batch, terms, None)
 
 
@@ -51,18 +56,22 @@ def call_objective(
 
 
 def weigh(objective: Objective, micro_batches: list[MicroBatch], size: int, group: Group) -> float:
-    """Sets each micro-batch's share of the loss, and returns the count of the whole batch."""
-    counts = [_count(objective, part) for part in micro_batches]
+    """Sets each micro-batch's `weight`: its share of the items that the loss averages over.
+
+    Returns the number of those items in the whole batch, over all ranks.
+    """
+    counts = [_count(objective, micro_batch) for micro_batch in micro_batches]
     total = float(size)
     if counts[0] is not None:
         total = float(group.sum(torch.tensor(counts, dtype=torch.float64).sum()))
-    for part, count in zip(micro_batches, counts, strict=True):
-        part.weight = (part.rows if count is None else count) / total if total else 0.0
+    for micro_batch, count in zip(micro_batches, counts, strict=True):
+        items = micro_batch.rows if count is None else count
+        micro_batch.weight = items / total if total else 0.0
     return total
 
 
 def _count(objective: Objective, micro_batch: MicroBatch) -> float | None:
-    """What the micro-batch's loss is a mean over, if not its samples. This waits for the GPU."""
+    """The objective's count, or None for the samples. Reading a count waits for the GPU."""
     count = objective.count(micro_batch.input, micro_batch.target)
     if count is None:
         return None
@@ -73,6 +82,7 @@ def _count(objective: Objective, micro_batch: MicroBatch) -> float | None:
 
 
 def as_number(value: Any, source: str) -> Tensor | float:
+    """The value as a scalar tensor or a float. `source` names it in the error."""
     if isinstance(value, Tensor) and value.numel() == 1:
         return value.reshape(()) if value.dim() else value
     if isinstance(value, Real):

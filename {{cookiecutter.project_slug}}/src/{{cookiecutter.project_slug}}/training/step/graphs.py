@@ -7,9 +7,10 @@ from torch.autograd.graph import Node
 
 
 def discard_nan_gradients(loss: Tensor) -> None:
-    """For a loss with weight zero, whose backward pass must still run for its collectives.
+    """Replaces NaN and infinity by zero in the backward pass of a loss with weight zero.
 
-    A mean over no tokens divides by zero, and zero times its gradient would be NaN.
+    That pass must still run, for its collectives. But a mean over no tokens divides by zero, and
+    zero times its gradient would be NaN.
     """
 
     def replace_nan(gradients: tuple, _: tuple) -> tuple:
@@ -22,6 +23,7 @@ def discard_nan_gradients(loss: Tensor) -> None:
 
 
 def _nodes(loss: Tensor) -> Iterator[Node]:
+    """Each node of the loss's autograd graph, once."""
     pending, seen = [loss.grad_fn], set()
     while pending:
         node = pending.pop()

@@ -1,4 +1,4 @@
-"""One optimizer step, from top to bottom."""
+"""One training step: forward and backward on each micro-batch, then the optimizer step."""
 
 import contextlib
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ def optimizer_step(runner: Runner, phases: list[Phase], batch: Batch) -> dict[st
     """Trains every phase on the batch, and returns this process's loss terms by phase.
 
     The batch's mean loss is the sum of its micro-batches' means, each weighted by its share of
-    what the loss is a mean over. So their gradients add up to those of the whole batch.
+    the samples or tokens. So their gradients add up to those of the whole batch.
     """
     weigh(runner.objective, batch.micro_batches, batch.total, runner.group)
     losses: dict[str, Means] = {}
@@ -30,8 +30,9 @@ def optimizer_step(runner: Runner, phases: list[Phase], batch: Batch) -> dict[st
         losses[phase.name] = terms = Means()
         whole_batch = runner.gather_whole_batch(batch, phase.name)
 
-        # With a fixed split, only micro-batch 0 updates the buffers. It runs last, so that every
-        # micro-batch starts from the same ones, as it does when each has a device of its own.
+        # A pass runs one micro-batch on each device. Gradients accumulate over the passes.
+        # With micro_batch_size set, only micro-batch 0 updates the buffers. It runs last, so that
+        # every micro-batch starts from the same buffers, as it would on a device of its own.
         passes = batch.passes[::-1] if runner.fixed_split else batch.passes
         for micro_batches in passes:
             last = micro_batches is passes[-1]
@@ -45,7 +46,7 @@ def optimizer_step(runner: Runner, phases: list[Phase], batch: Batch) -> dict[st
 
         runner.finish_gradients(batch, phase.name)
         loss = terms.total("loss")
-        # LBFGS steers by the loss that we return, so every rank must see the whole batch's.
+        # LBFGS's line search reads this loss, so all-reduce it to keep the ranks in step.
         return runner.group.sum(loss.cpu()) if isinstance(phase.optimizer, LBFGS) else loss
 
     for phase in phases:
@@ -59,7 +60,7 @@ def optimizer_step(runner: Runner, phases: list[Phase], batch: Batch) -> dict[st
 
 @contextlib.contextmanager
 def _frozen(parameters: list[Tensor]) -> Iterator[None]:
-    """Keeps one phase's gradients out of the parameters of the others."""
+    """Freezes the parameters of the other phases, so that they get no gradients from this one."""
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
     for parameter in trainable:
         parameter.requires_grad_(False)

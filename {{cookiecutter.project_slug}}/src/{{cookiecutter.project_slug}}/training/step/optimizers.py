@@ -17,6 +17,8 @@ from ...objective import Objective
 
 @dataclass
 class Phase:
+    """One entry of `Objective.phases`, with its optimizer."""
+
     name: str
     optimizer: Optimizer
     scheduler: LRScheduler | None
@@ -37,7 +39,8 @@ def build_phases(config: Config, objective: Objective, plateau_mode: str) -> lis
         optimizer = build(blocks.get(name, config.optimizer), key, groups)
         if not isinstance(optimizer, Optimizer):
             raise InputError(f"{key} must be a torch.optim.Optimizer.")
-        for pattern in {p for weight in trained for p in patterns.get(weight, ())}:
+        matched = {pattern for weight in trained for pattern in patterns.get(weight, ())}
+        for pattern in matched:
             _check_settings(pattern, (config.param_groups or {})[pattern], optimizer)
         scheduler = None
         if config.scheduler is not None:
@@ -58,8 +61,10 @@ def parameters_by_phase(objective: Objective) -> dict[str, list[Tensor]]:
     for name, parts in phases.items():
         found: list[Tensor] = []
         for part in [parts] if isinstance(parts, nn.Module | Tensor) else parts:
-            if part is not None:
-                found += part.parameters() if isinstance(part, nn.Module) else [part]
+            if isinstance(part, nn.Module):
+                found += part.parameters()
+            elif part is not None:
+                found.append(part)
         if not found:
             raise InputError(f"the phase {name} has no parameter to train.")
         if not registered.issuperset(found):
@@ -118,6 +123,7 @@ def _matching_patterns(
 
 
 def _hint(pattern: str, weights: dict[str, Any]) -> str:
+    """Suggests the layer or parameter whose name is nearest to the pattern."""
     names = [name.split(".") for name in weights]
     layers = {".".join(name[:depth]) + ".*" for name in names for depth in range(1, len(name))}
     return suggest(pattern, [*layers, *weights]) or f"Names look like {next(iter(weights))}."
@@ -141,7 +147,7 @@ def _parameter_groups(
 
 
 def _check_settings(pattern: str, settings: dict[str, Any], optimizer: Optimizer) -> None:
-    """torch checks an optimizer's defaults, but accepts anything in a group."""
+    """Validates a group's settings. torch validates only an optimizer's defaults."""
     for name, value in settings.items():
         where = f'param_groups: "{pattern}"'
         if name not in optimizer.defaults:
@@ -153,7 +159,7 @@ def _check_settings(pattern: str, settings: dict[str, Any], optimizer: Optimizer
 
 
 def _require_kept_rates(rates: set[float], optimizer: Optimizer) -> None:
-    """OneCycleLR and CyclicLR replace the groups' rates with their own."""
+    """Refuses a scheduler that gives all groups one learning rate, as OneCycleLR can."""
     kept = {float(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups}
     if len(kept) == 1 < len(rates):
         names = ", ".join(str(group.get("name")) for group in optimizer.param_groups)

@@ -1,4 +1,4 @@
-"""Runs the objective on the micro-batches of one pass, under the strategy and the precision."""
+"""Runs one forward and backward pass, under the strategy (DDP, FSDP, DataParallel) and autocast."""
 
 import contextlib
 from collections.abc import Callable
@@ -28,7 +28,7 @@ from .whole_batch import WholeBatch, install_hooks, wants_whole_batch
 
 
 class Runner:
-    """Make it once the strategy has wrapped or sharded the objective."""
+    """Create it after the strategy has wrapped or sharded the objective."""
 
     def __init__(
         self, module: LightningModule, objective: Objective, group: Group, fixed_split: bool
@@ -51,6 +51,7 @@ class Runner:
             self.usage = self.strategy.usage
 
     def gather_whole_batch(self, batch: Batch, phase: str) -> WholeBatch:
+        """Runs the micro-batches without gradients, if a `whole_batch` loss needs their outputs."""
         whole_batch = WholeBatch(batch.total, self.group)
         if self.needs_whole_batch and len(batch.micro_batches) > 1:
             with torch.no_grad(), whole_batch.collecting():
@@ -62,6 +63,7 @@ class Runner:
     def evaluate(
         self, micro_batches: list[MicroBatch], phase: str, whole_batch: WholeBatch
     ) -> list[Output]:
+        """Runs a forward pass alone, for validation."""
         outputs: list[Output] = []
         self._through_wrapper(lambda: outputs.extend(self._call(micro_batches, phase, whole_batch)))
         return outputs
@@ -83,7 +85,7 @@ class Runner:
             return sum(losses[1:], start=losses[0])
 
         loss = self._through_wrapper(forward)
-        if loss.requires_grad or any(part.weight for part in micro_batches):
+        if loss.requires_grad or any(micro_batch.weight for micro_batch in micro_batches):
             loss = self.precision.pre_backward(loss, self.module)
             self.precision.backward(loss, self.module, None)
             self.precision.post_backward(loss, self.module)
@@ -99,7 +101,7 @@ class Runner:
         return self.ddp.one_pass(last) if self.ddp else contextlib.nullcontext()
 
     def finish_gradients(self, batch: Batch, phase: str) -> None:
-        """Leaves the gradients, buffers and generators as they would be on one device."""
+        """Drops unused gradients, broadcasts buffers and reseeds, to match a run on one device."""
         if self.usage:
             self.usage.drop_unused_gradients(list(self.objective.parameters()), self.group)
         if self.group.size > 1 and (self.fixed_split or not self.ddp):
@@ -109,20 +111,21 @@ class Runner:
             seed_all(*batch.seed, "optimizer", phase, cuda=self.on_cuda)
 
     def _through_wrapper(self, forward: Callable[[], Any]) -> Any:
-        """DDP must see each forward pass, to prepare its all-reduce and to broadcast buffers."""
+        """Calls `forward` inside DDP's own, which prepares the all-reduce and broadcasts buffers."""
         assert self.strategy.model is not None
         return self.strategy.model(forward)
 
     def _call(
         self, micro_batches: list[MicroBatch], phase: str, whole_batch: WholeBatch
     ) -> list[Output]:
+        """Seeds the generators, and calls the objective on each micro-batch of one pass."""
         seed_suffix = () if phase == self.first_phase else (phase,)
         seed_all(*micro_batches[0].seed, *seed_suffix, cuda=self.on_cuda)
         self.mark_stand_in(micro_batches[0].stand_in)
         call = partial(call_objective, phase=phase, whole_batch=whole_batch)
         with self.precision.forward_context():
             if isinstance(self.strategy, DataParallelStrategy):
-                seeds = [(*part.seed, *seed_suffix) for part in micro_batches]
+                seeds = [(*micro_batch.seed, *seed_suffix) for micro_batch in micro_batches]
                 return self.strategy.run(self.objective, call, micro_batches, seeds)
             output = call(self.objective, micro_batches[0])
         if isinstance(self.strategy, ShardedStrategy) and not torch.is_grad_enabled():

@@ -70,7 +70,9 @@ class WholeBatch:
         """What the loss gets in place of one micro-batch's own arguments."""
         if not self.is_collected:
             detached = tree_map_only(Tensor, Tensor.detach, own)
-            self.calls[call] += [Rows(micro_batch.positions, detached)] if micro_batch.rows else []
+            collected = self.calls[call]  # a stand-in adds no rows, but still all-gathers this call
+            if micro_batch.rows:
+                collected.append(Rows(micro_batch.positions, detached))
             if self.is_collecting:  # the loss may need more rows than a micro-batch has
                 return [_repeat(value, len(micro_batch.positions), self.size) for value in own]
             self.calls[call] = self._all_gather(self.calls[call])
@@ -87,6 +89,7 @@ class WholeBatch:
         return [part for of_rank in self.group.all_gather(parts) for part in of_rank]
 
     def _join(self, index: int, own: Any, parts: list[Rows], micro_batch: MicroBatch) -> Any:
+        """Joins one argument of all micro-batches, in the order of the batch."""
         values = {part.positions: part.arguments[index] for part in parts}
         if not all(_has_rows(value, len(positions)) for positions, value in values.items()):
             first, *others = values.values()
@@ -99,7 +102,9 @@ class WholeBatch:
                 "as prototypes, in the loss module."
             )
         if not isinstance(own, Tensor):
-            by_position = {p: v for ps in values for p, v in zip(ps, values[ps], strict=True)}
+            by_position: dict[int, Any] = {}
+            for positions, items in values.items():
+                by_position.update(zip(positions, items, strict=True))
             return type(own)(by_position[position] for position in range(self.size))
         if len({value.shape[1:] for value in values.values()}) > 1:
             raise WholeBatchError(
@@ -125,6 +130,7 @@ _running: ContextVar[_Running | None] = ContextVar("running", default=None)
 
 
 def _replace_arguments(loss: nn.Module, args: tuple, kwargs: dict) -> Any:
+    """The forward pre-hook that swaps a micro-batch's arguments for the whole batch's."""
     if (running := _running.get()) is None:
         return None
     running.calls += 1
@@ -134,19 +140,18 @@ def _replace_arguments(loss: nn.Module, args: tuple, kwargs: dict) -> Any:
 
 
 def _whole_batch_losses(module: nn.Module) -> list[nn.Module]:
-    """The outermost ones. A loss inside another has the whole batch already."""
-    found = [
-        loss
-        for child in module.children()
-        for loss in (
-            [child] if getattr(child, "whole_batch", False) else _whole_batch_losses(child)
-        )
-    ]
+    """The outermost modules with `whole_batch`. Those inside them get the whole batch anyway."""
+    found = []
+    for child in module.children():
+        if getattr(child, "whole_batch", False):
+            found.append(child)
+        else:
+            found += _whole_batch_losses(child)
     return list(dict.fromkeys(found))
 
 
 def _undo_weight(rows: Tensor, micro_batch: MicroBatch) -> Tensor:
-    """The step weights each micro-batch's loss, but these rows get their gradient only here."""
+    """Divides the rows' gradient by the micro-batch's weight, since no other pass adds to it."""
     if not rows.requires_grad or micro_batch.stand_in:
         return rows
     if not micro_batch.weight:
@@ -157,6 +162,7 @@ def _undo_weight(rows: Tensor, micro_batch: MicroBatch) -> Tensor:
 
 
 def _repeat(value: Any, rows: int, size: int) -> Any:
+    """Repeats the rows of a tensor or a list until there are `size`."""
     if rows == size or not _has_rows(value, rows):
         return value
     indices = [position % rows for position in range(size)]

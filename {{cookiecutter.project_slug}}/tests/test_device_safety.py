@@ -18,6 +18,7 @@ def test_the_objective_of_every_config(path):
     assert outcome.status == 0, outcome.text
 
 
+@pytest.mark.skipif(not hasattr(losses, "GradientLoss"), reason="the example has been deleted")
 def test_gradient_loss():
     def make_inputs():
         return torch.rand(4, 3, 8, 8, requires_grad=True), torch.rand(4, 3, 8, 8)

@@ -3,6 +3,9 @@ import torch
 
 from {{ cookiecutter.project_slug }} import losses
 
+if not hasattr(losses, "GradientLoss") or not hasattr(losses, "FusedGradientLoss"):
+    pytest.skip("an example loss has been deleted", allow_module_level=True)
+
 
 @pytest.mark.parametrize("loss", [losses.GradientLoss(), losses.FusedGradientLoss()])
 def test_a_brightness_shift_costs_only_at_the_padded_edges(loss):

@@ -23,7 +23,9 @@ SETTINGS = {
         pytest.param(["trainer.strategy=dp", "trainer.devices=2"], None, id="dp", marks=needs_gpus),
     ],
 )
-def test_gradient_loss_trains(train, tmp_path, arguments, ranks):
+def test_gradient_loss_trains(train, tmp_path, pytestconfig, arguments, ranks):
+    if not list(pytestconfig.rootpath.glob("src/*/losses/gradient.py")):  # it may be deleted
+        arguments = [*arguments, "loss._target_=torch.nn.L1Loss"]
     checkpoint = train("smoke", "--config=tests/smoke.yaml", *arguments, ranks=ranks)
 
     with open(tmp_path / "smoke/metrics.csv") as file:

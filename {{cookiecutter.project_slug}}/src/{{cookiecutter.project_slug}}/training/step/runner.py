@@ -111,14 +111,14 @@ class Runner:
             seed_all(*batch.seed, "optimizer", phase, cuda=self.on_cuda)
 
     def _through_wrapper(self, forward: Callable[[], Any]) -> Any:
-        """Calls `forward` inside DDP's own, which prepares the all-reduce and broadcasts buffers."""
+        """Calls `forward` inside DDP, which prepares the all-reduce and broadcasts buffers."""
         assert self.strategy.model is not None
         return self.strategy.model(forward)
 
     def _call(
         self, micro_batches: list[MicroBatch], phase: str, whole_batch: WholeBatch
     ) -> list[Output]:
-        """Seeds the generators, and calls the objective on each micro-batch of one pass."""
+        """Seeds the generators, and calls the objective on each micro-batch of a pass."""
         seed_suffix = () if phase == self.first_phase else (phase,)
         seed_all(*micro_batches[0].seed, *seed_suffix, cuda=self.on_cuda)
         self.mark_stand_in(micro_batches[0].stand_in)

@@ -26,7 +26,7 @@ from demo.devicesafe import (
 from demo.devicesafe.__main__ import main
 from demo.devicesafe.checker.report import Kind
 from demo.devicesafe.checker.target import Target
-from rendering import REPO
+from rendering import MANUAL
 
 CASES = Path(__file__).with_name("cases")
 FORUM = CASES / "forum_gradient_filters.py"
@@ -256,9 +256,7 @@ def inputs():
 
 
 def test_every_kind_is_documented():
-    section = (
-        (REPO / "docs/checker.md").read_text().partition("### Kinds")[2].partition("\n### ")[0]
-    )
+    section = (MANUAL / "checker.md").read_text().partition("### Kinds")[2].partition("\n### ")[0]
     rows = re.findall(r"^\| (`.*?) \|", section, re.M)
     assert set(re.findall(r"`(.*?)`", " ".join(rows))) == {
         *get_args(Kind),

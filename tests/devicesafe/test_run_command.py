@@ -14,7 +14,7 @@ import pytest
 from demo.devicesafe.__main__ import main
 from demo.devicesafe.sizes import parse_size
 from demo.devicesafe.watching.report import KINDS
-from rendering import REPO
+from rendering import MANUAL, REPO
 from running import finish, python, run, started, wait_for
 
 SCRIPTS = Path(__file__).with_name("scripts")
@@ -251,7 +251,7 @@ def test_the_detectors_memory_does_not_grow_with_the_steps(tmp_path):
 
 
 def test_every_kind_is_documented():
-    pages = "".join((REPO / "docs" / name).read_text() for name in ("scripts.md", "checker.md"))
+    pages = "".join((MANUAL / name).read_text() for name in ("scripts.md", "checker.md"))
     assert [kind for kind in KINDS if f"`{kind}`" not in pages] == []
 
 

@@ -1,9 +1,13 @@
+"""Generates projects from the template."""
+
 from importlib.util import find_spec
 from pathlib import Path
 
 from cookiecutter.main import cookiecutter
 
 REPO = Path(__file__).parents[2]
+TEMPLATE = REPO / "{{cookiecutter.project_slug}}"
+MANUAL = TEMPLATE / "docs"
 SLUGS = {"denoise": "demo", "frames": "demo_frames", "segment": "demo_segment"}
 
 

@@ -58,6 +58,7 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
         parser.add_argument("--json", action="store_true", dest="as_json", help="print only JSON")
     for parser in (train, sweep, evaluate, predict, export, check):
         parser.add_argument("overrides", nargs="*", metavar="key=value", help="changes the config")
+    commands.choices["schema"].add_argument("--markdown", action="store_true", help="as a table")
     return top, commands.choices
 
 

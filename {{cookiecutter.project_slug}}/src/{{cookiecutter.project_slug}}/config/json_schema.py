@@ -1,24 +1,26 @@
 """The dataclasses as a JSON Schema, with which an editor completes and checks a config."""
 
-import inspect
 import re
 import typing
 from dataclasses import Field, fields, is_dataclass
 from types import NoneType, UnionType
 from typing import Any
 
+from omegaconf import MISSING
+
 from .habits import ALIASES
 from .schema import Config
 
 TYPES: dict[Any, str] = {int: "integer", float: "number", bool: "boolean", str: "string"}
 TYPES |= {dict: "object", list: "array", NoneType: "null"}
-VARIABLES = r"^(_.*|.*_dir|.*_root|paths|vars)$"  # an editor cannot see what `${...}` refers to
+# A user's own top-level keys go by these names, since an editor cannot see what `${...}` refers to.
+VARIABLES = r"^(_.*|.*_dir|.*_root|paths|vars)$"
 
 
 def json_schema() -> dict[str, Any]:
     schema = _section(Config, "")
     schema["properties"]["extends"] = {
-        "description": "files that this one builds on, of which the later wins",
+        "description": "Config files that this one builds on. A later file overrides an earlier.",
         "type": ["string", "array"],
         "items": {"type": "string"},
     }
@@ -36,15 +38,15 @@ def _section(section: Any, prefix: str) -> dict[str, Any]:
     for field in fields(section):
         key = prefix + field.name
         entry = _section(field.type, f"{key}.") if is_dataclass(field.type) else _key(field, key)
-        if comment := _comment(section, field.name):
-            entry["description"] = comment
+        if "description" in field.metadata:
+            entry["description"] = field.metadata["description"]
         properties[field.name] = entry
     return {"type": "object", "additionalProperties": False, "properties": properties}
 
 
 def _key(field: Field, key: str) -> dict[str, Any]:
     entry: dict[str, Any] = {}
-    if type(field.default) in TYPES and field.default != "???":
+    if type(field.default) in TYPES and field.default != MISSING:
         entry["default"] = field.default
     if field.type is Any:
         return entry
@@ -53,7 +55,7 @@ def _key(field: Field, key: str) -> dict[str, Any]:
     if "object" in value["type"]:
         value["properties"] = {"_target_": {"type": "string"}}
     if "array" in value["type"]:
-        value["type"].append("string")  # a list of one
+        value["type"].append("string")  # a single value counts as a list of one
     if "minimum" in field.metadata:
         value["minimum"] = field.metadata["minimum"]
     options = [value] if "choices" not in field.metadata else []
@@ -61,11 +63,3 @@ def _key(field: Field, key: str) -> dict[str, Any]:
         numbers = [int(word) for word in words if re.fullmatch(r"-?\d+", word)]
         options.append({"enum": [*words, *numbers]})
     return entry | {"anyOf": [*options, {"$ref": "#/definitions/reference"}]}
-
-
-def _comment(section: Any, name: str) -> str | None:
-    """The comment above a field, or at the end of its line."""
-    line = re.search(
-        rf"^(?: +# (.*)\n)? +{name}: .*?(?:  # (.*))?$", inspect.getsource(section), re.M
-    )
-    return line and (line[1] or line[2])

@@ -1,4 +1,7 @@
-"""Every key of a config, with its default. A block is a `_target_` and its arguments."""
+"""Every config key, with its default and description. A block is a `_target_` and its arguments.
+
+config.schema.json and docs/config-keys.md are made from this file by the `schema` command.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,114 +11,252 @@ from omegaconf import MISSING
 Block = dict[str, Any]
 PRECISIONS = ("32-true", "16-mixed", "bf16-mixed", "64-true", "bf16-true", "32", "64")
 
-# Changing a key makes another experiment, unless its field is marked MAY_CHANGE or HARDWARE.
-MAY_CHANGE = {"may_change": True}  # a run can continue with another value
-TRAINING_ONLY = {"training_only": True}  # `evaluate` and `predict` do not reuse the saved value
-TEXT = {"text": True}  # taken as typed, so that a folder may be called 1.10 or no
-HARDWARE = MAY_CHANGE | TRAINING_ONLY
 
+def key(default: Any, description: str, **rules: Any) -> Any:
+    """A dataclass field for one key. These rules may be given:
 
-def at_least(minimum: int) -> dict[str, Any]:
-    return {"minimum": minimum}
-
-
-def one_of(*choices: str) -> dict[str, Any]:
-    return {"choices": choices}
+    minimum, choices    the values that are allowed
+    may_change          a run can continue with another value; otherwise it is another experiment
+    training_only       `evaluate` and `predict` do not reuse the checkpoint's value
+    text                the value is taken as typed, so that a folder may be called 1.10 or no
+    computed_default    says what is used when the key is not set
+    """
+    metadata = {"description": description, **rules}
+    if isinstance(default, list):
+        return field(default_factory=default.copy, metadata=metadata)
+    return field(default=default, metadata=metadata)
 
 
 @dataclass
 class DataConfig:
-    train: Block = MISSING
-    val: Block = MISSING
-    # for `evaluate --split test`. Without a _target_, it is `val` with these arguments
-    test: Block | None = field(default=None, metadata=MAY_CHANGE)
-    collate: Block | None = None  # builds a callable: a list of samples -> (input, target)
+    train: Block = key(MISSING, "Block for the training set: a map-style dataset.")
+    val: Block = key(MISSING, "Block for the validation set: a map-style dataset.")
+    test: Block | None = key(
+        None,
+        "Block for the dataset of `evaluate --split test`. Without a `_target_`, it is `data.val` "
+        "with these arguments replaced.",
+        may_change=True,
+    )
+    collate: Block | None = key(
+        None,
+        "Block for a callable that turns a list of samples into `(input, target)`. Without it, "
+        "samples must be `(input, target)` pairs, and are stacked.",
+    )
 
 
 @dataclass
 class TrainerConfig:
-    max_steps: int | None = field(default=1000, metadata=at_least(1) | MAY_CHANGE)
-    # single, dp, ddp, ddp_spawn, fsdp, a name from Lightning, or a block
-    strategy: Any = field(default="auto", metadata=HARDWARE)
-    accelerator: str = field(default="auto", metadata=one_of("auto", "cpu", "cuda") | HARDWARE)
-    devices: Any = field(default="auto", metadata=HARDWARE)  # per node
-    num_nodes: int | None = field(default=None, metadata=at_least(1) | HARDWARE)
-    accumulate_grad_batches: int = field(default=1, metadata=at_least(1) | MAY_CHANGE)
-    precision: str = field(default="32-true", metadata=one_of(*PRECISIONS))
-    # of the whole gradient's norm
-    gradient_clip_val: float | None = field(default=None, metadata=at_least(0))
-    compile: bool = field(default=False, metadata=HARDWARE)
-    # true, as CUDA needs to resume bit for bit; or warn, to allow ops without such a kernel
-    deterministic: Any = field(default=False, metadata=MAY_CHANGE)
-    # in optimizer steps
-    val_check_interval: int = field(default=100, metadata=at_least(1) | MAY_CHANGE)
-    log_every_n_steps: int = field(default=10, metadata=at_least(1) | MAY_CHANGE)
-    # seconds that a rank waits for the others
-    timeout: int = field(default=600, metadata=at_least(1) | MAY_CHANGE)
-    # layer classes that fsdp gathers one by one
-    shard: list[str] = field(default_factory=list, metadata=MAY_CHANGE)
-    callbacks: Any = field(default=None, metadata=MAY_CHANGE)  # blocks, by name or in a list
-    loggers: Any = field(default=None, metadata=MAY_CHANGE)
-    max_epochs: int | None = field(default=None, metadata=at_least(1) | MAY_CHANGE)
-    sync_batchnorm: bool = False
-    # whether a GPU may round float32 to TF32. PyTorch's default: in cuDNN, but not in matmul
-    tf32: bool | None = None
-    # validate on only this many batches, spread over the validation set
-    limit_val_batches: int | None = field(default=None, metadata=at_least(1) | TRAINING_ONLY)
-    # train and validate on this many training batches, which never change
-    overfit_batches: int | None = field(default=None, metadata=at_least(1) | TRAINING_ONLY)
-    # write a profile of this many steps into the run folder
-    profile_steps: int | None = field(default=None, metadata=at_least(1))
-    # validation batches to load before the first step: -1 is all, and 0 skips the metrics' test too
-    num_sanity_val_steps: int = field(default=-1, metadata=at_least(-1) | MAY_CHANGE)
+    max_steps: int | None = key(1000, "Optimizer steps to train for.", minimum=1, may_change=True)
+    strategy: Any = key(
+        "auto",
+        "How to use several devices: `auto`, `single`, `dp`, `ddp`, `ddp_spawn`, `fsdp`, or the "
+        "name or block of a Lightning strategy.",
+        may_change=True,
+        training_only=True,
+    )
+    accelerator: str = key(
+        "auto",
+        "The kind of device. `auto` uses GPUs if there are any.",
+        choices=("auto", "cpu", "cuda"),
+        may_change=True,
+        training_only=True,
+    )
+    devices: Any = key(
+        "auto",
+        "Devices per node. `auto` is the launcher's count, or else every GPU, or else one CPU "
+        "process. To pick certain GPUs, set `CUDA_VISIBLE_DEVICES`.",
+        may_change=True,
+        training_only=True,
+    )
+    num_nodes: int | None = key(
+        None,
+        "The number of machines. If set, it must agree with the launcher.",
+        computed_default="the launcher's",
+        minimum=1,
+        may_change=True,
+        training_only=True,
+    )
+    accumulate_grad_batches: int = key(
+        1,
+        "Splits each device's share of a batch into this many passes, to save memory. Unlike in "
+        "Lightning, the batch size of a step stays the same.",
+        minimum=1,
+        may_change=True,
+    )
+    precision: str = key("32-true", "Floating-point precision.", choices=PRECISIONS)
+    gradient_clip_val: float | None = key(
+        None, "Clips the norm of the whole gradient to this value.", minimum=0
+    )
+    compile: bool = key(
+        False, "Runs the objective through `torch.compile`.", may_change=True, training_only=True
+    )
+    deterministic: Any = key(
+        False,
+        "`true` allows only deterministic CUDA kernels, which a GPU needs to resume bit for bit. "
+        "`warn` also runs ops that have no such kernel, with a warning.",
+        may_change=True,
+    )
+    val_check_interval: int = key(
+        100,
+        "Optimizer steps between validations. The last step always validates.",
+        minimum=1,
+        may_change=True,
+    )
+    log_every_n_steps: int = key(
+        10, "Optimizer steps between rows of the logs.", minimum=1, may_change=True
+    )
+    timeout: int = key(600, "Seconds that a rank waits for the others.", minimum=1, may_change=True)
+    shard: list[str] = key(
+        [],
+        "For `fsdp`: names of the layer classes to gather one at a time, such as `[Block]`.",
+        may_change=True,
+    )
+    callbacks: Any = key(
+        None, "Blocks for Lightning callbacks, by name or in a list.", may_change=True
+    )
+    loggers: Any = key(None, "Blocks for Lightning loggers, by name or in a list.", may_change=True)
+    max_epochs: int | None = key(
+        None,
+        "Passes over the training set. It replaces a default or inherited `max_steps`. If one file "
+        "or the command line gives both, the run ends at whichever comes first.",
+        minimum=1,
+        may_change=True,
+    )
+    sync_batchnorm: bool = key(False, "Computes BatchNorm's statistics over all devices.")
+    tf32: bool | None = key(
+        None,
+        "Whether a GPU may round float32 to TF32. `false` keeps full float32. `true` allows it in "
+        "matrix products too, which is faster.",
+        computed_default="only in convolutions and RNNs, as in PyTorch",
+    )
+    limit_val_batches: int | None = key(
+        None,
+        "Validates on only this many batches, spread over the validation set.",
+        minimum=1,
+        training_only=True,
+    )
+    overfit_batches: int | None = key(
+        None,
+        "Trains and validates on this many fixed batches of the training set.",
+        minimum=1,
+        training_only=True,
+    )
+    profile_steps: int | None = key(
+        None, "Writes a profile of this many steps into the run folder.", minimum=1
+    )
+    num_sanity_val_steps: int = key(
+        -1,
+        "Validation batches to load before the first step, to find damaged files early. -1 loads "
+        "all. 0 also skips the trial of the metrics.",
+        minimum=-1,
+        may_change=True,
+    )
 
 
 @dataclass
 class CheckpointConfig:
-    every_n_steps: int = field(default=100, metadata=at_least(1) | MAY_CHANGE)
-    monitor: str = "loss"  # the validation score that picks best.ckpt
-    # auto asks for `higher_is_better`
-    mode: str = field(default="auto", metadata=one_of("auto", "min", "max"))
+    every_n_steps: int = key(
+        100, "Optimizer steps between saves of `last.ckpt`.", minimum=1, may_change=True
+    )
+    monitor: str = key(
+        "loss",
+        "The validation score that picks `best.ckpt`: `loss`, a metric, or a name that a callback "
+        "logs. A metric with several values gives `NAME_0`, `NAME_1` and so on.",
+    )
+    mode: str = key(
+        "auto",
+        "Whether the best score is the lowest or the highest. `auto` is `max` for a metric whose "
+        "`higher_is_better` is true, and `min` otherwise.",
+        choices=("auto", "min", "max"),
+    )
 
 
 @dataclass
 class CheckConfig:
-    # gpu, data_parallel, ddp, dtype or split
-    skip: list[str] = field(default_factory=list, metadata=MAY_CHANGE)
-    # seconds for each of the checker's runs
-    timeout: float = field(default=60.0, metadata=MAY_CHANGE)
+    skip: list[str] = key(
+        [],
+        "Checks to leave out: any of `gpu`, `data_parallel`, `ddp`, `dtype` and `split`.",
+        may_change=True,
+    )
+    timeout: float = key(60.0, "Seconds allowed for each of the checker's runs.", may_change=True)
 
 
 @dataclass
 class Config:
-    seed: int = field(default=0, metadata=at_least(0))
-    # by default runs/<the config file's name>, or a sibling if that holds another experiment
-    run_dir: str = field(default=MISSING, metadata=MAY_CHANGE | TEXT)
-    # a checkpoint whose weights a new run starts with
-    init_from: str | None = field(default=None, metadata=TEXT)
-    batch_size: int = field(default=8, metadata=at_least(1))  # per optimizer step, over all devices
-    # per process
-    val_batch_size: int | None = field(default=None, metadata=at_least(1) | MAY_CHANGE)
-    drop_last: bool = False  # leave out each epoch's short batch, as BatchNorm may need
-    workers: int = field(default=0, metadata=at_least(0) | MAY_CHANGE)  # per process
+    seed: int = key(
+        0, "Seeds the initial weights, the data order, augmentation and dropout.", minimum=0
+    )
+    run_dir: str = key(
+        MISSING,
+        "The folder for checkpoints and logs. If it is not set and the default folder holds "
+        "another experiment, the run goes to a sibling folder.",
+        computed_default="`runs/` and the config file's name",
+        may_change=True,
+        text=True,
+    )
+    init_from: str | None = key(
+        None, "A checkpoint whose network weights a new run starts from.", text=True
+    )
+    batch_size: int = key(
+        8, "Samples per optimizer step, over all devices and accumulation steps.", minimum=1
+    )
+    val_batch_size: int | None = key(
+        None,
+        "Validation samples per process and forward pass. 1 allows images of mixed sizes.",
+        computed_default="as in a training pass",
+        minimum=1,
+        may_change=True,
+    )
+    drop_last: bool = key(False, "Leaves out each epoch's short last batch, as BatchNorm may need.")
+    workers: int = key(
+        0, "Data loading processes for each training process.", minimum=0, may_change=True
+    )
     data: DataConfig = field(default_factory=DataConfig)
-    model: Block = MISSING
-    loss: Block | None = MISSING  # null if the model returns its own loss
-    optimizer: Block | None = MISSING  # null if `optimizers` has one for every phase
-    scheduler: Block | None = None
-    metrics: Block | None = None  # blocks by name, or one block
+    model: Block = key(MISSING, "Block for the network: an `nn.Module`.")
+    loss: Block | None = key(
+        MISSING,
+        "Block for the loss, called as `loss(model(input), target)`. Set `null` if the model "
+        "returns its own loss. A config with an `objective` may leave it out.",
+    )
+    optimizer: Block | None = key(
+        MISSING,
+        "Block for the optimizer, which is given the parameters to train. Set `null` if "
+        "`optimizers` has one for every phase.",
+    )
+    scheduler: Block | None = key(
+        None, "Block for the learning rate scheduler, which is given the optimizer."
+    )
+    metrics: Block | None = key(
+        None,
+        "Blocks for validation metrics, by name. A single block is named after its class, in lower "
+        "case. A run can continue with a metric added or removed.",
+    )
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
-    # samples per forward pass
-    micro_batch_size: int | None = field(default=None, metadata=at_least(1))
-    objective: Block | None = None  # a subclass of Objective, given the model and loss first
-    optimizers: Block | None = None  # blocks by phase; the other phases use `optimizer`
-    param_groups: Block | None = None  # optimizer settings by a pattern of parameter names
+    micro_batch_size: int | None = key(
+        None,
+        "Samples per forward pass. It makes BatchNorm and dropout independent of the device count. "
+        "The number of accumulation steps then follows from the devices.",
+        minimum=1,
+    )
+    objective: Block | None = key(
+        None,
+        "Block for a subclass of `Objective`, which is given the model and the loss first.",
+        computed_default="the class in `objective.py`",
+    )
+    optimizers: Block | None = key(
+        None, "Blocks for optimizers, by phase. A phase that has none here uses `optimizer`."
+    )
+    param_groups: Block | None = key(
+        None, "Optimizer settings, such as `lr`, for the parameters whose names match a pattern."
+    )
     check: CheckConfig = field(default_factory=CheckConfig)
-    init_strict: bool = True  # false loads those weights of init_from that fit, and lists the rest
+    init_strict: bool = key(
+        True, "`false` loads only those weights of `init_from` that fit, and lists the others."
+    )
 
     def __post_init__(self) -> None:
-        """These are no keys. `load_config` sets them, so that a run can go to a sibling folder."""
+        """Not keys: `load_config` sets these, so that a run can move to a sibling folder."""
         self.default_run_dir: str | None = None
         self.unresolved: dict[str, Any] = {}  # with `${run_dir}` still in it
 

@@ -16,6 +16,12 @@ def render(folder, **answers):
     return Path(cookiecutter(str(REPO), extra_context=answers, **options))
 
 
+def contents(folder):
+    """The bytes of every file in the folder, by relative path."""
+    files = [file for file in Path(folder).rglob("*") if file.is_file()]
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
+
+
 def project(task):
     """The folder that conftest.py rendered for this task. Tests must not write to it."""
     return Path(find_spec(SLUGS[task]).origin).parents[2]

@@ -11,6 +11,7 @@ exhaustive = pytest.mark.exhaustive
 
 
 def own_tests(folder, monkeypatch, *arguments, status=0):
+    """Runs the project's own tests, and returns pytest's output."""
     monkeypatch.setenv("PYTHONPATH", str(folder / "src"))
     return run(python("-q", *arguments, package="pytest"), status, timeout=900, cwd=folder).stdout
 
@@ -69,13 +70,13 @@ def test_own_tests_name_the_line_of_the_forum_bug(tmp_path, monkeypatch):
 )
 def test_the_default_run_learns(workdir, task, ranks, score, gain):
     arguments, package = ["train", *own_config(task)], SLUGS[task]
-    run(
-        torchrun(2, *arguments, package=package)
-        if ranks == 2
-        else python(*arguments, package=package)
-    )
+    if ranks == 1:
+        run(python(*arguments, package=package))
+    else:
+        run(torchrun(ranks, *arguments, package=package))
     result = summary("runs/default")
-    assert result["val"][score] - result.get("baseline", {score: 0})[score] >= gain
+    baseline = result["baseline"][score] if "baseline" in result else 0
+    assert result["val"][score] - baseline >= gain
 
 
 @pytest.mark.parametrize("task", SLUGS)
@@ -86,8 +87,8 @@ def test_first_steps_under_dp_match_the_cpu(cli, task):
         "trainer.max_steps=2",
         "data.val.crop=32",
         "data.train.crop=24",
+        "optimizer={_target_: torch.optim.SGD, lr: 0.01}",
     ]
-    short += ["optimizer={_target_: torch.optim.SGD, lr: 0.01}"]
     cli(*short, ON_CPU, "run_dir=cpu", package=SLUGS[task])
     cli(*short, "--virtual-gpus=4", "trainer.strategy=dp", "run_dir=dp", package=SLUGS[task])
     assert_same_weights("dp", "cpu", within=1e-5)

@@ -44,17 +44,23 @@ def test_a_checkpoint_gives_its_released_scores(cli):
     assert list(scores) == ["samples", "loss", "mae"]
 
 
+def named_arguments(function):
+    """As interface.json lists them: a trailing = marks an argument that has a default."""
+    return [
+        argument.name + ("" if argument.default is argument.empty else "=")
+        for argument in inspect.signature(function).parameters.values()
+        if argument.name != "self"
+        if argument.kind not in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD)
+    ]
+
+
 def test_names_keep_their_arguments():
-    """A trailing = marks an argument that has a default. New arguments must come last."""
+    """New arguments must come last, and have a default."""
     for name, released in INTERFACE["names"].items():
         found = pkgutil.resolve_name(name)
         if not released:
             continue
-        arguments = [
-            argument.name + ("" if argument.default is argument.empty else "=")
-            for argument in inspect.signature(found).parameters.values()
-            if argument.name != "self" and "VAR" not in argument.kind.name
-        ]
+        arguments = named_arguments(found)
         assert arguments[: len(released)] == released, name
         assert all(argument.endswith("=") for argument in arguments[len(released) :]), name
 
@@ -68,6 +74,7 @@ def test_config_keys_keep_their_defaults():
 
 @pytest.mark.parametrize(("command", "flags"), INTERFACE["flags"].items())
 def test_commands_keep_their_flags(command, flags):
-    *package, name = command.split()
-    usage = run(python(name, "--help", package=".".join(["demo", *package]))).stdout
+    *subpackage, name = command.split()  # such as "train" or "devicesafe check"
+    package = ".".join(["demo", *subpackage])
+    usage = run(python(name, "--help", package=package)).stdout
     assert set(flags) <= set(re.findall(r"-[\w-]+", usage))

@@ -11,8 +11,9 @@ from .schema import Config
 HEADER = """\
 # Config keys
 
-[Configuration](configuration.md) explains how to set a key, and what a block is. A run can continue after a change
-to a key that *may change*. A change to any other key makes [another experiment](resuming.md#changing-the-config).
+[Configuration](configuration.md) explains how to set a key, and what a block is.
+A run can continue after a change to a key that *may change*. A change to any other key makes
+[another experiment](resuming.md#changing-the-config).
 
 This page is made from `src/{package}/config/schema.py`. After an edit there, renew it with
 `python -m {package} schema --markdown > docs/config-keys.md`.
@@ -33,7 +34,8 @@ def _rows(section: Any, prefix: str) -> Iterator[str]:
     for field in members:
         if not is_dataclass(field.type):
             may_change = "yes" if field.metadata.get("may_change") else "no"
-            yield f"| `{prefix}{field.name}` | {_default(field)} | {may_change} | {_meaning(field)} |"
+            cells = [f"`{prefix}{field.name}`", _default(field), may_change, _meaning(field)]
+            yield f"| {' | '.join(cells)} |"
     for field in members:
         if is_dataclass(field.type):
             yield from _rows(field.type, f"{prefix}{field.name}.")

@@ -3,6 +3,8 @@
 config.schema.json and docs/config-keys.md are made from this file by the `schema` command.
 """
 
+# ruff: noqa: RUF009 (`key` returns a dataclass field, so it is a safe default)
+
 from dataclasses import dataclass, field
 from typing import Any
 

@@ -26,7 +26,7 @@ from demo.devicesafe import (
 from demo.devicesafe.__main__ import main
 from demo.devicesafe.checker.report import Kind
 from demo.devicesafe.checker.target import Target
-from rendering import MANUAL
+from rendering import REPO
 
 CASES = Path(__file__).with_name("cases")
 FORUM = CASES / "forum_gradient_filters.py"
@@ -256,7 +256,9 @@ def inputs():
 
 
 def test_every_kind_is_documented():
-    section = (MANUAL / "checker.md").read_text().partition("### Kinds")[2].partition("\n### ")[0]
+    section = (
+        (REPO / "docs/checker.md").read_text().partition("### Kinds")[2].partition("\n### ")[0]
+    )
     rows = re.findall(r"^\| (`.*?) \|", section, re.M)
     assert set(re.findall(r"`(.*?)`", " ".join(rows))) == {
         *get_args(Kind),

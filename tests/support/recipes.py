@@ -11,7 +11,7 @@ from demo.objective import Objective
 
 
 def data(target):
-    """41 samples in batches of 8 end each epoch on one, which leaves other devices with none."""
+    """In batches of 8, an epoch of 41 ends on one sample, so the other devices get none."""
     counts = {"train": 41, "val": 11}
     return [f"data.{split}={{_target_: {target}, count: {n}}}" for split, n in counts.items()]
 
@@ -38,7 +38,7 @@ class Adversarial(Objective):
 
 
 class Sentences(torch.utils.data.Dataset):
-    """Of one to six tokens. A sentence of one has nothing to predict."""
+    """Sentences of one to six tokens. A sentence of one token has nothing to predict."""
 
     def __init__(self, count):
         self.count = count
@@ -52,6 +52,8 @@ class Sentences(torch.utils.data.Dataset):
 
 
 class Pad:
+    """Collates sentences into padded tokens, and the next token at each place as the target."""
+
     def __call__(self, samples):
         rows = [torch.tensor(sample["tokens"]) for sample in samples]
         following = [F.pad(row[1:], (0, 1), value=-100) for row in rows]
@@ -71,13 +73,15 @@ class LanguageModel(nn.Module):
 
 
 class Keywords(Objective):
+    """Passes the input dict to the model as keyword arguments."""
+
     def forward(self, input, target, phase="main"):
         logits = self.model(**input)
         return self.loss(logits, target), logits
 
 
 class UncountedTokenLoss(nn.Module):
-    """Divides by zero where there is no token, in the gradient too."""
+    """A mean over tokens. Without a token it divides by zero, and so does its gradient."""
 
     def forward(self, logits, target):
         counted = target >= 0
@@ -96,6 +100,8 @@ class Classes(mine.Points):
 
 
 class Contrastive(nn.Module):
+    """Matches each prediction to its own target among all targets of the batch."""
+
     def __init__(self, whole_batch=True):
         super().__init__()
         self.whole_batch, self.scale = whole_batch, nn.Parameter(torch.ones(1))
@@ -106,6 +112,8 @@ class Contrastive(nn.Module):
 
 
 class WithoutGradient(torch.autograd.Function):
+    """Puts its second argument into the graph, but gives it no gradient."""
+
     @staticmethod
     def forward(ctx, y, ignored):
         return y.clone()
@@ -134,7 +142,7 @@ class NormalisedNet(nn.Sequential):
 
 
 class SpectralNet(nn.Sequential):
-    """Its buffers feed the forward pass, and change with each."""
+    """Each forward pass reads its buffers and updates them."""
 
     def __init__(self):
         super().__init__(nn.utils.spectral_norm(nn.Linear(4, 9)), nn.Tanh(), nn.Linear(9, 1))
@@ -190,4 +198,5 @@ COMMON = [
 
 
 def settings(name):
+    """The overrides that train one recipe of PLAIN or FIXED_SPLIT."""
     return [*COMMON, *(PLAIN | FIXED_SPLIT)[name]]

@@ -1,15 +1,25 @@
+"""Generates projects from the template."""
+
 from importlib.util import find_spec
 from pathlib import Path
 
 from cookiecutter.main import cookiecutter
 
 REPO = Path(__file__).parents[2]
+TEMPLATE = REPO / "{{cookiecutter.project_slug}}"
+MANUAL = TEMPLATE / "docs"
 SLUGS = {"denoise": "demo", "frames": "demo_frames", "segment": "demo_segment"}
 
 
 def render(folder, **answers):
     options = {"no_input": True, "default_config": True, "output_dir": str(folder)}
     return Path(cookiecutter(str(REPO), extra_context=answers, **options))
+
+
+def contents(folder):
+    """The bytes of every file in the folder, by relative path."""
+    files = [file for file in Path(folder).rglob("*") if file.is_file()]
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
 
 
 def project(task):

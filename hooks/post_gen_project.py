@@ -6,7 +6,11 @@ import shutil
 from pathlib import Path
 
 ANSWERS = json.loads(r"""{{ cookiecutter | tojson }}""")
-TASKS = {"denoise": ["denoise.py"], "frames": ["frames.py"], "segment": ["segment.py", "masks.py"]}
+TASKS = {
+    "denoise": ["denoise.py"],
+    "frames": ["frames.py", "clips.py"],
+    "segment": ["segment.py", "masks.py", "pairs.py", "class_map.py", "mask_summary.py"],
+}
 
 # The manual holds no Jinja, so that it can be read in the template's repository too. It calls the
 # package by this name, and puts a passage that applies to only some tasks between two comments.

@@ -16,6 +16,7 @@ TAKEN = """
     pytorch_lightning pyyaml rich ruff runs samples scipy scripts setuptools src sympy tensorboard
     test tests torch torchgen torchmetrics torchrun torchvision tqdm triton typing_extensions
     werkzeug yaml conftest python xdist exported onnx onnxruntime onnxscript safetensors
+    av imagecodecs pillow_heif tifffile
 """
 
 

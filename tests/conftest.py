@@ -23,6 +23,7 @@ def pytest_configure(config):
     sources = [str(project / "src") for project in projects]
     sys.path[:0] = sources
     os.environ["PYTHONPATH"] = os.pathsep.join([*sources, str(SUPPORT)])
+    os.environ["IMAGE_CACHE_DIR"] = str(folder / "image-cache")
     os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side
     # make hands its variables down, and they would reach a generated project's own Makefile.
     for name in ("MAKEFLAGS", "ARGS", "PYTHON", "VENV"):

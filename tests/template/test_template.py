@@ -50,7 +50,7 @@ def test_every_answer_renders_clean_files(tmp_path, task, name):
 def test_source_is_typed(tmp_path):
     packages = [render(tmp_path, project_slug=task, task=task) / "src" / task for task in TASKS]
     for package in packages[1:]:  # the tasks differ only here, so one pass covers them all
-        for module in (package / "data").iterdir():
+        for module in (package / "data").glob("*.py"):
             module.replace(packages[0] / "data" / module.name)
     # The repo's settings are the project's, without the exception for devicesafe.
     run(python("--config-file", REPO / "pyproject.toml", packages[0], package="mypy"), cwd=tmp_path)
@@ -107,7 +107,8 @@ def imports(file, package):
 
 EDITABLE = {".errors", ".counting", "torch", "torchmetrics", "numpy", "PIL"}
 MAY_IMPORT = {
-    **dict.fromkeys(["data", "models", "losses", "metrics"], EDITABLE),
+    **dict.fromkeys(["models", "losses", "metrics"], EDITABLE),
+    "data": {"filelock", "tifffile", "imagecodecs", "av", "pillow_heif", *EDITABLE},
     **dict.fromkeys(["objective", "counting", "schedulers"], EDITABLE),
     "__init__": {".commands", "torch"},
     "__main__": {".commands", ".training", ".config", ".errors"},
@@ -127,5 +128,5 @@ def test_imports_run_one_way(task):
         part = file.relative_to(package).parts[0].removesuffix(".py")
         allowed = {"pytest"} if file.name == "pytest_plugin.py" else MAY_IMPORT[part]
         assert set(imports(file, package)) - sys.stdlib_module_names <= allowed, file
-        if MAY_IMPORT[part] is EDITABLE:
+        if MAY_IMPORT[part] is EDITABLE or part == "data":
             assert "cuda" not in file.read_text(), file

@@ -1,9 +1,9 @@
 # yaml-language-server: $schema=../config.schema.json
 # One whole experiment. Change a key here, or on the command line: optimizer.lr=1e-3
-# Every other key is in src/{{ cookiecutter.project_slug }}/config/schema.py.
+# Every other key is in docs/config-keys.md.
 seed: 0
 batch_size: 16  # samples per optimizer step, over all devices and accumulation steps
-val_batch_size: 1  # per process; validation pictures may differ in size
+val_batch_size: 1  # per process; validation images may differ in size
 workers: 0  # data loading processes per device; raise it if data_wait_share is high
 
 data:
@@ -11,11 +11,13 @@ data:
     _target_: {{ cookiecutter.project_slug }}.data.frames.Clips
     root: samples/train  # a folder of clips, each a folder of frames
     crop: 64
+    value_range: null  # black and white of deep files, such as [0, 4095] for 12 bits
   val:
     _target_: {{ cookiecutter.project_slug }}.data.frames.Clips
     root: samples/val
     crop: 512  # at most, from the middle; null for whole frames
     augment: false
+    value_range: ${oc.select:data.train.value_range,null}
 
 model:
   _target_: {{ cookiecutter.project_slug }}.models.FramePredictor

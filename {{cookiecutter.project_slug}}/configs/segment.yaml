@@ -1,9 +1,9 @@
 # yaml-language-server: $schema=../config.schema.json
 # One whole experiment. Change a key here, or on the command line: optimizer.lr=1e-3
-# Every other key is in src/{{ cookiecutter.project_slug }}/config/schema.py.
+# Every other key is in docs/config-keys.md.
 seed: 0
 batch_size: 16  # samples per optimizer step, over all devices and accumulation steps
-val_batch_size: 1  # per process; validation pictures may differ in size
+val_batch_size: 1  # per process; validation images may differ in size
 workers: 0  # data loading processes per device; raise it if data_wait_share is high
 
 data:
@@ -13,14 +13,20 @@ data:
     classes: ${model.classes}
     ignore: null  # a mask value that counts for no class, often 255
     crop: 64
-    min_samples: 256  # a few pictures are repeated to fill an epoch
+    min_samples: 256  # a few images are repeated to fill an epoch
+    value_range: null  # black and white of deep files, such as [0, 4095] for 12 bits
+    class_map: null  # from mask values or colours to classes: see docs/data.md
+    layout: null  # other folders and name suffixes
   val:
     _target_: {{ cookiecutter.project_slug }}.data.segment.MaskedPictures
     root: samples/val
     classes: ${model.classes}
     ignore: ${data.train.ignore}
-    crop: null  # whole pictures
+    crop: null  # whole images
     augment: false
+    value_range: ${oc.select:data.train.value_range,null}
+    class_map: ${oc.select:data.train.class_map,null}
+    layout: ${oc.select:data.train.layout,null}
 
 model:
   _target_: {{ cookiecutter.project_slug }}.models.Segmenter

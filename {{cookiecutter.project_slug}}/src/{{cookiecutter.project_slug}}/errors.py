@@ -2,7 +2,9 @@
 
 import difflib
 import sys
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
+
+_warned: set[Hashable] = set()
 
 
 class Failure(Exception):
@@ -31,6 +33,13 @@ class Terminated(Failure):
 
 def warn(text: str) -> None:
     print(f"warning: {text}", file=sys.stderr, flush=True)
+
+
+def warn_once(topic: Hashable, text: str) -> None:
+    """Warns only the first time that this process meets `topic`, such as a fault and its folder."""
+    if topic not in _warned:
+        _warned.add(topic)
+        warn(text)
 
 
 def suggest(word: str, options: Iterable[str], likeness: float = 0.6) -> str:

@@ -11,7 +11,8 @@ from ..training.global_state import restoring_global_state
 from ..training.numerics import cuda_numerics
 from ..training.records.logs import describe, strict_json
 from . import Outcome
-from .held_out import test_set_warnings
+from .data_report import dataset_warnings
+from .held_out import evaluation_warnings
 from .parts import build_metrics, build_objective, build_samples
 from .rehearsal import rehearse
 from .trained import read_config
@@ -29,7 +30,7 @@ def evaluate(
     if split not in ("val", "test"):
         raise InputError(f"the split must be val or test, not {split}.")
     config = read_config(checkpoint, overrides)
-    for text in test_set_warnings(config) if split == "test" else []:
+    for text in evaluation_warnings(config, split):
         warn(text)
     keys = {override.partition("=")[0].lstrip("+") for override in overrides}
     for key in keys:
@@ -50,4 +51,6 @@ def _evaluate_rank(
 
     with rehearse(virtual_gpus, config), cuda_numerics(config.trainer):
         parts = Parts(build_objective(config), build_metrics(config), build_samples(config, split))
+        for text in dataset_warnings(parts.val.dataset) if layout.rank == 0 else []:
+            warn(text)
         return validate(config, layout, parts, checkpoint)

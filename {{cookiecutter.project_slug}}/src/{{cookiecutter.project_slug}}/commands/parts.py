@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from ..config import Config, build
+from ..config.datasets import is_split
 from ..config.saved import metrics_by_name
 from ..errors import InputError
 from ..objective import Objective
@@ -25,6 +26,13 @@ def build_dataset(config: Config, split: str) -> Any:
     dataset = _build_now(block, key)
     if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
         raise InputError(f"{key} must be a map-style dataset, with __len__ and __getitem__.")
+    if is_split(config.data, split):
+        if not hasattr(dataset, "keep_split"):
+            raise InputError(
+                f"data.val_share needs a keep_split method on {type(dataset).__name__}: "
+                "see docs/data.md."
+            )
+        dataset.keep_split(split, config.data.val_share)
     if len(dataset) == 0:
         raise InputError(f"{key} is empty.")
     return dataset

@@ -59,6 +59,8 @@ def _method(config: Config, name: str) -> Callable[[Any], Any]:
     wanted = [p.name for p in others if p.default is p.empty and "VAR" not in p.kind.name]
     if missing := [argument for argument in wanted if argument not in config.data.val]:
         raise InputError(f"{name} takes {missing[0]}, so the config needs data.val.{missing[0]}.")
+    # Keyword-only arguments are optional: the checkpoint's config may be older than they are.
+    wanted += [p.name for p in others if p.kind is p.KEYWORD_ONLY and p.name in config.data.val]
     return partial(method, **{argument: config.data.val[argument] for argument in wanted})
 
 

@@ -7,7 +7,7 @@ from ..training.global_state import restoring_global_state
 from ..training.numerics import cuda_numerics
 from ..training.records.console import forgiving_output
 from . import Outcome
-from .held_out import validation_set_warnings
+from .data_report import report_data
 from .parts import build_metrics, build_objective, build_samples
 from .rehearsal import rehearse
 
@@ -44,11 +44,13 @@ def _train_rank(
 
     with rehearse(virtual_gpus, config), cuda_numerics(config.trainer):
         train_set, val_set = build_samples(config, "train"), build_samples(config, "val")
-        cautions = preflight(config, train_set, layout.device) if layout.rank == 0 else []
+        warnings = []
+        if layout.rank == 0:
+            warnings = report_data(config, train_set.dataset, val_set.dataset)
+            cautions = preflight(config, train_set, layout.device)
+            warnings += [f"{caution.message} {caution.fix}" for caution in cautions]
         parts = Parts(build_objective(config), build_metrics(config), val_set)
         if layout.rank == 0:
             try_metrics(config, layout, parts)
-        warnings = [f"{caution.message} {caution.fix}" for caution in cautions]
-        warnings += validation_set_warnings(config)
         result = fit(config, layout, parts, train_set, warnings, fresh)
     return tuple(result) if result else None

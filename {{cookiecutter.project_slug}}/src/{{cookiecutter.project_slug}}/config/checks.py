@@ -66,6 +66,8 @@ def check_values(config: Config) -> None:
     trainer.deterministic = _deterministic(trainer.deterministic)
     if trainer.max_steps is None and trainer.max_epochs is None:
         raise InputError("set trainer.max_steps or trainer.max_epochs.")
+    if (share := config.data.val_share) is not None and not 0 < share < 1:
+        raise InputError(f"data.val_share must lie between 0 and 1, such as 0.1, not {share:g}.")
 
 
 def check_folders(config: Config) -> None:

@@ -12,6 +12,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from ..errors import InputError
 from .checks import check_folders, check_keys, check_values, sweep_hint
+from .datasets import shared_arguments
 from .habits import translate_blocks
 from .limits import MAX_BYTES, MAX_DEPTH, check_references
 from .parsing import Key, as_numbers, parse, parse_override
@@ -33,6 +34,9 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     referred_to = re.findall(r"\$\{\s*(?:oc\.select:\s*)?\.*([\w-]+)", f"{files}{overrides}")
     variables = (values.keys() & referred_to) - {field.name for field in fields(Config)}
     check_folders(config := _resolve(values, variables))
+    if config.data.val_share:
+        values = _merge(values, {"data": {"val": escape(shared_arguments(config.data))}})
+        config = _resolve(values, variables)
     config.default_run_dir, config.unresolved = config.run_dir if is_default else None, values
     return config
 

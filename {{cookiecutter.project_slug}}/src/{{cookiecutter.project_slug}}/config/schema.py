@@ -44,6 +44,11 @@ class DataConfig:
         "Block for a callable that turns a list of samples into `(input, target)`. Without it, "
         "samples must be `(input, target)` pairs, and are stacked.",
     )
+    val_share: float | None = key(
+        None,
+        "The share of the files in `data.train.root` to hold out for validation, such as 0.1. "
+        "`data.val` then reads that folder too.",
+    )
 
 
 @dataclass

@@ -1,6 +1,8 @@
 """Datasets. Any map-style dataset of `(input, target)` trains. These methods are optional:
 
 baseline(input)                       a batch's prediction without a model, scored beside ours
-preview(input, prediction, target)    batches of pictures, to be saved side by side
+preview(input, prediction, target)    batches of images, to be saved side by side
 find_inputs, read_input, to_image     static; what `predict` reads and writes
+keep_split(split, val_share)          drops all but the "train" or "val" part, for `data.val_share`
+summarize_files()                     a `summary.Summary` of the files, printed before training
 """

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,7 +11,11 @@ from ..errors import InputError
 
 @dataclass
 class Crop:
-    """To train, a random square of `size`. Otherwise the middle, up to `size` or whole."""
+    """With `augment`, a random square of `size`, flipped half of the time.
+
+    Without, the middle of the image, up to `size` on each side. None keeps the whole image.
+    Pixels are copied and never interpolated, so masks keep their classes.
+    """
 
     size: int | None
     augment: bool
@@ -20,20 +25,30 @@ class Crop:
             raise InputError(f"crop must be at least 1, not {self.size}.")
 
     def __call__(self, *pictures: Tensor) -> list[Tensor]:
-        """Cuts all alike. Pixels are only ever copied, so masks keep their classes."""
-        height, width = pictures[0].shape[-2:]
-        rows, columns = self._span(height), self._span(width)
-        if self.augment and torch.rand(()) < 0.5:
-            columns = columns.flip(0)
-        # The window comes first, since index_select would copy all of a large picture.
-        top, left = int(rows.min()), int(columns.min())
-        windows = [z[..., top : top + len(rows), left : left + len(columns)] for z in pictures]
-        return [z.index_select(-2, rows - top).index_select(-1, columns - left) for z in windows]
+        """Cuts the same window from tensors [..., H, W]."""
+        rows, columns = self._choose_window(*pictures[0].shape[-2:])
+        return [picture[..., rows[:, None], columns] for picture in pictures]
 
-    def _span(self, length: int) -> Tensor:
+    def cut(self, *arrays: np.ndarray) -> list[np.ndarray]:
+        """Cuts the same window from arrays [H, W, ...], and reads no other pixel of them."""
+        rows, columns = self._choose_window(*arrays[0].shape[:2])
+        top, left = rows.min(), columns.min()
+        windows = [array[top : top + len(rows), left : left + len(columns)] for array in arrays]
+        return [window.take(rows - top, axis=0).take(columns - left, axis=1) for window in windows]
+
+    def _choose_window(self, height: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+        rows, columns = self._choose_indices(height), self._choose_indices(width)
+        if self.augment and torch.rand(()).item() < 0.5:
+            columns = columns[::-1].copy()
+        return rows, columns
+
+    def _choose_indices(self, length: int) -> np.ndarray:
+        """The rows or the columns to keep, out of `length`."""
         size = self.size or length
         spare = max(length - size, 0)
         if not self.augment:
-            return torch.arange(min(size, length)) + spare // 2
-        span = (torch.arange(size) + torch.randint(spare + 1, ())) % (2 * length)
-        return torch.minimum(span, 2 * length - 1 - span)  # a small picture is mirrored to fill it
+            return np.arange(min(size, length)) + spare // 2
+        start = int(torch.randint(spare + 1, ()))
+        if size > length:  # a small image is mirrored to fill the crop
+            return np.pad(np.arange(length), (0, size - length), mode="symmetric")
+        return np.arange(start, start + size)

@@ -1,19 +1,33 @@
-"""Finds the pictures in a folder, without opening any."""
+"""Finds the images in a folder."""
 
 import os
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..errors import InputError
+from ..errors import InputError, warn_once
+from .decoding.formats import HEIC, IMAGES, file_and_page, pages_of
 
-PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp")
+PICTURES = IMAGES  # the extensions that count as images
+SYSTEM_FOLDERS = ("__MACOSX", "@eaDir")
+
+
+def find_images(root: str | Path) -> list[str]:
+    """Each image under `root`. A stack gives a path for each of its pages: `cells.tif/000007`."""
+    return [page for file in find_pictures(root) for page in pages_of(file)]
 
 
 def find_pictures(root: str | Path) -> list[str]:
-    """As strings, which take a fraction of a `Path`'s memory."""
+    """The image files under `root`, as strings, which take a fraction of a `Path`'s memory."""
     root = Path(root).expanduser()
-    found = [file for files in walk(root) for file in files if is_picture(file)]
+    files = [file for folder in walk(root) for file in folder]
+    found = [file for file in files if is_picture(file)]
+    if heic := [file for file in files if file.lower().endswith(HEIC) and not is_picture(file)]:
+        text = f'{len(heic)} HEIC file(s) in {root} are skipped without: pip install -e ".[heic]"'
+        if not found:
+            raise InputError(text)
+        warn_once(text, text)
     if not found:
         raise InputError(f"there are no pictures ({' '.join(PICTURES)}) in {root}.")
     return found
@@ -23,10 +37,32 @@ def is_picture(file: str) -> bool:
     return file.lower().endswith(PICTURES)
 
 
+def relative_name(path: str, root: Path) -> str:
+    """The name of an image's file below `root`, without extension, and alike on every system."""
+    file, prefix = file_and_page(path)[0], os.path.join(root, "")
+    name = os.path.splitext(file.removeprefix(prefix))[0].replace(os.sep, "/")
+    return unicodedata.normalize("NFC", name)  # macOS spells accents in its own way
+
+
 def walk(root: Path, parents: tuple[Path, ...] = ()) -> Iterator[list[str]]:
-    """Each folder's visible files in natural order, which is the same on every machine."""
+    """Each folder's visible files in natural order, which is the same on every machine.
+
+    A folder that links make visible under several names counts once, by its own name if it can.
+    """
+    folders = list(walk_all_links(root, parents))
+    inside, chosen = root.resolve(), dict[Path, Path]()
+    for folder, _ in folders:
+        target = folder.resolve()
+        if target not in chosen or target == inside / folder.relative_to(root):
+            chosen[target] = folder
+    kept = set(chosen.values())
+    return (files for folder, files in folders if folder in kept)
+
+
+def walk_all_links(root: Path, parents: tuple[Path, ...] = ()) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder with its files, under every name that it has."""
     if root.is_file():
-        yield [str(root)]
+        yield root, [str(root)]
         return
     if root.resolve() in parents:  # a link back up
         return
@@ -34,15 +70,15 @@ def walk(root: Path, parents: tuple[Path, ...] = ()) -> Iterator[list[str]]:
     folders: list[str] = []
     try:
         for entry in os.scandir(root):
-            if not entry.name.startswith(".") and entry.name not in ("__MACOSX", "@eaDir"):
+            if not entry.name.startswith(".") and entry.name not in SYSTEM_FOLDERS:
                 (folders if entry.is_dir() else files).append(entry.name)
     except OSError as error:
         raise InputError(f"cannot read the folder {root}: {error.strerror}.") from None
-    yield [os.path.join(root, name) for name in sorted(files, key=_natural)]
+    yield root, [os.path.join(root, name) for name in sorted(files, key=_natural)]
     for name in sorted(folders, key=_natural):
-        yield from walk(root / name, (*parents, root.resolve()))
+        yield from walk_all_links(root / name, (*parents, root.resolve()))
 
 
 def _natural(name: str) -> str:
-    """frame2 goes before frame10."""
+    """A sort key by which frame2 goes before frame10."""
     return re.sub(r"\d+", lambda number: number[0].zfill(20), name.lower()) + "\0" + name

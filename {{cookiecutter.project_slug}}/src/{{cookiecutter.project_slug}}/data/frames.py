@@ -1,4 +1,3 @@
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,27 +7,45 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from ..errors import InputError
+from .clips import WINDOW, describe_clips, find_clips
 from .crops import Crop
-from .folders import is_picture, walk
-from .pictures import read_picture, to_image
-
-VIDEOS = (".mp4", ".mov", ".avi", ".mkv", ".webm", ".m4v", ".mpg", ".mpeg", ".wmv")
+from .decoding.formats import VIDEOS as VIDEOS
+from .pictures import ValueRange, load_pixels, read_picture, to_image, to_tensor
+from .splits import split_groups
+from .summary import Summary, describe_skipped, summarize_images
 
 
 class Clips(Dataset):
-    """Pairs of (four frames, the next one). Each folder of pictures under `root` is a clip."""
+    """Pairs of (four frames, the next one). A clip is a folder of frames, a stack or a video."""
 
-    def __init__(self, root: str, crop: int | None = 64, augment: bool = True) -> None:
-        self.frames, self.starts = _find_clips(Path(root).expanduser())
-        self.crop = Crop(crop, augment)
+    def __init__(
+        self, root: str, crop: int | None = 64, augment: bool = True, value_range: ValueRange = None
+    ) -> None:
+        self.root, self.crop = Path(root).expanduser(), Crop(crop, augment)
+        self.value_range = value_range
+        self.clips = self.all_clips = find_clips(self.root)
+        self.frames, self.starts = _join(self.clips)
 
     def __len__(self) -> int:
         return len(self.starts)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        start = self.starts[index]
-        frames = self.crop(*_read_frames(self.frames[start : start + 5]))
-        return torch.stack(frames[:4]), frames[4]
+        files = self.frames[self.starts[index] : self.starts[index] + WINDOW]
+        arrays = [load_pixels(file, self.value_range).array for file in files]
+        for file, array in zip(files, arrays, strict=True):
+            _check_size(file, array.shape[:2], files[0], arrays[0].shape[:2])
+        frames = [to_tensor(pixels, self.value_range) for pixels in self.crop.cut(*arrays)]
+        return torch.stack(frames[:-1]), frames[-1]
+
+    def keep_split(self, split: str, val_share: float) -> None:
+        self.clips = split_groups(self.all_clips, split, val_share, shortest=WINDOW)
+        self.frames, self.starts = _join(self.clips)
+
+    def summarize_files(self) -> Summary:
+        summary = summarize_images(self.root, self.frames, self.value_range)
+        summary.lines.append(describe_clips(self.clips))
+        summary.lines += describe_skipped([self.root], _join(self.all_clips)[0])
+        return summary
 
     @staticmethod
     def baseline(frames: Tensor) -> Tensor:
@@ -40,42 +57,35 @@ class Clips(Dataset):
 
     @staticmethod
     def find_inputs(source: Path) -> list[list[Path]]:
-        frames, starts = _find_clips(source)
-        return [[Path(frame) for frame in frames[start : start + 5]] for start in starts]
+        frames, starts = _join(find_clips(source))
+        return [[Path(frame) for frame in frames[start : start + WINDOW]] for start in starts]
 
     @staticmethod
-    def read_input(files: list[Path]) -> Tensor:
-        return torch.stack(_read_frames(files)[:4])
+    def read_input(files: list[Path], *, value_range: ValueRange = None) -> Tensor:
+        # Filled in place, since stacking would hold each large frame twice.
+        frames = read_picture(files[0], value_range).repeat(WINDOW - 1, 1, 1, 1)
+        for index in range(1, WINDOW - 1):
+            frame = read_picture(files[index], value_range)
+            _check_size(files[index], frame.shape[1:], files[0], frames.shape[2:])
+            frames[index] = frame
+            del frame
+        return frames
 
     @staticmethod
     def to_image(prediction: Tensor) -> Image.Image:
         return to_image(prediction[0])
 
 
-def _find_clips(root: Path) -> tuple[list[str], list[int]]:
-    """All frames, and the places where five of one clip start."""
+def _join(clips: dict[str, list[str]]) -> tuple[list[str], list[int]]:
+    """All frames in one list, and the indices at which a sample can start within one clip."""
     frames: list[str] = []
     starts: list[int] = []
-    for files in walk(root):
-        clip = [file for file in files if is_picture(file)]
-        for video in (file for file in files if file.lower().endswith(VIDEOS)):
-            folder = Path(video).with_suffix("")
-            if len(clip) < 5 and not folder.is_dir():  # else it lies beside its frames
-                file, into = shlex.quote(video), shlex.quote(str(folder))
-                raise InputError(
-                    f"{video} is a video, but a clip is a folder of frames. Extract them: "
-                    f"mkdir {into} && ffmpeg -i {file} {into}/%06d.png"
-                )
-        starts += range(len(frames), len(frames) + len(clip) - 4)
+    for clip in clips.values():
+        starts += range(len(frames), len(frames) + len(clip) - WINDOW + 1)
         frames += clip
-    if not starts:
-        raise InputError(f"there is no clip in {root}: a clip is a folder of five or more frames.")
     return frames, starts
 
 
-def _read_frames(files: Sequence[str | Path]) -> list[Tensor]:
-    frames = [read_picture(file) for file in files]
-    for file, frame in zip(files, frames, strict=True):
-        if frame.shape != frames[0].shape:
-            raise InputError(f"{file} differs in size from {files[0]}, which is in the same clip.")
-    return frames
+def _check_size(file: object, size: Sequence[int], first: object, expected: Sequence[int]) -> None:
+    if size != expected:
+        raise InputError(f"{file} differs in size from {first}, which is in the same clip.")

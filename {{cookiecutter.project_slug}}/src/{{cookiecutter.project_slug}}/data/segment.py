@@ -1,29 +1,32 @@
 import math
-import os
-import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from ..errors import InputError
+from .class_map import ClassMap
 from .crops import Crop
-from .folders import find_pictures
-from .masks import distance_maps, read_mask
-from .pictures import read_picture
+from .folders import find_images
+from .mask_summary import add_class_shares
+from .masks import Mask, align, distance_maps, load_mask
+from .pairs import Layout, find_pairs
+from .pictures import ValueRange, load_pixels, read_picture, to_tensor
+from .splits import split_images
+from .summary import Summary, describe_skipped, spread, summarize_images
 
 # A colour for each class, with black for the background.
 PALETTE = torch.arange(256)[:, None] * torch.tensor([241, 167, 73]) % 256
 
 
 class MaskedPictures(Dataset):
-    """Pairs of (picture, (mask, distance maps, existence)) from `images/` and `masks/`.
+    """Pairs of (image, (mask, distance maps, existence)) from `images/` and `masks/` in `root`.
 
     `classes` leaves out the background. Pixels with the value `ignore` count for no class.
-    A few pictures are repeated, with other crops, until an epoch has `min_samples`.
+    A few images are repeated, with other crops, until an epoch has `min_samples`.
     """
 
     def __init__(
@@ -34,30 +37,46 @@ class MaskedPictures(Dataset):
         crop: int | None = 64,
         augment: bool = True,
         min_samples: int = 1,
+        value_range: ValueRange = None,
+        class_map: dict | None = None,
+        layout: dict | None = None,
+        names: str | None = None,
     ) -> None:
-        if not 1 <= classes <= 255:
-            raise InputError(f"classes must be from 1 to 255, not {classes}.")
-        folder = Path(root).expanduser()
-        images, masks = _by_name(folder / "images"), _by_name(folder / "masks")
-        for name, image in images.items():
-            if name not in masks:
-                raise InputError(f"{image} has no mask: expected {folder / 'masks' / name}.png.")
-        self.pairs = [(image, masks[name]) for name, image in images.items()]
+        self.root, self.layout = Path(root).expanduser(), Layout.from_config(layout)
         self.classes, self.ignore, self.crop = classes, ignore, Crop(crop, augment)
-        self.repeats = max(1, math.ceil(min_samples / len(self.pairs)))
+        self.min_samples, self.value_range = min_samples, value_range
+        self.class_map = ClassMap(classes, ignore, class_map)
+        self.pairs = self.all_pairs = find_pairs(self.root, self.layout, names)
+
+    @property
+    def repeats(self) -> int:
+        return max(1, math.ceil(self.min_samples / len(self.pairs)))
 
     def __len__(self) -> int:
         return len(self.pairs) * self.repeats
 
     def __getitem__(self, index: int) -> tuple[Tensor, tuple[Tensor, Tensor, Tensor]]:
-        image_file, mask_file = self.pairs[index // self.repeats]
-        picture, mask = read_picture(image_file), read_mask(mask_file, self.classes, self.ignore)
-        if picture.shape[1:] != mask.shape:
-            sizes = [f"{z.size(-1)} x {z.size(-2)}" for z in (mask, picture)]
-            raise InputError(f"{mask_file} is {sizes[0]} pixels, but {image_file} is {sizes[1]}.")
-        picture, mask = self.crop(picture, mask)
-        existence = torch.isin(torch.arange(1, self.classes + 1), mask).float()
-        return picture, (mask, distance_maps(mask, self.classes), existence)
+        pixels, labels, whole_mask = self._load(self.pairs[index // self.repeats])
+        pixels, labels = self.crop.cut(pixels, labels)
+        image, mask = to_tensor(pixels, self.value_range), whole_mask.to_classes(labels)
+        existence = torch.bincount(mask.flatten() + 1, minlength=self.classes + 2)[2:] > 0
+        return image, (mask, distance_maps(mask, self.classes), existence.float())
+
+    def _load(self, files: tuple[str, str]) -> tuple[np.ndarray, np.ndarray, Mask]:
+        image, mask = load_pixels(files[0], self.value_range), load_mask(files[1], self.class_map)
+        return image.array, align(mask, image, files, self.layout.turn_masks), mask
+
+    def keep_split(self, split: str, val_share: float) -> None:
+        masks = dict(self.all_pairs)
+        images = split_images(list(masks), self.root, split, val_share)
+        self.pairs = [(image, masks[image]) for image in images]
+
+    def summarize_files(self) -> Summary:
+        summary = summarize_images(self.root, list(dict(self.pairs)), self.value_range)
+        add_class_shares(summary, (self._load(p)[2] for p in spread(self.pairs)), self.class_map)
+        used = [file for pair in self.all_pairs for file in pair]
+        summary.lines += describe_skipped(self.layout.folders(self.root), used)
+        return summary
 
     @staticmethod
     def preview(
@@ -69,11 +88,11 @@ class MaskedPictures(Dataset):
 
     @staticmethod
     def find_inputs(source: Path) -> list[list[Path]]:
-        return [[Path(file)] for file in find_pictures(source)]
+        return [[Path(file)] for file in find_images(source)]
 
     @staticmethod
-    def read_input(files: list[Path]) -> Tensor:
-        return read_picture(files[0])
+    def read_input(files: list[Path], *, value_range: ValueRange = None) -> Tensor:
+        return read_picture(files[0], value_range)
 
     @staticmethod
     def to_image(prediction: Sequence[Tensor]) -> Image.Image:
@@ -81,13 +100,3 @@ class MaskedPictures(Dataset):
         image = Image.fromarray(prediction[0][0].argmax(0).byte().cpu().numpy())
         image.putpalette(PALETTE.flatten().tolist())
         return image
-
-
-def _by_name(folder: Path) -> dict[str, str]:
-    files: dict[str, str] = {}
-    for file in find_pictures(folder):
-        # macOS and others spell accents in file names differently.
-        name = unicodedata.normalize("NFC", os.path.splitext(file)[0][len(str(folder)) + 1 :])
-        if files.setdefault(name, file) != file:
-            raise InputError(f"{files[name]} and {file} share a name, so they cannot be paired.")
-    return files

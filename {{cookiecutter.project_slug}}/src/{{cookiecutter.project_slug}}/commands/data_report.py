@@ -1,0 +1,34 @@
+"""Shows what the datasets found, if they have a `summarize_files` method."""
+
+from typing import Any
+
+from ..config import Config
+from ..training.global_state import restoring_global_state
+from .held_out import validation_set_warnings
+
+
+def report_data(config: Config, train_set: Any, val_set: Any) -> list[str]:
+    """Prints a few lines on each dataset, and returns the warnings about the two."""
+    datasets = {"train": train_set, "val": None if config.trainer.overfit_batches else val_set}
+    printed: list[str] = []
+    warnings, images = [], {}
+    for split, dataset in datasets.items():
+        if summary := _summary_of(dataset):
+            lines = summary.lines[:1] + [line for line in summary.lines[1:] if line not in printed]
+            print(f"data.{split}: " + "\n  ".join(lines), flush=True)
+            printed += lines
+            warnings += [f"data.{split}: {text}" for text in summary.warnings]
+            images[split] = summary.images
+    return warnings + validation_set_warnings(
+        config, images.get("train", ()), images.get("val", ())
+    )
+
+
+def dataset_warnings(dataset: Any) -> list[str]:
+    summary = _summary_of(dataset)
+    return summary.warnings if summary else []
+
+
+@restoring_global_state()
+def _summary_of(dataset: Any) -> Any:
+    return dataset.summarize_files() if hasattr(dataset, "summarize_files") else None

@@ -1,0 +1,133 @@
+"""Gives each label in a mask file its class: by the user's `class_map`, or as it stands."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError, warn_once
+
+IGNORED = -1
+JPEG_ERROR = 32  # how far a lossy file may move a value inside a region
+
+
+class ClassMap:
+    """Maps labels to 0 for the background, 1 to `classes`, or IGNORED.
+
+    A key of `rules` is a value (3), a range (128-255), a colour ("#ff0000") or "other".
+    It maps to a class or to "ignore".
+    """
+
+    def __init__(self, classes: int, ignore: int | None, rules: Mapping[Any, Any] | None) -> None:
+        if not 1 <= classes <= 255:
+            raise InputError(f"classes must be from 1 to 255, not {classes}.")
+        self.classes, self.ignore = classes, ignore
+        self.rules = {str(key): self._parse_class(key, to) for key, to in (rules or {}).items()}
+        self.other = self.rules.pop("other", None)
+        self.keys = [_parse_key(key) for key in self.rules]
+        if self.other is not None and not self.rules:
+            raise InputError("class_map needs a key beside `other`, such as {0: 0, other: 1}.")
+
+    def classes_of(self, path: str, facts: dict[str, Any]) -> np.ndarray:
+        """The class of each of the mask's `facts["labels"]`."""
+        labels = np.array(facts["labels"])
+        ignored = (labels == self.ignore) & (not facts["in_colour"])
+        if self.rules:
+            found = self._apply_rules(path, facts, ignored)
+        else:
+            found = self._without_rules(path, facts, labels, set(labels[~ignored].tolist()))
+        return np.where(ignored, IGNORED, found).astype(np.int64)
+
+    def _without_rules(
+        self, path: str, facts: dict[str, Any], labels: np.ndarray, used: set[int]
+    ) -> np.ndarray:
+        if facts["in_colour"]:
+            if self.classes == 1 and len(used - {0}) == 1:  # one colour on black
+                return labels != 0
+            common = np.argsort(facts["counts"])[::-1][:3]
+            example = ", ".join(f'"#{labels[i]:06x}": {n}' for n, i in enumerate(common))
+            raise InputError(f"{path} is in colour. Give each its class: {_as_override(example)}")
+        if self.classes == 1 and (used <= {0, 255} or used <= {0, 65535}):  # black and white
+            return labels != 0
+        if not (wrong := used - set(range(self.classes + 1))):
+            return labels
+        if facts["lossy"] and self.classes == 1 and self.ignore is None and max(used) > JPEG_ERROR:
+            return ClassMap(1, None, {0: 0, 255: 1}).classes_of(path, facts)
+        if facts["lossy"]:
+            raise InputError(
+                f"{path} is a JPEG or the like, which blurs class numbers: save masks as PNG. "
+                "If its greys lie far apart, give each its class: "
+                + _as_override("0: 0, 128: 1, 255: 2")
+            )
+        if len(used) > 4 and max(used) in range(250, 256) and used & set(range(240, 250)):
+            advice = "It looks like blurred black and white, so threshold it: "
+            advice += _as_override("0-127: 0, 128-255: 1")
+        else:
+            advice = "Raise `classes`, name the value as `ignore`, or give each value its class. "
+            advice += f"For instance masks: {_as_override('0: 0, other: 1')}"
+        problem = f"{path} holds the value {max(wrong)}, but the classes are 0 to {self.classes}."
+        raise InputError(f"{problem} {advice}")
+
+    def _apply_rules(self, path: str, facts: dict[str, Any], ignored: np.ndarray) -> np.ndarray:
+        """Each label takes the first rule that it matches. In a lossy file, the nearest."""
+        distances = _distances(facts, np.array(self.keys))
+        found = np.array(list(self.rules.values()))[distances.argmin(axis=1)]
+        unmatched = (distances.min(axis=1) > JPEG_ERROR * facts["lossy"]) & ~ignored
+        if self.other is not None:
+            return np.where(unmatched, self.other, found)
+        if not unmatched.any():
+            return found
+        counts = np.array(facts["counts"])
+        commonest = (counts * unmatched).argmax()
+        label = facts["labels"][commonest]
+        name = f'the colour "#{label:06x}"' if facts["in_colour"] else f"the value {label}"
+        if not facts["lossy"] or np.isinf(distances[commonest]).all():
+            raise InputError(f"{path} holds {name}, which class_map lacks. Add it, or `other`.")
+        if counts[commonest] > counts.sum() / 200:  # more than the blur along borders
+            text = f"{path} has a region of {name}, which takes the nearest class. Set class_map."
+            warn_once(("region", os.path.dirname(path)), text)
+        return found
+
+    def _parse_class(self, key: Any, value: Any) -> int:
+        if value in ("ignore", IGNORED):
+            return IGNORED
+        if type(value) is not int or not 0 <= value <= self.classes:
+            raise InputError(
+                f"class_map maps {key} to {value}, but the classes are 0 to {self.classes}, "
+                "or `ignore`. Raise `classes` if there are more."
+            )
+        return value
+
+
+def _parse_key(key: str) -> tuple[bool, int, int]:
+    """Whether a key is a colour, and the lowest and highest label that it matches."""
+    if re.fullmatch(r"#[0-9a-fA-F]{6}", key):
+        return True, int(key[1:], 16), int(key[1:], 16)
+    match = re.fullmatch(r"(-?\d+)(?: ?- ?(\d+))?", key)
+    if match and int(match[1]) <= int(match[2] or match[1]):
+        return False, int(match[1]), int(match[2] or match[1])
+    raise InputError(
+        f"class_map cannot have the key {key}. "
+        'Give a value (3), a range (1-9), a colour ("#ff0000") or other.'
+    )
+
+
+def _distances(facts: dict[str, Any], keys: np.ndarray) -> np.ndarray:
+    """[labels, keys]: how far each label is from each key. 0 is a match."""
+    is_colour, lowest, highest = keys.T
+    labels = np.array(facts["labels"])[:, None]
+    by_value = np.maximum(lowest - labels, labels - highest).clip(min=0)
+    if not (is_colour.any() or facts["in_colour"]):
+        return by_value
+    shifts = np.array([16, 8, 0])
+    colours = np.array(facts["colours"])[:, None, None] >> shifts & 255
+    by_colour = np.linalg.norm(colours - (lowest[:, None] >> shifts & 255), axis=2)
+    if facts["in_colour"]:  # of the values, only 0 has an evident colour
+        return np.where(is_colour | (highest == 0), by_colour, np.inf)
+    return np.where(is_colour, by_colour, by_value)
+
+
+def _as_override(rules: str) -> str:
+    return f"'data.train.class_map={{{rules}}}'"

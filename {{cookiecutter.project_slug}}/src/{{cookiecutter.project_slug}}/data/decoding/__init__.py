@@ -1,0 +1,10 @@
+"""Turns image files into arrays, once per machine. `../pictures.py` is the way in.
+
+formats.py    which files are images, and which reader each one needs
+raster.py     what the readers return: a file's values as they are stored
+pillow.py, tiff.py, video.py    the readers
+images.py     a raster as grey or RGB pixels
+labels.py     a raster as one label per pixel, for masks
+cache.py      keeps decoded arrays in memory-mapped files
+budget.py     limits the cache's size
+"""

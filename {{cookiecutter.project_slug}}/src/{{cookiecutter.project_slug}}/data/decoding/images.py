@@ -1,0 +1,47 @@
+"""Decodes a file as the image that a viewer would show."""
+
+import numpy as np
+
+from ...errors import InputError
+from .cache import Decoded
+from .formats import read_raster
+from .raster import Raster, turn_upright
+
+
+def decode_image(path: str, max_pixels: int) -> Decoded:
+    """Upright pixels [H, W, 1 or 3] in the file's own dtype. Transparency is dropped."""
+    raster = read_raster(path, max_pixels)
+    pixels = turn_upright(_pixels(raster), raster.orientation)
+    low, high = pixels.min().item(), pixels.max().item()
+    if not np.isfinite([low, high]).all():
+        raise InputError(f"{path} holds NaN or infinity: replace those values.")
+    return Decoded(pixels, {"low": low, "high": high, "orientation": raster.orientation})
+
+
+def white_of(dtype: np.dtype) -> int:
+    """The value of white. Integers of more than 16 bits usually hold 16-bit images."""
+    if dtype.kind == "f":
+        return 1
+    return 255 if dtype == np.uint8 else 65535
+
+
+def _pixels(raster: Raster) -> np.ndarray:
+    values = raster.values
+    if raster.palette is not None:
+        return palette_colours(raster.palette, values[..., 0])
+    if values.dtype == bool:
+        values = np.where(values, np.uint8(255), np.uint8(0))
+    elif values.dtype.kind == "f":
+        values = values.astype(np.float32)
+    elif values.dtype.kind not in "iu":
+        raise InputError(f"an image cannot hold {values.dtype} values.")
+    elif raster.bits:
+        stretch = white_of(values.dtype) / (2**raster.bits - 1)
+        values = (values * stretch).round().astype(values.dtype)
+    return white_of(values.dtype) - values if raster.white_is_zero else values
+
+
+def palette_colours(palette: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    """Indices past the palette's end are black."""
+    padded = np.vstack([palette, np.zeros((1, 3), np.uint8)])
+    return padded.take(indices, axis=0, mode="clip")

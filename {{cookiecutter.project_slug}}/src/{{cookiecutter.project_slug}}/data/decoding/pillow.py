@@ -1,0 +1,72 @@
+"""Reads the formats that Pillow knows."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from .raster import UPRIGHT, Raster, check_size
+
+LOSSY = ("JPEG", "MPO", "AVIF", "HEIF")
+
+
+@contextlib.contextmanager
+def opened(path: str, max_pixels: int, page: int = 0) -> Iterator[Image.Image]:
+    """Refuses a huge image before it is decoded, by our limit in place of Pillow's."""
+    try:
+        with (
+            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
+            Image.open(path) as image,
+        ):
+            if page:
+                image.seek(page)
+            check_size(path, image.width * image.height, max_pixels)
+            image.load()
+            yield image
+    except Image.DecompressionBombError:
+        check_size(path, max_pixels + 1, max_pixels)
+
+
+def count_pages(path: str) -> int:
+    with Image.open(path) as image:
+        return getattr(image, "n_frames", 1)
+
+
+def read(path: str, page: int, max_pixels: int) -> Raster:
+    with open(path, "rb") as file:
+        header = file.read(26)
+    with opened(path, max_pixels, page) as image:
+        if image.format == "PNG" and header[24] == 16 and image.mode in ("RGB", "RGBA", "LA"):
+            raster = _read_16_bit_png(path)
+        else:
+            raster = _as_raster(image)
+        raster.lossy = image.format in LOSSY or header[8:16] == b"WEBPVP8 "
+        raster.orientation = image.getexif().get(ExifTags.Base.Orientation, UPRIGHT)
+    return raster
+
+
+def _as_raster(image: Image.Image) -> Raster:
+    if image.format == "GIF":  # writers renumber a GIF's palette, so only its colours count
+        image = image.convert("RGBA")
+    if image.mode in ("P", "PA"):
+        palette = np.array(image.getpalette() or [], np.uint8).reshape(-1, 3)
+        return Raster(np.atleast_3d(np.asarray(image))[..., :1], palette=palette)
+    if image.mode not in ("1", "L", "LA", "RGB", "RGBA") and image.mode[0] not in "IF":
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    return _split_alpha(np.atleast_3d(np.asarray(image)))
+
+
+def _read_16_bit_png(path: str) -> Raster:
+    """Pillow would keep only the upper 8 bits of each colour."""
+    import imagecodecs
+
+    return _split_alpha(imagecodecs.png_decode(Path(path).read_bytes()))
+
+
+def _split_alpha(values: np.ndarray) -> Raster:
+    if values.shape[2] in (2, 4):
+        return Raster(values[..., :-1], alpha=values[..., -1])
+    return Raster(values)

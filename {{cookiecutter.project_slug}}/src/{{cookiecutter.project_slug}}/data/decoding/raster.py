@@ -1,0 +1,36 @@
+"""A file's values as they are stored, before they are taken for colours or for labels."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...errors import InputError
+
+UPRIGHT = 1  # the EXIF orientation of an image that needs no turning
+
+
+@dataclass
+class Raster:
+    values: np.ndarray  # [H, W, 1] for grey values or palette indices, [H, W, 3] for RGB
+    alpha: np.ndarray | None = None  # [H, W]
+    palette: np.ndarray | None = None  # [N, 3], uint8
+    white_is_zero: bool = False
+    bits: int | None = None  # per value, where they do not fill the dtype
+    lossy: bool = False  # as JPEG is
+    orientation: int = UPRIGHT
+
+
+def turn_upright(array: np.ndarray, orientation: int) -> np.ndarray:
+    """Undoes an EXIF orientation, from 1 to 8, on an array [H, W, ...]."""
+    if orientation in (5, 6, 7, 8):
+        array = array.swapaxes(0, 1)
+    if orientation in (3, 4, 7, 8):
+        array = array[::-1]
+    if orientation in (2, 3, 6, 7):
+        array = array[:, ::-1]
+    return array
+
+
+def check_size(path: str, pixels: int, max_pixels: int) -> None:
+    if pixels > max_pixels:
+        raise InputError(f"{path} has more than {max_pixels:,} pixels: shrink it or tile it.")

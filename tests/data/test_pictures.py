@@ -1,6 +1,6 @@
 """Pictures, masks and folders as people really save them."""
 
-import zlib
+import sys
 
 import numpy as np
 import pytest
@@ -13,6 +13,7 @@ from demo.data.folders import find_pictures
 from demo_frames.data.frames import Clips
 from demo_segment.data.masks import distance_maps, read_mask
 from demo_segment.data.segment import MaskedPictures
+from image_files import save
 from rendering import SLUGS, own_config
 from running import summary
 
@@ -59,13 +60,6 @@ FORMS = {
 }
 
 
-def save(path, values, **options):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    image = values if isinstance(values, Image.Image) else Image.fromarray(values)
-    image.save(path, **options)
-    return path
-
-
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_gives_the_same_tensor(tmp_path, name):
     image, options, expected = FORMS[name]
@@ -74,18 +68,6 @@ def test_every_form_gives_the_same_tensor(tmp_path, name):
     expected = torch.tensor(np.atleast_3d(expected) / 255).float().movedim(-1, 0).expand(3, -1, -1)
     within = 2.5 / 255 if "quality" in options else 1e-6
     torch.testing.assert_close(pictures.read_picture(file), expected, rtol=0, atol=within)
-
-
-def test_16_bit_colour(tmp_path):
-    def chunk(kind, data):
-        return len(data).to_bytes(4) + kind + data + zlib.crc32(kind + data).to_bytes(4)
-
-    header = chunk(b"IHDR", (1).to_bytes(4) * 2 + bytes([16, 2, 0, 0, 0]))
-    body = chunk(b"IDAT", zlib.compress(b"\0" + b"\xff\xff\x33\x33\0\0")) + chunk(b"IEND", b"")
-    (tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + header + body)
-    assert pictures.read_picture(tmp_path / "a.png").flatten().tolist() == pytest.approx(
-        [1, 0.2, 0]
-    )
 
 
 def test_other_files_are_skipped_and_none_is_opened(tmp_path):
@@ -201,7 +183,8 @@ def test_two_masks_of_one_name(tmp_path):
         MaskedPictures(tmp_path)
 
 
-def test_bad_clips(cli, workdir):
+def test_bad_clips(cli, workdir, monkeypatch):
+    monkeypatch.setitem(sys.modules, "av", None)  # as without the video extra
     arguments, file = own_folder(workdir / "data", "frames")
     (workdir / "data/images/0.mp4").touch()  # beside its frames, which is fine
     save(file, GREY)
@@ -210,3 +193,4 @@ def test_bad_clips(cli, workdir):
     (workdir / "data/my film.MP4").touch()
     error = cli(*arguments, package="demo_frames", status=2).err
     assert f"ffmpeg -i '{workdir}/data/my film.MP4'" in error
+    assert 'pip install -e ".[video]"' in error

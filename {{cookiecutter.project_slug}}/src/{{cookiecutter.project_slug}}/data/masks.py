@@ -107,4 +107,4 @@ def _distance_to(regions: np.ndarray) -> np.ndarray:
             np.minimum(nearest[:, shift:], moved[:, :-shift], out=nearest[:, shift:])
             np.minimum(nearest[:, :-shift], moved[:, shift:], out=nearest[:, :-shift])
         squares = np.ascontiguousarray(nearest.swapaxes(1, 2))
-    return np.sqrt(squares, dtype=np.float32)
+    return torch.from_numpy(squares).float().sqrt().numpy()

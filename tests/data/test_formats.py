@@ -1,0 +1,151 @@
+"""Deep, unusual and many-paged files give the right values, or a message whose remedy works."""
+
+import re
+import sys
+
+import imagecodecs
+import numpy as np
+import pillow_heif
+import pytest
+import tifffile
+from PIL import Image
+
+from demo.data import folders
+from demo.data.decoding import formats
+from demo.data.denoise import NoisyPictures
+from demo.data.pictures import read_picture
+from image_files import PHOTO, RAMP, SCENE, assert_shows, flat, save, scaled
+
+RGB16 = scaled(SCENE, 65535)
+AS_PLANES = {"photometric": "rgb", "planarconfig": "separate"}
+AS_CHANNELS = {"imagej": True, "metadata": {"axes": "CYX"}}
+TIFFS = {
+    "16-bit colour": (RGB16, {}, SCENE),
+    "16-bit planes": (RGB16.transpose(2, 0, 1), AS_PLANES, SCENE),
+    "ImageJ channels": (RGB16.transpose(2, 0, 1), AS_CHANNELS, SCENE),
+    "LZW tiles": (RGB16, {"compression": "lzw", "tile": (16, 16)}, SCENE),
+    "big-endian BigTIFF": (RGB16, {"bigtiff": True, "byteorder": ">"}, SCENE),
+    "16-bit with alpha": (np.dstack([RGB16, RGB16[..., 0]]), {"photometric": "rgb"}, SCENE),
+    "16-bit, white is zero": (scaled(1 - RAMP, 65535), {"photometric": "miniswhite"}, RAMP),
+    "packed 12-bit": (scaled(RAMP, 4095), {"bitspersample": 12}, RAMP),
+    "float64": (RAMP, {}, RAMP),
+    "float32 colour": (SCENE.astype(np.float32), {"photometric": "rgb"}, SCENE),
+}
+
+
+def whole_images(root, **arguments):
+    dataset = NoisyPictures(root, crop=None, augment=False, **arguments)
+    return [dataset[index][1] for index in range(len(dataset))]
+
+
+@pytest.mark.parametrize("form", TIFFS)
+def test_tiffs_keep_their_full_depth(tmp_path, form):
+    values, options, expected = TIFFS[form]
+    save(tmp_path / "a.tif", values, **options)
+    (image,) = whole_images(tmp_path)
+    assert_shows(image, expected)
+
+
+def test_a_16_bit_colour_png_keeps_its_full_depth(tmp_path):
+    (tmp_path / "a.png").write_bytes(imagecodecs.png_encode(RGB16))
+    assert_shows(read_picture(tmp_path / "a.png"), SCENE)
+
+
+@pytest.mark.parametrize("extension", ["gif", "ppm", "pgm", "avif", "jfif", "heic", "HEIC"])
+def test_more_formats(tmp_path, extension):
+    pillow_heif.register_heif_opener()
+    grey = np.dstack([scaled(RAMP, 255, np.uint8)] * 3)
+    save(tmp_path / f"a.{extension}", grey[..., 0] if extension == "pgm" else grey, quality=95)
+    (image,) = whole_images(tmp_path)
+    assert_shows(image, RAMP, within=4 / 255)
+
+
+@pytest.mark.parametrize("scene", [RAMP, SCENE], ids=["grey", "colour"])
+def test_12_bits_in_16_are_reported_and_the_remedy_works(tmp_path, capsys, scene):
+    file = save(tmp_path / "a.tif", scaled(scene, 4095))
+    (warning,) = NoisyPictures(tmp_path).summarize_files().warnings
+    assert "almost black" in warning
+    assert "'data.train.value_range=[0,4095]'" in warning
+    read_picture(file)  # as `predict` does
+    assert "'data.val.value_range=[0,4095]'" in capsys.readouterr().err
+
+    assert NoisyPictures(tmp_path, value_range=[0, 4095]).summarize_files().warnings == []
+    assert_shows(whole_images(tmp_path, value_range=[0, 4095])[0], scene, within=1 / 4095)
+
+
+@pytest.mark.parametrize(
+    "values", [(RAMP * 255).astype(np.float32), scaled(RAMP * 2 - 1, 1000, np.int16)]
+)
+def test_values_outside_the_range_are_refused_and_the_remedy_works(tmp_path, values):
+    save(tmp_path / "a.tif", values)
+    with pytest.raises(ValueError, match=r"a\.tif has values outside") as refusal:
+        whole_images(tmp_path)
+    advised = re.search(r"value_range=\[(\S+),(\S+)\]", str(refusal.value)).groups()
+    assert_shows(whole_images(tmp_path, value_range=list(map(float, advised)))[0], RAMP, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("values", "options", "message"),
+    [
+        (np.where(RAMP > 0.5, np.nan, RAMP), {}, "holds NaN"),
+        (np.zeros((5, 8, 8), np.uint8), AS_CHANNELS, "has 5 channels"),
+    ],
+)
+def test_what_cannot_be_an_rgb_image_is_refused(tmp_path, values, options, message):
+    with pytest.raises(ValueError, match=rf"a\.tif {message}"):
+        read_picture(save(tmp_path / "a.tif", values, **options))
+
+
+@pytest.mark.parametrize("value_range", [[9, 1], [4095], 4095, ["0", "1"]])
+def test_a_bad_value_range_is_refused(tmp_path, value_range):
+    with pytest.raises(ValueError, match=r"value_range must be \[black, white\]"):
+        read_picture(save(tmp_path / "a.tif", RGB16), value_range)
+
+
+@pytest.mark.parametrize("writer", ["tifffile", "imagej", "page by page", "pillow", "gif"])
+def test_each_page_of_a_stack_is_an_image(tmp_path, writer):
+    pages = np.stack([flat(20 * number)[..., 0] for number in range(12)])
+    if writer in ("tifffile", "imagej"):
+        options = {"imagej": True, "metadata": {"axes": "ZYX"}} if writer == "imagej" else {}
+        save(tmp_path / "a.tif", pages, **options)
+    elif writer == "page by page":
+        for page in pages:
+            tifffile.imwrite(tmp_path / "a.tif", page, append=True)
+    else:
+        first, *others = map(Image.fromarray, pages)
+        name = "a.gif" if writer == "gif" else "a.tif"
+        save(tmp_path / name, first, save_all=True, append_images=others)
+    for image, page in zip(whole_images(tmp_path), pages, strict=True):
+        assert_shows(image, page / 255)
+
+
+def test_a_stack_of_multichannel_images(tmp_path):
+    stack = np.stack([RGB16, RGB16[::-1]]).transpose(0, 3, 1, 2)
+    save(tmp_path / "a.tif", stack, imagej=True, metadata={"axes": "TCYX"})
+    first, second = whole_images(tmp_path)
+    assert_shows(first, SCENE)
+    assert_shows(second, SCENE[::-1])
+
+
+def test_heic_files_are_not_skipped_silently_without_the_extra(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(folders, "PICTURES", tuple(set(formats.IMAGES) - set(formats.HEIC)))
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    (tmp_path / "a.heic").touch()
+    install = re.escape('pip install -e ".[heic]"')
+    with pytest.raises(ValueError, match=install):
+        NoisyPictures(tmp_path)
+    with pytest.raises(ValueError, match=install):
+        read_picture(tmp_path / "a.heic")
+    save(tmp_path / "b.jpg", PHOTO)
+    assert len(NoisyPictures(tmp_path)) == 1
+    assert "1 HEIC file(s)" in capsys.readouterr().err
+
+
+def test_a_linked_folder_counts_once(tmp_path):
+    for name in ("data/real/a.png", "elsewhere/b.png"):
+        save(tmp_path / name, PHOTO)
+    links = {"latest": "data/real", "outside": "elsewhere", "outside_again": "elsewhere"}
+    for name, folder in links.items():
+        (tmp_path / "data" / name).symlink_to(tmp_path / folder)
+    expected = [str(tmp_path / "data" / name) for name in ("outside/b.png", "real/a.png")]
+    assert folders.find_pictures(tmp_path / "data") == expected

@@ -1,0 +1,162 @@
+"""Masks give the right classes, or a message whose remedy works."""
+
+import re
+
+import numpy as np
+import pytest
+import yaml
+from PIL import Image
+
+from demo_segment.data.segment import MaskedPictures
+from image_files import BLOB, PHOTO, RIM, WHITE_BLOB, exif, save, save_pair
+
+BLACK = np.zeros_like(WHITE_BLOB)
+WHITE_RGB = np.dstack([WHITE_BLOB] * 3)
+TRIMAP = np.select([BLOB, RIM], [1, 3], 2).astype(np.uint8)
+IGNORED_RIM = np.select([BLOB, RIM], [1, -1], 0)
+TWO_CLASSES = np.select([BLOB, RIM], [1, 2], 0)
+COLOURS = np.uint8([[0, 0, 0], [200, 0, 0], [0, 0, 200]])
+
+
+def dataset(root, **arguments):
+    return MaskedPictures(root, crop=None, augment=False, **arguments)
+
+
+def classes(root, **arguments):
+    _image, (mask, _distances, _existence) = dataset(root, **arguments)[0]
+    return mask.numpy()
+
+
+def advised_map(text):
+    return yaml.safe_load(re.search(r"class_map=(\{.*?\})'", str(text))[1])
+
+
+FOREGROUNDS = {
+    "boolean.tif": (BLOB, {}),
+    "boolean by Pillow.tif": (Image.fromarray(BLOB), {}),
+    "int64.tif": (BLOB.astype(np.int64), {}),
+    "float.tif": (BLOB.astype(np.float32), {}),
+    "16-bit.png": (BLOB.astype(np.uint16) * 65535, {}),
+    "black with alpha.png": (np.dstack([BLACK] * 3 + [WHITE_BLOB]), {}),
+    "white with alpha.png": (np.dstack([~BLACK] * 3 + [WHITE_BLOB]), {}),
+    "grey with alpha.png": (np.dstack([BLACK, WHITE_BLOB]), {}),
+    "red on transparent.png": (np.dstack([WHITE_BLOB, BLACK, BLACK, WHITE_BLOB]), {}),
+    "white first in the palette.png": (Image.fromarray(WHITE_RGB).quantize(2), {}),
+    "grey.jpg": (WHITE_BLOB, {"quality": 90}),
+    "colour.jpg": (WHITE_RGB, {"quality": 90}),
+    "black and white.gif": (WHITE_BLOB, {}),
+}
+
+
+@pytest.mark.parametrize("name", FOREGROUNDS)
+def test_one_class_needs_no_setting(tmp_path, name):
+    values, options = FOREGROUNDS[name]
+    save_pair(tmp_path, values, f"a.{name.rpartition('.')[2]}", **options)
+    assert np.array_equal(classes(tmp_path), BLOB)
+    assert dataset(tmp_path).summarize_files().warnings == []
+
+
+@pytest.mark.parametrize(
+    ("values", "class_map", "expected"),
+    [
+        (TRIMAP, {1: 1, 2: 0, 3: "ignore"}, IGNORED_RIM),
+        (TRIMAP, {"1": 1, "3": 2, "other": 0}, TWO_CLASSES),
+        (np.uint16([0, 700, 9])[TWO_CLASSES], {0: 0, "other": 1}, BLOB | RIM),
+        (np.uint8([0, 30, 40])[TWO_CLASSES], {"0-9": 0, "10-35": 1, "36-255": 2}, TWO_CLASSES),
+        (COLOURS[TWO_CLASSES], {"#000000": 0, "#C80000": 1, "#0000c8": 2}, TWO_CLASSES),
+    ],
+    ids=["trimap", "other", "instances", "ranges", "colours"],
+)
+def test_class_map(tmp_path, values, class_map, expected):
+    save_pair(tmp_path, values)
+    assert np.array_equal(classes(tmp_path, classes=2, class_map=class_map), expected)
+
+
+def test_colours_also_match_a_palette_and_a_jpeg(tmp_path):
+    arguments = {"classes": 2, "class_map": {"#000000": 0, "#c80000": 1, "#0000c8": 2}}
+    image = Image.fromarray(COLOURS[TWO_CLASSES])
+    save_pair(tmp_path / "palette", image.quantize(3))
+    save_pair(tmp_path / "jpeg", image, "a.jpg", quality=95, subsampling=0)
+    assert np.array_equal(classes(tmp_path / "palette", **arguments), TWO_CLASSES)
+    assert np.array_equal(classes(tmp_path / "jpeg", **arguments), TWO_CLASSES)
+
+
+def test_a_jpeg_mask_that_was_saved_as_png_gets_advice_that_works(tmp_path):
+    save_pair(tmp_path, Image.open(save(tmp_path / "a.jpg", WHITE_BLOB, quality=95)))
+    with pytest.raises(ValueError, match="threshold it") as refusal:
+        classes(tmp_path)
+    assert np.array_equal(classes(tmp_path, class_map=advised_map(refusal.value)), BLOB)
+
+
+@pytest.mark.parametrize(
+    ("values", "count", "expected"),
+    [
+        (np.uint8([0, 5, 6])[TWO_CLASSES], 1, BLOB | RIM),
+        (COLOURS[TWO_CLASSES], 2, TWO_CLASSES),
+    ],
+    ids=["instances", "colours"],
+)
+def test_unknown_labels_get_advice_that_works(tmp_path, values, count, expected):
+    save_pair(tmp_path, values)
+    with pytest.raises(ValueError, match=r"masks.a\.png") as refusal:
+        classes(tmp_path, classes=count)
+    found = classes(tmp_path, classes=count, class_map=advised_map(refusal.value))
+    assert np.array_equal(found, expected)
+
+
+def test_a_trimap_gets_advice_that_works(tmp_path):
+    save_pair(tmp_path, TRIMAP)
+    (warning,) = dataset(tmp_path, classes=3).summarize_files().warnings
+    assert "0, the background, never occurs" in warning
+    assert np.array_equal(classes(tmp_path, class_map=advised_map(warning)), IGNORED_RIM)
+
+
+def test_ignoring_the_foreground_is_reported(tmp_path):
+    save_pair(tmp_path, WHITE_BLOB)
+    (warning,) = dataset(tmp_path, ignore=255).summarize_files().warnings
+    assert "no foreground. If 255 is the foreground, set data.train.ignore=null" in warning
+
+
+def test_a_mask_with_only_void_pixels_is_not_taken_for_foreground_silently(tmp_path):
+    save_pair(tmp_path, RIM.astype(np.uint8) * 255)
+    save_pair(tmp_path, BLOB.astype(np.uint8), "b.png", "b.png")
+    (warning,) = dataset(tmp_path).summarize_files().warnings
+    assert "If 255 means void, set data.train.ignore=255" in warning
+
+    save_pair(tmp_path, IGNORED_RIM.astype(np.uint8), "b.png", "b.png")  # 0, 1 and 255
+    with pytest.raises(ValueError, match=r"holds the value 255.* name the value as `ignore`"):
+        dataset(tmp_path).summarize_files()
+    assert np.array_equal(classes(tmp_path, ignore=255), -1 * RIM)
+
+
+def test_an_image_that_its_exif_tag_turns_away_from_its_mask(tmp_path, capsys):
+    save(tmp_path / "images/a.jpg", WHITE_RGB, exif=exif(3), quality=95)
+    save(tmp_path / "masks/a.png", WHITE_BLOB)
+    classes(tmp_path)
+    assert "layout.turn_masks=true" in capsys.readouterr().err
+    image, (mask, *_) = dataset(tmp_path, layout={"turn_masks": True})[0]
+    assert np.array_equal(image[0] > 0.5, mask)
+
+
+def test_stacks_are_paired_page_by_page(tmp_path):
+    save(tmp_path / "images/a.tif", np.stack([PHOTO[..., 0]] * 5))
+    save(tmp_path / "masks/a.tif", np.stack([BLOB] * 4 + [RIM]))
+    assert np.array_equal(dataset(tmp_path)[4][1][0], RIM)
+    save(tmp_path / "masks/a.tif", BLOB)
+    with pytest.raises(ValueError, match=r"holds 5 image\(s\), but .* holds 1"):
+        dataset(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("class_map", "message"),
+    [
+        ({1: 1, 2: 0}, "holds the value 3, which class_map lacks"),
+        ({1: 2}, "maps 1 to 2, but the classes are 0 to 1"),
+        ({"red": 1}, "cannot have the key red"),
+        ({"other": 1}, "needs a key beside `other`"),
+    ],
+)
+def test_a_bad_class_map_is_refused(tmp_path, class_map, message):
+    save_pair(tmp_path, TRIMAP)
+    with pytest.raises(ValueError, match=message):
+        classes(tmp_path, class_map=class_map)

@@ -68,6 +68,12 @@ def test_the_source_files_that_the_manual_names_exist(task):
             assert any((place / name).exists() for place in places), f"{page.name}: {name}"
 
 
+def test_the_tests_that_the_repositorys_docs_name_exist():
+    for page in REPO.glob("docs/*.md"):
+        for name in re.findall(r"\btests/[\w/.]*\w", prose(page)):
+            assert (REPO / name).exists(), f"{page.name}: {name}"
+
+
 def test_the_table_of_config_keys_is_current(cli):
     """docs/development.md says how to renew it."""
     page = project("denoise") / "docs/config-keys.md"

@@ -55,7 +55,9 @@ def main(kind: str, root: str, warm_up: int, steps: int) -> None:
     if rank == 0:
         print("samples/s", BATCH_SIZE * (steps - warm_up) / (time.perf_counter() - start))
     if ranks > 1:
-        dist.destroy_process_group()
+        dist.barrier()
+        sys.stdout.flush()
+        os._exit(0)  # freeing DDP's process group can deadlock with gloo's threads
 
 
 if __name__ == "__main__":

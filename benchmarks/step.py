@@ -25,7 +25,7 @@ SETTINGS = [
 
 
 def run() -> Iterator[Row]:
-    times = take_turns({"ours": _ours, "bare": _bare}, rounds=5)
+    times = take_turns({"ours": _ours, "bare": _bare}, rounds=9)
     cost = ratio(times["ours"], times["bare"])
     yield Row(
         "A step of a tiny model, time", "A bare Lightning Trainer", f"{cost:.2f}x", "at most 1.2x"

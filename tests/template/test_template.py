@@ -114,7 +114,8 @@ MAY_IMPORT = {
     "__main__": {".commands", ".training", ".config", ".errors"},
     "commands": {".training", ".config", ".devicesafe", ".objective", "lightning", *EDITABLE}
     | {"onnxruntime", "safetensors"},
-    "training": {".config", "lightning", "rich", "filelock", "yaml", ".objective", *EDITABLE},
+    "training": {".config", "lightning", "rich", "filelock", "yaml", ".objective", *EDITABLE}
+    | {"tensorboard"},
     "config": {".errors", "omegaconf", "yaml"},
     "devicesafe": {"torch"},
     "errors": set(),

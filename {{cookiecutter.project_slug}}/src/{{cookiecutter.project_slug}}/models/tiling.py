@@ -17,7 +17,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from ..errors import warn
 
-TILE_SIZE = 512  # without the margins
+TILE_SIZE = 256  # without the margins
 LARGEST_WHOLE_IMAGE = 1024 * 1024  # in pixels
 
 

@@ -4,7 +4,8 @@ Assigning to a name that Lightning has renamed would pass silently, so each one 
 """
 
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import lightning
@@ -20,6 +21,9 @@ LOOP = "fit_loop.epoch_loop"
 MANUAL_STEPS = f"{LOOP}.manual_optimization.optim_step_progress.total.completed"
 AUTOMATIC_STEPS = f"{LOOP}.automatic_optimization.optim_progress.optimizer.step.total.completed"
 
+# Lightning sets this attribute of the module before and after each hook, some 30 times a step.
+CURRENT_HOOK = "_current_fx_name"
+
 
 def disable_replaced_features(trainer: Trainer, module: LightningModule) -> None:
     """Turns off the parts of Lightning that the engine replaces, which have no public switch."""
@@ -33,6 +37,8 @@ def disable_replaced_features(trainer: Trainer, module: LightningModule) -> None
     # The runner enters both for each micro-batch, as plain PyTorch does.
     _replace(trainer, "strategy.training_step", module.training_step)
     _replace(trainer, "strategy.validation_step", module.validation_step)
+    # Lightning would inspect the signature of `training_step` again at every step.
+    _replace(trainer, f"{LOOP}._build_kwargs", _step_arguments)
     # Lightning builds DDP on a side stream, for CUDA graphs. Every backward pass would then
     # synchronise with that stream, and torch warns of it.
     if getattr(type(trainer.strategy), "_setup_model", None) is _get(DDPStrategy, "_setup_model"):
@@ -75,6 +81,10 @@ def run_as_under_automatic_optimization(callback: ModelCheckpoint) -> None:
     _replace(callback, "on_train_batch_end", on_train_batch_end)
 
 
+def _step_arguments(kwargs: dict[str, Any], batch: Any, batch_idx: int) -> dict[str, Any]:
+    return kwargs | {"batch": batch, "batch_idx": batch_idx}
+
+
 def _wrap_in_ddp(strategy: Strategy, module: nn.Module) -> DistributedDataParallel:
     device_ids = _get(strategy, "determine_ddp_device_ids")()
     return DistributedDataParallel(module, device_ids, **_get(strategy, "_ddp_kwargs"))
@@ -87,16 +97,22 @@ def _set_global_step(trainer: Trainer, step: int) -> None:
 
 def _get(root: object, path: str) -> Any:
     try:
-        return reduce(getattr, path.split("."), root)
+        return attrgetter(path)(root)
     except AttributeError:
-        raise Failure(
-            f"Lightning {lightning.__version__} has no {path}, which the engine needs. "
-            f"Install the newest lightning 2.6, or update {__file__}."
-        ) from None
+        raise _missing(path) from None
 
 
 def _replace(root: object, path: str, value: object) -> None:
     """Sets the attribute at a dotted path, after checking that it exists."""
-    _get(root, path)
-    owner, _, name = path.rpartition(".")
-    setattr(_get(root, owner) if owner else root, name, value)
+    owner_path, _, name = path.rpartition(".")
+    owner = _get(root, owner_path) if owner_path else root
+    if not hasattr(owner, name):
+        raise _missing(path)
+    setattr(owner, name, value)
+
+
+def _missing(path: str) -> Failure:
+    return Failure(
+        f"Lightning {lightning.__version__} has no {path}, which the engine needs. "
+        f"Install the newest lightning 2.6, or update {__file__}."
+    )

@@ -15,7 +15,7 @@ from ..config import Config
 from ..objective import Objective
 from .checkpoints import FORMAT_VERSION, explaining_a_misfit
 from .devices.group import Group
-from .lightning_internals import count_step, restart_loop_at
+from .lightning_internals import CURRENT_HOOK, count_step, restart_loop_at
 from .loading.loader import Batch
 from .scoring.means import Means
 from .step.calling import Output, weigh
@@ -44,6 +44,12 @@ class Experiment(LightningModule):
         for registry in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
             vars(self)[registry] = vars(objective)[registry]
         vars(self)["objective"] = objective
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == CURRENT_HOOK:  # nn.Module's checks on it would take a tenth of a fast step
+            vars(self)[name] = value
+        else:
+            super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves the run's state out of a copy, such as weight averaging makes."""

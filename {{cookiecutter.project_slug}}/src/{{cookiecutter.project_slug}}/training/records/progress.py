@@ -50,9 +50,9 @@ class ProgressBar:
                 self.erase()
 
     def update(self, step: int | None = None, note: str | None = None) -> None:
-        self.bar.update(self.task, completed=step, description=note)
         if not self.active:
             return
+        self.bar.update(self.task, completed=step, description=note)
         if not self.bar.live.is_started:
             if self.in_mid_line:  # the bar would replace the unfinished line
                 print()

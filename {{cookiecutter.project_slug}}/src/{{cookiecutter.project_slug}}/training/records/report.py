@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
+from tensorboard.compat.proto.summary_pb2 import Summary
 
 from ...errors import warn
 from ..devices.layout import Layout
@@ -81,7 +82,8 @@ class Report:
         with reporting_os_errors(self.folder.path):
             if row:
                 self.csv.append({"step": step, **row})
-                for logger in self.loggers:
+                self._write_event(row, step)
+                for logger in self.loggers[1:]:
                     logger.log_metrics(row, step)
             if validated and self.validation.preview:
                 path = self.folder.path / f"pictures/{step:07}.png"
@@ -116,6 +118,11 @@ class Report:
         steps, path = self.summary["steps"], self.folder.path
         closing_line = f"Finished {steps} steps: {scores}. Results are in {path}"
         return Result(closing_line, self.summary, self.folder.config.run_dir)
+
+    def _write_event(self, row: dict[str, float], step: int) -> None:
+        """Writes the row as one event. `log_metrics` would open the file for each value."""
+        values = [Summary.Value(tag=name, simple_value=value) for name, value in row.items()]
+        self.tensorboard.experiment._get_file_writer().add_summary(Summary(value=values), step)
 
     def _opening_line(self) -> str:
         config, layout = self.folder.config, self.layout

@@ -81,7 +81,8 @@ class Runner:
                 if not output.micro_batch.weight:
                     discard_nan_gradients(output.loss)
                 # DDP and FSDP average over the ranks, but the weighted gradients must add up.
-                losses.append(output.loss * (output.micro_batch.weight * self.group.size))
+                scale = output.micro_batch.weight * self.group.size
+                losses.append(output.loss if scale == 1 else output.loss * scale)
             return sum(losses[1:], start=losses[0])
 
         loss = self._through_wrapper(forward)

@@ -1,5 +1,7 @@
 """Ends a run on a NaN or an infinity, before it overwrites a good checkpoint."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -29,7 +31,7 @@ class FiniteCheck:
     def check_losses(self) -> None:
         """Checks the losses noted since the last check, and names the first step that failed."""
         pending, self.pending_losses = self.pending_losses, []
-        broken = self.group.any([not loss.isfinite() for _, loss in pending])
+        broken = self.group.any([not math.isfinite(loss) for _, loss in pending])
         if any(broken):
             step, _ = pending[broken.index(True)]
             raise Failure(f"the loss is not finite at step {step}. The checkpoints are kept.")

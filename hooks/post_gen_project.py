@@ -8,7 +8,7 @@ from pathlib import Path
 ANSWERS = json.loads(r"""{{ cookiecutter | tojson }}""")
 TASKS = {
     "denoise": ["denoise.py"],
-    "frames": ["frames.py", "clips.py"],
+    "frames": ["frames.py", "clips.py", "series.py"],
     "segment": ["segment.py", "masks.py", "pairs.py", "class_map.py", "mask_summary.py"],
 }
 

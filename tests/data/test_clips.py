@@ -25,17 +25,61 @@ def test_a_folder_of_labels_is_not_a_clip(tmp_path):
     assert lines[-1].startswith("6 files skipped (6 .bmp)")
 
 
-@pytest.mark.parametrize("videos", [("a_", "b_"), ("video1_frame", "video2_frame")])
-def test_videos_that_share_a_folder_stay_apart(tmp_path, videos):
-    for number in range(10):
-        save(tmp_path / f"{videos[number // 5]}{number % 5}.png", flat(number))
-    assert greys_of_samples(tmp_path) == [[0, 1, 2, 3, 4], [5, 6, 7, 8, 9]]
+def names(pattern, values=range(5)):
+    return [pattern.format(value) for value in values]
 
 
-def test_frames_named_by_timestamps_stay_together(tmp_path):
-    for number, time in enumerate(["1.210", "1.542", "1.907", "2.230", "2.571", "2.899"]):
-        save(tmp_path / f"130503110{time}.png", flat(number))
-    assert greys_of_samples(tmp_path) == [[0, 1, 2, 3, 4], [1, 2, 3, 4, 5]]
+UNEVEN = (0, 3, 7, 9, 14)
+# The clips that the files make, and other files that lie beside them.
+FOLDERS = {
+    "words": ([names("a_{}.png"), names("b_{}.png")], []),
+    "numbers": ([names("v1_{}.png", UNEVEN), names("v2_{}.png", UNEVEN)], []),
+    "a number after the counter": ([names("0_{}_1080p.png"), names("1_{}_1080p.png")], []),
+    "channels": ([names("t{}_c1.png"), names("t{}_c2.png")], []),
+    "extensions": ([names("{}.bmp"), names("{}.png")], []),
+    "shots": ([names("shot1.{:04}.png"), names("shot2.{:04}.png")], []),
+    "decimals": ([names("t_{}.png", (0.0, 0.25, 0.5, 0.75, 1.0))], []),
+    "Unix times": ([names("130503110{}.png", (1.21, 1.54, 1.97, 2.23, 2.57))], []),
+    "times of day": ([names("12-{}.png", ("01-00", "01-30", "02-00", "02-30", "03-00"))], []),
+    "no pattern": ([names("{}.png", "abcde")], []),
+    "annotations": ([names("JPEGImages/bear/{}.png")], names("Annotations/bear/{}.png")),
+    "nothing but ground truth": ([names("GT/000/{}.png")], []),
+    "nested labels": ([names("01/t{}.png")], names("01_GT/TRA/track{}.png")),
+    "masks beside frames": ([names("{}.png")], names("{}_mask.png")),
+}
+
+
+@pytest.mark.parametrize("case", FOLDERS)
+def test_frames_are_grouped_and_ordered_by_name(tmp_path, case):
+    clips, others = FOLDERS[case]
+    for name in [*others, *(name for clip in clips for name in clip)]:
+        save(tmp_path / name, flat(0))
+    expected = [[str(tmp_path / name) for name in clip] for clip in clips]
+    assert list(Clips(tmp_path).clips.values()) == expected
+
+
+def test_thumbnails_do_not_take_the_place_of_their_videos(tmp_path):
+    for number in range(5):
+        save_video(tmp_path / f"{number}.mp4", [flat(0)] * 6)
+        save(tmp_path / f"{number}.jpg", flat(0))
+    assert len(Clips(tmp_path)) == 5 * 2
+
+
+def test_a_stack_of_volumes_gives_a_clip_for_each_depth(tmp_path):
+    volumes = np.uint8([[flat(10 * z + t)[..., 0] for z in range(2)] for t in range(5)])
+    save(tmp_path / "a.tif", volumes, imagej=True, metadata={"axes": "TZYX"})
+    assert greys_of_samples(tmp_path) == [[0, 1, 2, 3, 4], [10, 11, 12, 13, 14]]
+
+
+def test_a_16_bit_video_keeps_its_values(tmp_path):
+    with av.open(str(tmp_path / "a.mkv"), "w") as file:
+        stream = file.add_stream("ffv1", rate=25, width=16, height=16, pix_fmt="gray16le")
+        for _ in range(5):
+            values = np.full((16, 16), 4000, np.uint16)
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(values, format="gray16le")))
+        file.mux(stream.encode())
+    _seen, last = Clips(tmp_path, value_range=[0, 4095])[0]
+    assert last.mean().item() == pytest.approx(4000 / 4095)
 
 
 def test_a_stack_is_a_clip(tmp_path):

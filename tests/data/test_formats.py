@@ -14,7 +14,7 @@ from demo.data import folders
 from demo.data.decoding import formats
 from demo.data.denoise import NoisyPictures
 from demo.data.pictures import read_picture
-from image_files import PHOTO, RAMP, SCENE, assert_shows, flat, save, scaled
+from image_files import HEIGHT, PHOTO, RAMP, SCENE, WIDTH, assert_shows, exif, flat, save, scaled
 
 RGB16 = scaled(SCENE, 65535)
 AS_PLANES = {"photometric": "rgb", "planarconfig": "separate"}
@@ -73,6 +73,56 @@ def test_12_bits_in_16_are_reported_and_the_remedy_works(tmp_path, capsys, scene
     assert_shows(whole_images(tmp_path, value_range=[0, 4095])[0], scene, within=1 / 4095)
 
 
+def write_pnm(file, values, maximum):
+    kind = 5 if values.ndim == 2 else 6
+    header = f"P{kind}\n# a camera\n{values.shape[1]} {values.shape[0]}\n{maximum}\n"
+    file.write_bytes(header.encode() + values.astype(">u2").tobytes())
+
+
+def test_one_value_range_fits_every_way_to_store_12_bits(tmp_path):
+    ramp = scaled(RAMP, 4095)
+    save(tmp_path / "packed.tif", ramp, bitspersample=12)
+    save(tmp_path / "white is zero.tif", 4095 - ramp, photometric="miniswhite")
+    write_pnm(tmp_path / "declared.pgm", ramp, 4095)
+    write_pnm(tmp_path / "undeclared.ppm", np.dstack([ramp] * 3), 65535)
+    images = whole_images(tmp_path, value_range=[0, 4095])
+    assert len(images) == 4
+    for image in images:
+        assert_shows(image, RAMP, within=1 / 4095)
+    assert_shows(read_picture(tmp_path / "declared.pgm"), RAMP, within=1 / 4095)
+
+
+def test_the_summary_says_when_a_value_range_clips(tmp_path):
+    save(tmp_path / "a.tif", RGB16)
+    lines = NoisyPictures(tmp_path, value_range=[0, 4095]).summarize_files().lines
+    assert "uint16 values from 0 to 65535, read as 0 to 16 and clipped to 0 to 1" in lines
+
+
+def test_two_channels_are_red_and_green(tmp_path):
+    save(tmp_path / "a.tif", RGB16[..., :2])
+    (image,) = whole_images(tmp_path)
+    assert_shows(image, SCENE * [1, 1, 0])
+
+
+def test_a_rotated_cmyk_tiff(tmp_path):
+    file = save(tmp_path / "a.tif", Image.fromarray(np.rot90(PHOTO)).convert("CMYK"), exif=exif(6))
+    assert_shows(read_picture(file), PHOTO / 255)
+
+
+def test_ome_files_that_refer_to_each_other_give_only_their_own_images(tmp_path):
+    places = "".join(
+        f'<TiffData FirstT="{t}" PlaneCount="1"><UUID FileName="{t}.ome.tif">urn:uuid:{t}</UUID>'
+        "</TiffData>"
+        for t in range(2)
+    )
+    sizes = f'SizeX="{WIDTH}" SizeY="{HEIGHT}" SizeC="1" SizeZ="1" SizeT="2"'
+    pixels = f'<Pixels DimensionOrder="XYCZT" Type="uint8" {sizes}>{places}</Pixels>'
+    for t in range(2):
+        xml = f'<?xml version="1.0"?><OME UUID="urn:uuid:{t}"><Image>{pixels}</Image></OME>'
+        save(tmp_path / f"{t}.ome.tif", flat(255 * t)[..., 0], description=xml, metadata=None)
+    assert [image.mean().item() for image in whole_images(tmp_path)] == [0, 1]
+
+
 @pytest.mark.parametrize(
     "values", [(RAMP * 255).astype(np.float32), scaled(RAMP * 2 - 1, 1000, np.int16)]
 )
@@ -89,6 +139,7 @@ def test_values_outside_the_range_are_refused_and_the_remedy_works(tmp_path, val
     [
         (np.where(RAMP > 0.5, np.nan, RAMP), {}, "holds NaN"),
         (np.zeros((5, 8, 8), np.uint8), AS_CHANNELS, "has 5 channels"),
+        (np.zeros((20, 20, 5), np.uint8), {}, "has 5 channels"),
     ],
 )
 def test_what_cannot_be_an_rgb_image_is_refused(tmp_path, values, options, message):

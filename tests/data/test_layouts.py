@@ -92,7 +92,7 @@ def test_unlabelled_images_are_left_out_only_on_request(partly_labelled):
     assert "1 file skipped (1 .jpg)" in dataset.summarize_files().lines[-1]
 
 
-@pytest.mark.parametrize("text", ["b\n", "\ufeffb.jpg\r\n\r\n", "# chosen\n b \nb"])
+@pytest.mark.parametrize("text", ["b\n", "\ufeffb.jpg\r\n\r\n", "# chosen\n b \nb", "b 1 2\n"])
 def test_a_list_of_names(partly_labelled, text):
     (partly_labelled / "list.txt").write_text(text, "utf-8", newline="")
     assert paired_names(MaskedPictures(partly_labelled, names="list.txt")) == [("b.jpg", "b.png")]
@@ -101,7 +101,7 @@ def test_a_list_of_names(partly_labelled, text):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"names": "list.txt"}, "line 2 of .* names 'd', which is no image"),
+        ({"names": "list.txt"}, "line 2 of .* names 'd', which is not among the images"),
         ({"names": "missing.txt"}, "cannot read the list of names"),
         ({"layout": {"mask": "labels"}}, "Did you mean masks?"),
         ({"layout": {"images": 2012}}, "layout.images cannot be 2012"),

@@ -31,6 +31,12 @@ def advised_map(text):
     return yaml.safe_load(re.search(r"class_map=(\{.*?\})'", str(text))[1])
 
 
+def palette(indices, colours):
+    image = Image.fromarray(indices.astype(np.uint8))
+    image.putpalette(colours)
+    return image
+
+
 FOREGROUNDS = {
     "boolean.tif": (BLOB, {}),
     "boolean by Pillow.tif": (Image.fromarray(BLOB), {}),
@@ -42,6 +48,9 @@ FOREGROUNDS = {
     "grey with alpha.png": (np.dstack([BLACK, WHITE_BLOB]), {}),
     "red on transparent.png": (np.dstack([WHITE_BLOB, BLACK, BLACK, WHITE_BLOB]), {}),
     "white first in the palette.png": (Image.fromarray(WHITE_RGB).quantize(2), {}),
+    "red first in the palette.png": (Image.fromarray(COLOURS[BLOB * 1]).quantize(2), {}),
+    "transparent palette entry.png": (palette(~BLOB, [200, 0, 0, 9, 9, 200]), {"transparency": 1}),
+    "red on black.jpg": (COLOURS[BLOB * 1], {"quality": 95, "subsampling": 0}),
     "grey.jpg": (WHITE_BLOB, {"quality": 90}),
     "colour.jpg": (WHITE_RGB, {"quality": 90}),
     "black and white.gif": (WHITE_BLOB, {}),
@@ -79,6 +88,36 @@ def test_colours_also_match_a_palette_and_a_jpeg(tmp_path):
     save_pair(tmp_path / "jpeg", image, "a.jpg", quality=95, subsampling=0)
     assert np.array_equal(classes(tmp_path / "palette", **arguments), TWO_CLASSES)
     assert np.array_equal(classes(tmp_path / "jpeg", **arguments), TWO_CLASSES)
+
+
+@pytest.mark.parametrize("class_map", [{"0-127": 0, "128-255": 1}, {"#000000": 0, "#ffffff": 1}])
+@pytest.mark.parametrize("image", [Image.fromarray(BLOB), palette(BLOB, [0] * 3 + [255] * 3)])
+def test_a_class_map_for_black_and_white_fits_one_bit_files(tmp_path, image, class_map):
+    save_pair(tmp_path, image)
+    assert np.array_equal(classes(tmp_path, class_map=class_map), BLOB)
+
+
+def test_a_renumbered_palette(tmp_path, capsys):
+    save_pair(tmp_path / "grey", palette(2 - TWO_CLASSES, [254] * 3 + [127] * 3 + [0] * 3))
+    found = classes(tmp_path / "grey", classes=2, class_map={0: 0, 127: 1, 254: 2})
+    assert np.array_equal(found, TWO_CLASSES)
+    save_pair(tmp_path / "colour", palette(2 - TWO_CLASSES, COLOURS[::-1].flatten().tolist()))
+    classes(tmp_path / "colour", classes=2)
+    assert "black is not index 0" in capsys.readouterr().err
+
+
+def test_ignore_255_is_white_in_a_colour_mask(tmp_path):
+    save_pair(tmp_path, np.uint8([[0, 0, 0], [200, 0, 0], [255] * 3])[TWO_CLASSES])
+    assert np.array_equal(classes(tmp_path, ignore=255), IGNORED_RIM)
+
+
+def test_a_colour_jpeg_gets_advice_that_works(tmp_path):
+    save_pair(tmp_path, COLOURS[TWO_CLASSES], "a.jpg", quality=95, subsampling=0)
+    with pytest.raises(ValueError, match="is in colour") as refusal:
+        classes(tmp_path, classes=2)
+    found = classes(tmp_path, classes=2, class_map=advised_map(refusal.value))
+    swapped = np.array([0, 2, 1])[TWO_CLASSES]  # the advice cannot know which colour is class 1
+    assert np.array_equal(found, TWO_CLASSES) or np.array_equal(found, swapped)
 
 
 def test_a_jpeg_mask_that_was_saved_as_png_gets_advice_that_works(tmp_path):

@@ -2,7 +2,8 @@
 
 baseline(input)                       a batch's prediction without a model, scored beside ours
 preview(input, prediction, target)    batches of images, to be saved side by side
-find_inputs, read_input, to_image     static; what `predict` reads and writes
+find_inputs, read_input               static; what `predict` reads
+to_image or to_row                    static; what `predict` writes: images or a CSV
 keep_split(split, val_share)          drops all but the "train" or "val" part, for `data.val_share`
 summarize_files()                     a `summary.Summary` of the files, printed before training
 """

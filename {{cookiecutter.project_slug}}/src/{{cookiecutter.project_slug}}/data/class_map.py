@@ -33,7 +33,8 @@ class ClassMap:
     def classes_of(self, path: str, facts: dict[str, Any]) -> np.ndarray:
         """The class of each of the mask's `facts["labels"]`."""
         labels = np.array(facts["labels"])
-        ignored = (labels == self.ignore) & (not facts["in_colour"])
+        as_colour = 0x010101 if facts["in_colour"] else 1  # so that 255 is white
+        ignored = labels == (None if self.ignore is None else self.ignore * as_colour)
         if self.rules:
             found = self._apply_rules(path, facts, ignored)
         else:
@@ -44,10 +45,11 @@ class ClassMap:
         self, path: str, facts: dict[str, Any], labels: np.ndarray, used: set[int]
     ) -> np.ndarray:
         if facts["in_colour"]:
-            if self.classes == 1 and len(used - {0}) == 1:  # one colour on black
-                return labels != 0
-            common = np.argsort(facts["counts"])[::-1][:3]
-            example = ", ".join(f'"#{labels[i]:06x}": {n}' for n, i in enumerate(common))
+            colours = _main_colours(facts, used)
+            if self.classes == 1 and len(colours) == 2:  # one colour on black
+                rules = {f"#{colour:06x}": number for number, colour in enumerate(colours)}
+                return ClassMap(1, self.ignore, rules).classes_of(path, facts)
+            example = ", ".join(f'"#{colour:06x}": {n}' for n, colour in enumerate(colours))
             raise InputError(f"{path} is in colour. Give each its class: {_as_override(example)}")
         if self.classes == 1 and (used <= {0, 255} or used <= {0, 65535}):  # black and white
             return labels != 0
@@ -114,16 +116,41 @@ def _parse_key(key: str) -> tuple[bool, int, int]:
     )
 
 
+def _main_colours(facts: dict[str, Any], used: set[int]) -> list[int]:
+    """Black, and then up to five common colours. In a lossy file, without blurred variants."""
+    labels, counts = np.array(facts["labels"]), np.array(facts["counts"])
+    channels, left = _channels(labels), np.isin(labels, list(used))
+    colours, largest = [0], 0
+    left &= np.linalg.norm(channels, axis=1) > 2 * JPEG_ERROR * facts["lossy"]
+    while left.any() and len(colours) <= 5:
+        commonest = (counts * left).argmax()
+        apart = np.linalg.norm(channels - channels[commonest], axis=1)
+        alike = left & (apart <= 2 * JPEG_ERROR * facts["lossy"])
+        largest = max(largest, pixels := counts[alike].sum())
+        if facts["lossy"] and pixels < largest / 10:
+            break
+        colours.append(int(labels[commonest]))
+        left &= ~alike
+    return colours
+
+
+def _channels(colours: np.ndarray) -> np.ndarray:
+    return colours[..., None] >> np.array([16, 8, 0]) & 255
+
+
 def _distances(facts: dict[str, Any], keys: np.ndarray) -> np.ndarray:
     """[labels, keys]: how far each label is from each key. 0 is a match."""
     is_colour, lowest, highest = keys.T
     labels = np.array(facts["labels"])[:, None]
+    values = keys[is_colour == 0, 1:].tolist()
+    if facts["colours"][-1] == 0xFFFFFF and labels.max() == 1 and [1, 1] not in values:
+        # Optimisers save black and white with one bit. A key that covers 255 still means white.
+        labels = labels * (255 if any(low <= 255 <= high for low, high in values) else 1)
     by_value = np.maximum(lowest - labels, labels - highest).clip(min=0)
     if not (is_colour.any() or facts["in_colour"]):
         return by_value
-    shifts = np.array([16, 8, 0])
-    colours = np.array(facts["colours"])[:, None, None] >> shifts & 255
-    by_colour = np.linalg.norm(colours - (lowest[:, None] >> shifts & 255), axis=2)
+    colours = _channels(np.array(facts["colours"]))[:, None]
+    by_colour = np.linalg.norm(colours - _channels(lowest), axis=2)
     if facts["in_colour"]:  # of the values, only 0 has an evident colour
         return np.where(is_colour | (highest == 0), by_colour, np.inf)
     return np.where(is_colour, by_colour, by_value)

@@ -29,7 +29,7 @@ class Crop:
         rows, columns = self._choose_window(*pictures[0].shape[-2:])
         return [picture[..., rows[:, None], columns] for picture in pictures]
 
-    def cut(self, *arrays: np.ndarray) -> list[np.ndarray]:
+    def cut_arrays(self, *arrays: np.ndarray) -> list[np.ndarray]:
         """Cuts the same window from arrays [H, W, ...], and reads no other pixel of them."""
         rows, columns = self._choose_window(*arrays[0].shape[:2])
         top, left = rows.min(), columns.min()

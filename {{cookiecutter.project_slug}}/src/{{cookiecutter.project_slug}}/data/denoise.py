@@ -7,9 +7,10 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from ..errors import InputError, warn
+from . import pictures
 from .crops import Crop
 from .folders import find_images
-from .pictures import ValueRange, load_pixels, read_picture, to_image, to_tensor
+from .pictures import ValueRange, load_pixels, read_picture
 from .splits import split_images
 from .summary import Summary, describe_skipped, summarize_images
 
@@ -46,11 +47,13 @@ class NoisyPictures(Dataset):
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         image = load_pixels(self.files[index // self.repeats], self.value_range)
-        (pixels,) = self.crop.cut(image.array)
-        clean = to_tensor(pixels, self.value_range)
+        (pixels,) = self.crop.cut_arrays(image.array)
+        clean = image.to_tensor(pixels)
         if self.crop.augment:  # shuffle the channels, so that a few images do not teach their hues
             clean = clean[torch.randperm(3)]
         return clean + self.noise * torch.randn(clean.shape), clean
+
+    # The remaining methods are optional. `__init__.py` says what calls each.
 
     def keep_split(self, split: str, val_share: float) -> None:
         self.files = split_images(self.all_files, self.root, split, val_share)
@@ -78,4 +81,4 @@ class NoisyPictures(Dataset):
 
     @staticmethod
     def to_image(prediction: Tensor) -> Image.Image:
-        return to_image(prediction[0])
+        return pictures.to_image(prediction[0])

@@ -7,10 +7,11 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from ..errors import InputError
+from . import pictures
 from .clips import WINDOW, describe_clips, find_clips
 from .crops import Crop
 from .decoding.formats import VIDEOS as VIDEOS
-from .pictures import ValueRange, load_pixels, read_picture, to_image, to_tensor
+from .pictures import ValueRange, load_pixels, read_picture
 from .splits import split_groups
 from .summary import Summary, describe_skipped, summarize_images
 
@@ -31,11 +32,14 @@ class Clips(Dataset):
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         files = self.frames[self.starts[index] : self.starts[index] + WINDOW]
-        arrays = [load_pixels(file, self.value_range).array for file in files]
-        for file, array in zip(files, arrays, strict=True):
-            _check_size(file, array.shape[:2], files[0], arrays[0].shape[:2])
-        frames = [to_tensor(pixels, self.value_range) for pixels in self.crop.cut(*arrays)]
+        images = [load_pixels(file, self.value_range) for file in files]
+        for file, image in zip(files, images, strict=True):
+            _check_size(file, image.array.shape[:2], files[0], images[0].array.shape[:2])
+        crops = self.crop.cut_arrays(*(image.array for image in images))
+        frames = [image.to_tensor(crop) for image, crop in zip(images, crops, strict=True)]
         return torch.stack(frames[:-1]), frames[-1]
+
+    # The remaining methods are optional. `__init__.py` says what calls each.
 
     def keep_split(self, split: str, val_share: float) -> None:
         self.clips = split_groups(self.all_clips, split, val_share, shortest=WINDOW)
@@ -73,7 +77,7 @@ class Clips(Dataset):
 
     @staticmethod
     def to_image(prediction: Tensor) -> Image.Image:
-        return to_image(prediction[0])
+        return pictures.to_image(prediction[0])
 
 
 def _join(clips: dict[str, list[str]]) -> tuple[list[str], list[int]]:

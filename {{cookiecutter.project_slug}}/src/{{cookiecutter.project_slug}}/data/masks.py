@@ -46,8 +46,8 @@ def load_mask(path: str, class_map: ClassMap) -> Mask:
     return _as_mask(path, cache.load(decode_labels, path, pictures.MAX_PIXELS), class_map)
 
 
-def align(mask: Mask, image: Decoded, files: tuple[str, str], turn: bool | None) -> np.ndarray:
-    """The mask's labels, checked to lie on the image. `turn` applies the image's EXIF rotation."""
+def align(mask: Mask, image: pictures.Pixels, files: tuple[str, str], turn: bool | None) -> Mask:
+    """Checks that the mask lies on the image. `turn` applies the image's EXIF rotation."""
     (image_file, mask_file), labels = files, mask.labels
     only_image_turned = (
         mask.facts["orientation"] == UPRIGHT and image.facts["orientation"] > UPRIGHT
@@ -69,7 +69,7 @@ def align(mask: Mask, image: Decoded, files: tuple[str, str], turn: bool | None)
     # A quarter turn of an oblong image is settled by the sizes.
     if advice and (image.facts["orientation"] <= 4 or labels.shape[0] == labels.shape[1]):
         warn_once(("turned", os.path.dirname(image_file)), advice.strip())
-    return labels
+    return Mask(labels, mask.facts, mask.classes)
 
 
 def _as_mask(path: str, decoded: Decoded, class_map: ClassMap) -> Mask:
@@ -78,6 +78,12 @@ def _as_mask(path: str, decoded: Decoded, class_map: ClassMap) -> Mask:
             ("alpha", os.path.dirname(path)),
             f"{path} is read by its colours, also where it is transparent. If its alpha channel "
             "is the mask, save that channel alone.",
+        )
+    if decoded.facts["palette_in_doubt"] and not class_map.rules:
+        warn_once(
+            ("palette", os.path.dirname(path)),
+            f"{path} is read by its palette indices, but black is not index 0. If its colours "
+            "mark the classes, give each colour its class in class_map.",
         )
     return Mask(decoded.array, decoded.facts, class_map.classes_of(path, decoded.facts))
 

@@ -73,8 +73,8 @@ def find_pairs(root: Path, layout: Layout, names: str | None = None) -> list[tup
         elif not layout.skip_unlabelled:
             raise InputError(
                 f"{image} has no mask: expected {mask_folder / (candidates or [name])[0]}.png. "
-                "For other folders or names, set layout.images, layout.masks or "
-                "layout.mask_suffix. To leave such images out, set layout.skip_unlabelled=true."
+                "For other folders or names, set images, masks, image_suffix or mask_suffix in "
+                "data.train.layout. To leave such images out, set layout.skip_unlabelled=true."
             )
     if not pairs:
         raise InputError(f"no image in {image_folder} has a mask in {mask_folder}.")
@@ -99,9 +99,15 @@ def _listed(images: dict[str, str], file: Path, suffixes: Iterable[str]) -> dict
     listed = set()
     for number, line in enumerate(lines, 1):
         if line and not line.startswith("#"):
-            name = relative_name(line if is_picture(line) else f"{line}.png", Path())
-            if not (found := [name + suffix for suffix in suffixes if name + suffix in images]):
-                raise InputError(f"line {number} of {file} names {line!r}, which is no image.")
+            # Further columns, such as a class or the mask's path, may follow the name.
+            files = [
+                text if is_picture(text) else f"{text}.png" for text in (line, line.split()[0])
+            ]
+            names = [relative_name(each, Path()) + suffix for each in files for suffix in suffixes]
+            if not (found := [name for name in names if name in images]):
+                raise InputError(
+                    f"line {number} of {file} names {line!r}, which is not among the images."
+                )
             listed.add(found[0])
     return {name: image for name, image in images.items() if name in listed}
 

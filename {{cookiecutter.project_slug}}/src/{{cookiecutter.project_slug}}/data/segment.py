@@ -2,7 +2,6 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -14,7 +13,7 @@ from .folders import find_images
 from .mask_summary import add_class_shares
 from .masks import Mask, align, distance_maps, load_mask
 from .pairs import Layout, find_pairs
-from .pictures import ValueRange, load_pixels, read_picture, to_tensor
+from .pictures import Pixels, ValueRange, load_pixels, read_picture
 from .splits import split_images
 from .summary import Summary, describe_skipped, spread, summarize_images
 
@@ -56,15 +55,17 @@ class MaskedPictures(Dataset):
         return len(self.pairs) * self.repeats
 
     def __getitem__(self, index: int) -> tuple[Tensor, tuple[Tensor, Tensor, Tensor]]:
-        pixels, labels, whole_mask = self._load(self.pairs[index // self.repeats])
-        pixels, labels = self.crop.cut(pixels, labels)
-        image, mask = to_tensor(pixels, self.value_range), whole_mask.to_classes(labels)
+        whole_image, whole_mask = self._load(self.pairs[index // self.repeats])
+        pixels, labels = self.crop.cut_arrays(whole_image.array, whole_mask.labels)
+        image, mask = whole_image.to_tensor(pixels), whole_mask.to_classes(labels)
         existence = torch.bincount(mask.flatten() + 1, minlength=self.classes + 2)[2:] > 0
         return image, (mask, distance_maps(mask, self.classes), existence.float())
 
-    def _load(self, files: tuple[str, str]) -> tuple[np.ndarray, np.ndarray, Mask]:
+    def _load(self, files: tuple[str, str]) -> tuple[Pixels, Mask]:
         image, mask = load_pixels(files[0], self.value_range), load_mask(files[1], self.class_map)
-        return image.array, align(mask, image, files, self.layout.turn_masks), mask
+        return image, align(mask, image, files, self.layout.turn_masks)
+
+    # The remaining methods are optional. `__init__.py` says what calls each.
 
     def keep_split(self, split: str, val_share: float) -> None:
         masks = dict(self.all_pairs)
@@ -73,7 +74,7 @@ class MaskedPictures(Dataset):
 
     def summarize_files(self) -> Summary:
         summary = summarize_images(self.root, list(dict(self.pairs)), self.value_range)
-        add_class_shares(summary, (self._load(p)[2] for p in spread(self.pairs)), self.class_map)
+        add_class_shares(summary, (self._load(p)[1] for p in spread(self.pairs)), self.class_map)
         used = [file for pair in self.all_pairs for file in pair]
         summary.lines += describe_skipped(self.layout.folders(self.root), used)
         return summary

@@ -4,16 +4,16 @@ import os
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
-from .decoding.cache import Decoded, current_cache
+from .decoding.cache import current_cache
 from .decoding.formats import file_and_page
 from .folders import walk
-from .pictures import ValueRange, explain_darkness, is_almost_black, load_pixels, to_tensor
+from .pictures import Pixels, ValueRange, explain_few_bits, load_pixels
 
 Item = TypeVar("Item")
 
@@ -32,7 +32,7 @@ class Summary:
 def summarize_images(root: Path, images: Sequence[str], value_range: ValueRange) -> Summary:
     """Counts the images, and gives the sizes and values of a spread of them."""
     inspected = [_without_pixels(load_pixels(path, value_range)) for path in spread(images)]
-    sizes = sorted({(each.facts["width"], each.facts["height"]) for each in inspected}, key=np.prod)
+    sizes = sorted({each.facts["size"] for each in inspected}, key=np.prod)
     extremes = sizes[:1] + sizes[1:][-1:]
     line = f"{count(len(images), 'image')} in {root}"
     if len(inspected) < len(images):
@@ -42,15 +42,10 @@ def summarize_images(root: Path, images: Sequence[str], value_range: ValueRange)
     summary = Summary([line], images=[file_and_page(path) for path in images])
     for dtype in sorted({each.array.dtype.name for each in inspected}):
         alike = [each for each in inspected if each.array.dtype.name == dtype]
-        low, high = min(e.facts["low"] for e in alike), max(e.facts["high"] for e in alike)
-        darkest, brightest = to_tensor(np.array([[[low], [high]]], dtype), value_range)[0, 0]
-        summary.lines.append(
-            f"{dtype} values from {low:g} to {high:g}, read as {darkest:.2g} to {brightest:.2g}"
-        )
-        if value_range is None and sum(map(is_almost_black, alike)) >= len(alike) / 2:
-            summary.warnings.append(
-                explain_darkness(str(root), list(filter(is_almost_black, alike)))
-            )
+        summary.lines.append(f"{dtype} {_describe_values(alike)}")
+        faint = [each for each in alike if each.uses_few_bits]
+        if value_range is None and len(faint) >= len(alike) / 2:
+            summary.warnings.append(explain_few_bits(str(root), faint))
     if cache := current_cache():
         summary.lines.append(f"cached in {cache.folder}, up to {cache.budget / 1e9:g} GB")
     return summary
@@ -81,7 +76,16 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _without_pixels(image: Decoded) -> Decoded:
-    """Keeps the dtype and the facts, and frees the memory."""
-    height, width = image.array.shape[:2]
-    return Decoded(np.empty(0, image.array.dtype), image.facts | {"height": height, "width": width})
+def _describe_values(images: Sequence[Pixels]) -> str:
+    stored = [(each, each.facts[end]) for each in images for end in ("lowest", "highest")]
+    values = [value for _, value in stored]
+    read = [(value - each.black) / (each.white - each.black) + 0.0 for each, value in stored]
+    text = f"values from {min(values):g} to {max(values):g}"
+    text += f", read as {min(read):.2g} to {max(read):.2g}"
+    return text if min(read) >= 0 and max(read) <= 1 else f"{text} and clipped to 0 to 1"
+
+
+def _without_pixels(image: Pixels) -> Pixels:
+    """Keeps the size, the dtype and the facts, and frees the memory."""
+    facts = image.facts | {"size": (image.array.shape[1], image.array.shape[0])}
+    return replace(image, array=np.empty(0, image.array.dtype), facts=facts)

@@ -39,6 +39,17 @@ def pages_of(file: str) -> list[str]:
     return [file] if count <= 1 else [os.path.join(file, f"{page:06}") for page in range(count)]
 
 
+def sequences_of(file: str) -> list[list[str]]:
+    """A file's images as sequences in time. A stack of volumes has one for each depth."""
+    pages = pages_of(file)
+    if len(pages) == 1:
+        return [pages]
+    with naming_the_file(file):
+        reader = _reader(file)
+        slices = reader.count_slices(file) if hasattr(reader, "count_slices") else 1
+    return [pages[start::slices] for start in range(slices)]
+
+
 def file_and_page(path: str) -> tuple[str, int]:
     if path[-1:].isdecimal():
         file, name = os.path.split(path)

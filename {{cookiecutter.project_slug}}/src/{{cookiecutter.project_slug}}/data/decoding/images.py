@@ -9,13 +9,15 @@ from .raster import Raster, turn_upright
 
 
 def decode_image(path: str, max_pixels: int) -> Decoded:
-    """Upright pixels [H, W, 1 or 3] in the file's own dtype. Transparency is dropped."""
+    """Upright pixels [H, W, 1 or 3] with the file's own values. Transparency is dropped."""
     raster = read_raster(path, max_pixels)
-    pixels = turn_upright(_pixels(raster), raster.orientation)
-    low, high = pixels.min().item(), pixels.max().item()
-    if not np.isfinite([low, high]).all():
+    pixels = turn_upright(_pixels(path, raster), raster.orientation)
+    lowest, highest = pixels.min().item(), pixels.max().item()
+    if not np.isfinite([lowest, highest]).all():
         raise InputError(f"{path} holds NaN or infinity: replace those values.")
-    return Decoded(pixels, {"low": low, "high": high, "orientation": raster.orientation})
+    facts = {"lowest": lowest, "highest": highest, "orientation": raster.orientation}
+    facts |= {"maximum": raster.maximum or white_of(pixels.dtype), "inverted": raster.white_is_zero}
+    return Decoded(pixels, facts)
 
 
 def white_of(dtype: np.dtype) -> int:
@@ -25,20 +27,15 @@ def white_of(dtype: np.dtype) -> int:
     return 255 if dtype == np.uint8 else 65535
 
 
-def _pixels(raster: Raster) -> np.ndarray:
+def _pixels(path: str, raster: Raster) -> np.ndarray:
     values = raster.values
     if raster.palette is not None:
         return palette_colours(raster.palette, values[..., 0])
     if values.dtype == bool:
-        values = np.where(values, np.uint8(255), np.uint8(0))
-    elif values.dtype.kind == "f":
-        values = values.astype(np.float32)
-    elif values.dtype.kind not in "iu":
-        raise InputError(f"an image cannot hold {values.dtype} values.")
-    elif raster.bits:
-        stretch = white_of(values.dtype) / (2**raster.bits - 1)
-        values = (values * stretch).round().astype(values.dtype)
-    return white_of(values.dtype) - values if raster.white_is_zero else values
+        return np.where(values, np.uint8(255), np.uint8(0))
+    if values.dtype.kind not in "iuf":
+        raise InputError(f"{path} holds {values.dtype} values, which an image cannot.")
+    return values.astype(np.float32) if values.dtype.kind == "f" else values
 
 
 def palette_colours(palette: np.ndarray, indices: np.ndarray) -> np.ndarray:

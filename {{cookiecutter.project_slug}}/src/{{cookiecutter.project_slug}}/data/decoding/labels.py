@@ -1,5 +1,7 @@
 """Decodes a mask as one integer label per pixel. `../class_map.py` gives each label its class."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from ...errors import InputError
@@ -17,26 +19,60 @@ def decode_labels(path: str, max_pixels: int) -> Decoded:
     The facts list the labels that occur, with each one's colour and number of pixels.
     """
     raster = read_raster(path, max_pixels)
-    values, alpha_unused = _apply_alpha(raster, _integers(path, raster.values))
+    if raster.palette is not None and _means_its_colours(raster, raster.palette):
+        colours = palette_colours(raster.palette, raster.values[..., 0])
+        if raster.alpha is not None:
+            colours[raster.alpha == 0] = 0
+        raster = replace(raster, values=colours, palette=None)
+    values, alpha_unused = _integers(path, raster.values), False
+    if raster.palette is None:
+        values, alpha_unused = _apply_alpha(raster, values)
     in_colour = values.shape[2] == 3 and np.ptp(values, axis=2).max() > JPEG_TINT * raster.lossy
     if in_colour:
         labels = _pack(values >> 8 if values.dtype == np.uint16 else values)
-    elif raster.palette is not None:
-        labels = _palette_labels(values[..., 0], raster.palette)
     else:
         labels = values[..., values.shape[2] // 2]
-
     found, counts = np.unique(labels, return_counts=True)
-    if in_colour:
-        colours = found
-    elif raster.palette is not None and np.array_equal(labels, values[..., 0]):
-        colours = _pack(palette_colours(raster.palette, found))
-    else:
-        colours = _pack(np.stack([found.astype(np.int64).clip(0, 255)] * 3, axis=-1))
-    facts = {"labels": found.tolist(), "colours": colours.tolist(), "counts": counts.tolist()}
-    facts |= {"in_colour": bool(in_colour), "lossy": raster.lossy, "alpha_unused": alpha_unused}
-    facts |= {"orientation": raster.orientation}
+    colours = found if in_colour else _pack(_colours_of(found, raster))
+
+    facts = {
+        "labels": found.tolist(),
+        "colours": colours.tolist(),
+        "counts": counts.tolist(),
+        "in_colour": bool(in_colour),
+        "lossy": raster.lossy,
+        "orientation": raster.orientation,
+        "alpha_unused": alpha_unused,
+        # An optimiser keeps only the colours that occur, in an order of its own.
+        "palette_in_doubt": raster.palette is not None
+        and len(found) == len(raster.palette)
+        and 0 in colours[1:].tolist()
+        and bool(colours[0]),
+    }
     return Decoded(turn_upright(labels, raster.orientation), facts)
+
+
+def _means_its_colours(raster: Raster, palette: np.ndarray) -> bool:
+    """Whether an optimiser has evidently numbered the palette, so its indices are not classes."""
+    used = np.unique(raster.values)
+    colours = palette_colours(palette, used)
+    if len(palette) and (palette == palette[:, :1]).all():  # all grey
+        too_dark_to_view = 0 < palette.max() < 64
+        return bool(too_dark_to_view or palette[0, 0] > min(colours.min(), 127))
+    if used.tolist() != [0, 1] or not colours[0].any():
+        return False
+    if raster.alpha is not None and not raster.alpha[raster.values[..., 0] == 1].any():
+        return True
+    return not colours[1].any()  # one colour, then black
+
+
+def _colours_of(labels: np.ndarray, raster: Raster) -> np.ndarray:
+    """How a viewer shows each label."""
+    if raster.palette is not None:
+        return palette_colours(raster.palette, labels)
+    is_on_or_off = raster.values.dtype == bool or (labels.max() == 1 and not raster.values.any())
+    greys = labels.astype(np.int64) * (255 if is_on_or_off else 1)
+    return np.stack([greys.clip(0, 255)] * 3, axis=-1)
 
 
 def _integers(path: str, values: np.ndarray) -> np.ndarray:
@@ -64,18 +100,6 @@ def _apply_alpha(raster: Raster, values: np.ndarray) -> tuple[np.ndarray, bool]:
         return alpha.astype(np.uint8)[..., None], False
     colour = values[0, 0] if values[0, 0].any() else np.ones(1, np.uint8)
     return (alpha > alpha.max() / 2)[..., None] * colour, False
-
-
-def _palette_labels(indices: np.ndarray, palette: np.ndarray) -> np.ndarray:
-    """The indices, unless an optimiser has evidently numbered a grey image's values anew."""
-    if not len(palette) or (palette != palette[:, :1]).any():
-        return indices
-    greys = palette[:, 0]
-    if greys[0] > 127 and (greys[1:] < 128).all() and indices.max() <= 1:  # white, then black
-        return 1 - indices
-    if 0 < greys.max() < 64:  # too dark to be meant for the eye, so class numbers
-        return palette_colours(palette, indices)[..., 0]
-    return indices
 
 
 def _pack(colours: np.ndarray) -> np.ndarray:

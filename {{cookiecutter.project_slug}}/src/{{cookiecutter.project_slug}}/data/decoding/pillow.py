@@ -1,6 +1,7 @@
 """Reads the formats that Pillow knows."""
 
 import contextlib
+import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +12,8 @@ from PIL import ExifTags, Image
 from .raster import UPRIGHT, Raster, check_size
 
 LOSSY = ("JPEG", "MPO", "AVIF", "HEIF")
+# A binary PGM or PPM file: its kind, width, height and maximum, with comments between them.
+PNM_HEADER = re.compile(rb"(P[56])" + rb"(?:\s|#[^\n]*\n)+(\d+)" * 3 + rb"\s")
 
 
 @contextlib.contextmanager
@@ -19,13 +22,16 @@ def opened(path: str, max_pixels: int, page: int = 0) -> Iterator[Image.Image]:
     try:
         with (
             warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-            Image.open(path) as image,
+            open(path, "rb") as file,  # given a name, Pillow scrambles some rotated TIFFs
+            Image.open(file) as image,
         ):
             if page:
                 image.seek(page)
             check_size(path, image.width * image.height, max_pixels)
             image.load()
             yield image
+    except Image.UnidentifiedImageError:
+        raise ValueError("it is not in a known image format") from None
     except Image.DecompressionBombError:
         check_size(path, max_pixels + 1, max_pixels)
 
@@ -37,7 +43,9 @@ def count_pages(path: str) -> int:
 
 def read(path: str, page: int, max_pixels: int) -> Raster:
     with open(path, "rb") as file:
-        header = file.read(26)
+        header = file.read(1024)
+    if (pnm := PNM_HEADER.match(header)) and int(pnm[4]) > 255:
+        return _read_16_bit_pnm(path, pnm, max_pixels)
     with opened(path, max_pixels, page) as image:
         if image.format == "PNG" and header[24] == 16 and image.mode in ("RGB", "RGBA", "LA"):
             raster = _read_16_bit_png(path)
@@ -53,7 +61,8 @@ def _as_raster(image: Image.Image) -> Raster:
         image = image.convert("RGBA")
     if image.mode in ("P", "PA"):
         palette = np.array(image.getpalette() or [], np.uint8).reshape(-1, 3)
-        return Raster(np.atleast_3d(np.asarray(image))[..., :1], palette=palette)
+        alpha = np.asarray(image.convert("RGBA"))[..., 3] if image.has_transparency_data else None
+        return Raster(np.atleast_3d(np.asarray(image))[..., :1], alpha, palette)
     if image.mode not in ("1", "L", "LA", "RGB", "RGBA") and image.mode[0] not in "IF":
         image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     return _split_alpha(np.atleast_3d(np.asarray(image)))
@@ -64,6 +73,15 @@ def _read_16_bit_png(path: str) -> Raster:
     import imagecodecs
 
     return _split_alpha(imagecodecs.png_decode(Path(path).read_bytes()))
+
+
+def _read_16_bit_pnm(path: str, header: re.Match[bytes], max_pixels: int) -> Raster:
+    """Pillow would rescale the values, and cut colours to 8 bits."""
+    width, height, maximum = map(int, header.groups()[1:])
+    check_size(path, width * height, max_pixels)
+    channels = 1 if header[1] == b"P5" else 3
+    values = np.fromfile(path, ">u2", width * height * channels, offset=header.end())
+    return Raster(values.reshape(height, width, channels).astype(np.uint16), maximum=maximum)
 
 
 def _split_alpha(values: np.ndarray) -> Raster:

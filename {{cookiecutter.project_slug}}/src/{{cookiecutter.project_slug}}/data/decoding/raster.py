@@ -15,7 +15,7 @@ class Raster:
     alpha: np.ndarray | None = None  # [H, W]
     palette: np.ndarray | None = None  # [N, 3], uint8
     white_is_zero: bool = False
-    bits: int | None = None  # per value, where they do not fill the dtype
+    maximum: int | None = None  # if the file declares one below its dtype's, as 12-bit PGM does
     lossy: bool = False  # as JPEG is
     orientation: int = UPRIGHT
 

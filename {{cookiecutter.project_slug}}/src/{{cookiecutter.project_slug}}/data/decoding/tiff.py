@@ -15,12 +15,21 @@ IMAGE_AXES = "YXSC"  # tifffile's letters for height, width, samples and channel
 
 
 def count_pages(path: str) -> int:
-    with tifffile.TiffFile(path) as file:
+    with _open(path) as file:
         return sum(map(_length, _stacks(file)))
 
 
+def count_slices(path: str) -> int:
+    """How many consecutive images belong to one time point, such as the depths of a volume."""
+    with _open(path) as file:
+        stack, *others = _stacks(file)
+        if others or "T" not in stack.axes:
+            return 1
+        return _length(stack, first_axis=stack.axes.index("T") + 1)
+
+
 def read(path: str, page: int, max_pixels: int) -> Raster:
-    with tifffile.TiffFile(path) as file:
+    with _open(path) as file:
         index = page
         for stack in _stacks(file):
             if index < _length(stack):
@@ -37,18 +46,35 @@ def read(path: str, page: int, max_pixels: int) -> Raster:
         return raster
 
 
+def _open(path: str) -> tifffile.TiffFile:
+    """Takes a file's own pages, where OME metadata would join it with its neighbours."""
+    with tifffile.TiffFile(path) as file:
+        joined = file.is_ome and any(series.is_multifile for series in file.series)
+    return tifffile.TiffFile(path, is_ome=False) if joined else tifffile.TiffFile(path)
+
+
 def _stacks(file: tifffile.TiffFile) -> list[TiffPageSeries]:
     """The file's series of images, without thumbnails."""
     return [series for series in file.series if not series.keyframe.is_reduced] or file.series[:1]
 
 
-def _length(stack: TiffPageSeries) -> int:
-    sizes = zip(stack.axes, stack.shape, strict=True)
-    return math.prod(size for axis, size in sizes if axis not in IMAGE_AXES)
+def _length(stack: TiffPageSeries, first_axis: int = 0) -> int:
+    sizes = zip(stack.axes[first_axis:], stack.shape[first_axis:], strict=True)
+    count = math.prod(size for axis, size in sizes if axis not in IMAGE_AXES)
+    return 1 if _has_a_page_per_row(stack) else count
+
+
+def _has_a_page_per_row(stack: TiffPageSeries) -> bool:
+    """Whether it is an array [H, W, channels] that tifffile wrote without knowing that."""
+    return (
+        stack.ndim == 3 and stack.keyframe.ndim == 2 and stack.shape[2] <= 16 < min(stack.shape[:2])
+    )
 
 
 def _values(stack: TiffPageSeries, index: int) -> np.ndarray:
     """One image of a stack as [H, W, channels]. Its channels may lie on several pages."""
+    if _has_a_page_per_row(stack):
+        return stack.asarray()
     tags = stack.keyframe
     page_count = stack.size // tags.size
     numbers: np.ndarray = np.arange(page_count)
@@ -87,5 +113,5 @@ def _as_raster(path: str, values: np.ndarray, tags: tifffile.TiffPage) -> Raster
         colours = tags.colormap.T
         raster.palette = (colours >> 8 if colours.max() > 255 else colours).astype(np.uint8)
     elif values.dtype.kind == "u" and tags.bitspersample in range(2, 8 * values.itemsize):
-        raster.bits = tags.bitspersample
+        raster.maximum = 2**tags.bitspersample - 1
     return raster

@@ -44,7 +44,14 @@ def _decode_block(path: str, changed: int, first: int) -> list[np.ndarray]:
         with av.open(os.path.abspath(path)) as file:
             frames = list(itertools.islice(file.decode(video=0), first, first + BLOCK))
     # Phones store the sensor's rows, and the angle by which a player should turn them.
-    return [np.rot90(each.to_ndarray(format="rgb24"), round(each.rotation / 90)) for each in frames]
+    return [np.rot90(_pixels(each), round(each.rotation / 90)) for each in frames]
+
+
+def _pixels(frame: av.VideoFrame) -> np.ndarray:
+    components = frame.format.components
+    if components[0].bits <= 8:
+        return frame.to_ndarray(format="rgb24")
+    return np.atleast_3d(frame.to_ndarray(format="gray16le" if len(components) == 1 else "rgb48le"))
 
 
 def _seek_and_decode(path: str, times: list[int]) -> list[av.VideoFrame]:

@@ -79,6 +79,22 @@ def test_best_follows_the_direction_of_a_collections_member(cli):
         assert checkpoint(name, "best")["global_step"] == 4
 
 
+def test_a_metric_without_a_direction_is_reported_and_cannot_change_it_in_mid_run(cli, monkeypatch):
+    settings = ["metrics.l1._target_=torch.nn.L1Loss", "checkpoint.monitor=l1"]
+    assert "the step with the lowest l1" in cli("train", *settings, "trainer.max_steps=2").err
+    monkeypatch.setattr(torch.nn.L1Loss, "higher_is_better", True, raising=False)
+    assert "kept the min of l1" in cli("train", *settings, status=2).err
+    assert "lowest" not in cli("train", *settings, "--fresh").err
+
+
+def test_a_term_of_the_loss_can_pick_the_best_checkpoint(cli):
+    terms = "{l1: {_target_: torch.nn.L1Loss}, l2: {_target_: torch.nn.MSELoss}}"
+    loss = f"loss={{_target_: demo.losses.WeightedSum, terms: {terms}}}"
+    assert "write val/l1" in cli("train", loss, "checkpoint.monitor=l1", status=2).err
+    cli("train", loss, "checkpoint.monitor=val/l1", "trainer.max_steps=2")
+    assert checkpoint(name="best")["best"] == summary()["val"]["l1"]
+
+
 def test_a_gradient_penalty_scores_the_same_in_evaluate(cli):
     cli("train", NET, "objective={_target_: unusual.GradientPenalty}")
     assert json.loads(cli("evaluate", LAST, "--json").out) == summary()["val"]

@@ -4,7 +4,7 @@
 seed: 0
 batch_size: 16  # samples per optimizer step, over all devices and accumulation steps
 val_batch_size: 1  # per process; validation images may differ in size
-workers: 0  # data loading processes per device; raise it if data_wait_share is high
+workers: 0  # data loading processes per device; raise it if the logged data_wait_share is high
 
 data:
   train:
@@ -13,14 +13,14 @@ data:
     noise: 0.1
     crop: 64
     min_samples: 256  # a few images are repeated to fill an epoch
-    value_range: null  # black and white of deep files, such as [0, 4095] for 12 bits
+    value_range: null  # black and white in files of over 8 bits, such as [0, 4095]
   val:
     _target_: {{ cookiecutter.project_slug }}.data.denoise.NoisyPictures
     root: samples/val
     noise: ${data.train.noise}
     crop: 512  # at most, from the middle; null for whole images
     augment: false
-    value_range: ${oc.select:data.train.value_range,null}
+    value_range: ${oc.select:data.train.value_range,null}  # data.train's, if it has one
 
 model:
   _target_: {{ cookiecutter.project_slug }}.models.Denoiser

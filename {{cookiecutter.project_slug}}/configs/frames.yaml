@@ -4,20 +4,20 @@
 seed: 0
 batch_size: 16  # samples per optimizer step, over all devices and accumulation steps
 val_batch_size: 1  # per process; validation images may differ in size
-workers: 0  # data loading processes per device; raise it if data_wait_share is high
+workers: 0  # data loading processes per device; raise it if the logged data_wait_share is high
 
 data:
   train:
     _target_: {{ cookiecutter.project_slug }}.data.frames.Clips
     root: samples/train  # a folder of clips, each a folder of frames
     crop: 64
-    value_range: null  # black and white of deep files, such as [0, 4095] for 12 bits
+    value_range: null  # black and white in files of over 8 bits, such as [0, 4095]
   val:
     _target_: {{ cookiecutter.project_slug }}.data.frames.Clips
     root: samples/val
     crop: 512  # at most, from the middle; null for whole frames
     augment: false
-    value_range: ${oc.select:data.train.value_range,null}
+    value_range: ${oc.select:data.train.value_range,null}  # data.train's, if it has one
 
 model:
   _target_: {{ cookiecutter.project_slug }}.models.FramePredictor

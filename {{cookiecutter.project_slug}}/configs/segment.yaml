@@ -4,7 +4,7 @@
 seed: 0
 batch_size: 16  # samples per optimizer step, over all devices and accumulation steps
 val_batch_size: 1  # per process; validation images may differ in size
-workers: 0  # data loading processes per device; raise it if data_wait_share is high
+workers: 0  # data loading processes per device; raise it if the logged data_wait_share is high
 
 data:
   train:
@@ -14,7 +14,7 @@ data:
     ignore: null  # a mask value that counts for no class, often 255
     crop: 64
     min_samples: 256  # a few images are repeated to fill an epoch
-    value_range: null  # black and white of deep files, such as [0, 4095] for 12 bits
+    value_range: null  # black and white in files of over 8 bits, such as [0, 4095]
     class_map: null  # from mask values or colours to classes: see docs/data.md
     layout: null  # other folders and name suffixes
   val:
@@ -24,7 +24,7 @@ data:
     ignore: ${data.train.ignore}
     crop: null  # whole images
     augment: false
-    value_range: ${oc.select:data.train.value_range,null}
+    value_range: ${oc.select:data.train.value_range,null}  # data.train's, if it has one
     class_map: ${oc.select:data.train.class_map,null}
     layout: ${oc.select:data.train.layout,null}
 

@@ -22,6 +22,7 @@ class Objective(nn.Module):
         """Returns the micro-batch's mean loss, and the prediction for the metrics.
 
         To log several terms, return a dict of means with their total under "loss".
+        `phase` is a key of `phases()`, and matters only if there are several.
         """
         if self.loss is None:  # `loss: null` in the config: the model computes its own
             return self.model(input, target), None
@@ -41,4 +42,4 @@ class Objective(nn.Module):
         A step runs the phases in order on one batch, each with its own optimizer, as a GAN needs.
         Validation runs the last phase.
         """
-        return {"main": [self.model, self.loss]}
+        return {"main": [self.model, self.loss]}  # a loss may have parameters too

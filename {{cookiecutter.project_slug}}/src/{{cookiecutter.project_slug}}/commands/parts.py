@@ -34,7 +34,8 @@ def build_dataset(config: Config, split: str) -> Any:
             )
         dataset.keep_split(split, config.data.val_share)
     if len(dataset) == 0:
-        raise InputError(f"{key} is empty.")
+        folder = f" Check {key}.root={block['root']}." if "root" in block else ""
+        raise InputError(f"{key} is empty.{folder}")
     return dataset
 
 

@@ -36,7 +36,7 @@ def predict(checkpoint: str, source: str, out: str, overrides: Sequence[str] = (
     if not all(hasattr(task, name) for name in needed):
         raise InputError(
             f"predict needs the static methods find_inputs, read_input and to_image or to_row on "
-            f"{config.data.val['_target_']}. The dataset in data/ shows them."
+            f"{config.data.val['_target_']}. docs/your-own-task.md shows them."
         )
     path, output = Path(source).expanduser(), Path(out).expanduser()
     root = path if path.is_dir() else path.parent

@@ -167,8 +167,9 @@ class CheckpointConfig:
     )
     monitor: str = key(
         "loss",
-        "The validation score that picks `best.ckpt`: `loss`, a metric, or a name that a callback "
-        "logs. A metric with several values gives `NAME_0`, `NAME_1` and so on.",
+        "The validation score that picks `best.ckpt`: `loss`, a metric, `val/NAME` for a term of "
+        "the loss, or a name that a callback logs. A metric with several values gives `NAME_0`, "
+        "`NAME_1` and so on.",
     )
     mode: str = key(
         "auto",

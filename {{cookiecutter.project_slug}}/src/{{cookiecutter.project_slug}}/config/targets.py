@@ -82,7 +82,7 @@ def locate(block: Any, key: str) -> Any:
             if error.name and not f"{module or '?'}.".startswith(f"{error.name}."):
                 raise  # the module exists, and one of its own imports failed
             files = pkgutil.iter_modules(getattr(found, "__path__", []) if found else None)
-            names = [n for n in (*dir(found), *(f.name for f in files)) if not n.startswith("_")]
+            names = {n for n in (*dir(found), *(f.name for f in files)) if not n.startswith("_")}
             raise InputError(
                 f"{key}._target_: cannot find {path}. {suggest(name, names)}"
             ) from None

@@ -1,6 +1,6 @@
 """The image gradient loss of Mathieu, Couprie and LeCun (2016), without convolutions.
 
-Safe to delete if your configs do not name it. The segment task does not.
+The default denoise and frames configs use it. Safe to delete if none of your configs does.
 """
 
 from typing import Any

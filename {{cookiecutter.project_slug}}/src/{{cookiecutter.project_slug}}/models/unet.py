@@ -21,7 +21,8 @@ class UNet(nn.Module):
         self.narrow = nn.ModuleList(nn.Conv2d(2 * c, c, 1) for c in reversed(widths))
         self.up = nn.ModuleList(_block(c, c) for c in reversed(widths))
         self.out = nn.Conv2d(width, out_channels, 1)
-        self.tile_margin = 8 * 2**depth  # a multiple of the stride, above the receptive radius
+        # The overlap for tiling.py: a multiple of the stride, above the receptive radius.
+        self.tile_margin = 8 * 2**depth
 
     def forward(self, x: Tensor) -> Tensor:
         # Convolutions follow their input's memory layout, and are much faster in this one.
@@ -39,7 +40,8 @@ class UNet(nn.Module):
 
 
 def _upsample(x: Tensor, height: int, width: int) -> Tensor:
-    """Doubles the size, and crops to an odd one. `size=` would misplace pixels in large images."""
+    """Doubles the size, then drops the last row or column if `height` or `width` is odd."""
+    # Interpolating straight to `size=` would misplace pixels in large images.
     return F.pad(F.interpolate(x, scale_factor=2), (0, -(width % 2), 0, -(height % 2)))
 
 

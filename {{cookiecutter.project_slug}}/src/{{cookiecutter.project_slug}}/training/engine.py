@@ -42,7 +42,7 @@ from .records.lock import FolderTaken
 from .records.report import Report, Result, tensorboard_logger
 from .records.run_folder import Position, RunFolder
 from .records.siblings import choose_folder
-from .scoring.monitoring import check_monitors, monitor_mode
+from .scoring.monitoring import check_monitors, direction_warnings, monitor_mode
 from .scoring.validation import Validation
 from .step.optimizers import with_run_length
 from .step.whole_batch import wants_whole_batch
@@ -79,6 +79,7 @@ def fit(
     if config.trainer.sync_batchnorm:
         convert_batchnorm(parts.objective, layout)
     seconds, backend = timeout_and_backend(config.trainer, layout)
+    mode = monitor_mode(config, parts.metrics)
 
     with _quiet_lightning(), process_group(layout, seconds, backend) as group:
         # Rank 0 alone looks at the disk, so that the ranks cannot disagree.
@@ -93,7 +94,7 @@ def fit(
             config_in_path = (
                 config if path == Path(config.run_dir) else in_folder(config, str(path))
             )
-            folder = RunFolder(Schedule(config_in_path, len(train)), identity, fresh)
+            folder = RunFolder(Schedule(config_in_path, len(train)), identity, fresh, mode)
             try:
                 return _fit_in(folder, layout, group, parts, train, warning_texts)
             except FolderTaken:  # by a process that has chosen it at the same time
@@ -117,9 +118,10 @@ def _fit_in(
         callbacks, loggers = build_callbacks(config, layout), build_loggers(config)
         time_limit = take_time_limit(callbacks)
         check_monitors(config, parts.metrics, callbacks)
+        warning_texts = [*warning_texts, *direction_warnings(config, parts.metrics)]
         if config.trainer.profile_steps:
             callbacks.append(Profile(config.trainer.profile_steps, last_step, folder.path))
-        module = Experiment(config, parts.objective, group, monitor_mode(config, parts.metrics))
+        module = Experiment(config, parts.objective, group, folder.monitor_mode)
         module.configure_optimizers()
         validation = Validation(parts.val, parts.metrics, group, monitors(callbacks))
         supervisor = Supervisor(module, validation, folder, stops, time_limit)

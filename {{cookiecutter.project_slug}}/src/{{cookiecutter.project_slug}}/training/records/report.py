@@ -132,6 +132,6 @@ class Report:
         return (
             f"{opening}: strategy {layout.strategy}, "
             f"{layout.nodes} node(s), {layout.devices} {layout.accelerator} device(s) per node, "
-            f"batch {per_device} per device, {config.batch_size} per step, "
+            f"{config.batch_size} samples per step, in micro-batches of {per_device}, "
             f"{self.folder.schedule.last_step} steps"
         )

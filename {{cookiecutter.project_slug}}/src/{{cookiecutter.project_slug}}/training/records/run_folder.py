@@ -28,9 +28,11 @@ class Position(NamedTuple):
 
 
 class RunFolder:
-    def __init__(self, schedule: Schedule, identity: Identity, fresh: bool) -> None:
+    def __init__(
+        self, schedule: Schedule, identity: Identity, fresh: bool, monitor_mode: str
+    ) -> None:
         self.schedule, self.config = schedule, schedule.config
-        self.identity, self.fresh = identity, fresh
+        self.identity, self.fresh, self.monitor_mode = identity, fresh, monitor_mode
         self.path = Path(self.config.run_dir).expanduser()
         self.last = self.path / "checkpoints" / "last.ckpt"
         self.best = self.path / "checkpoints" / "best.ckpt"
@@ -94,6 +96,11 @@ class RunFolder:
             self._protect_earlier_files()
             return Position()
         self._refuse_changes(checkpoint, newest)
+        if (old_mode := checkpoint.get("monitor_mode", self.monitor_mode)) != self.monitor_mode:
+            raise InputError(
+                f"the run in {self.path} kept the {old_mode} of {self.config.checkpoint.monitor} "
+                f"as its best, but the metric now asks for the {self.monitor_mode}. {FRESH_REMEDY}"
+            )
         for text in self.identity.file_warnings(checkpoint):
             warn(f"{text} {FRESH_REMEDY}")
         if newest == self.best:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from lightning.pytorch import Callback
+from torchmetrics import MetricCollection
 
 from ...config import Config
 from ...errors import InputError, suggest
@@ -20,7 +21,8 @@ def check_monitors(config: Config, metrics: dict[str, Any], callbacks: list[Call
     if may_log(callbacks):
         return
     monitor, scores = config.checkpoint.monitor.removeprefix("val/"), ["loss", *metrics]
-    if monitor != "loss" and not source_of(monitor, metrics):
+    may_be_a_loss_term = config.checkpoint.monitor.startswith("val/")
+    if monitor != "loss" and not source_of(monitor, metrics) and not may_be_a_loss_term:
         raise unknown_monitor(monitor, scores)
     for monitor, callback in monitors(callbacks).items():
         if not monitor.startswith(LOGGED_PREFIXES):
@@ -30,6 +32,8 @@ def check_monitors(config: Config, metrics: dict[str, Any], callbacks: list[Call
 
 def unknown_monitor(monitor: str, scores: Iterable[str]) -> InputError:
     hint = suggest(monitor, scores)
+    if not monitor.startswith("val/"):
+        hint += f" For a term of the loss, write val/{monitor}."
     return InputError(f"checkpoint.monitor={monitor} is not a validation metric. {hint}")
 
 
@@ -39,3 +43,17 @@ def monitor_mode(config: Config, metrics: dict[str, Any]) -> str:
         return config.checkpoint.mode
     score = config.checkpoint.monitor.removeprefix("val/")
     return "max" if higher_is_better(score, metrics) else "min"
+
+
+def direction_warnings(config: Config, metrics: dict[str, Any]) -> list[str]:
+    """Warns if best.ckpt follows a metric that does not say which way is better."""
+    monitor = config.checkpoint.monitor
+    name = source_of(monitor.removeprefix("val/"), metrics)
+    if config.checkpoint.mode != "auto" or not name or isinstance(metrics[name], MetricCollection):
+        return []
+    if getattr(metrics[name], "higher_is_better", None) is not None:
+        return []
+    return [
+        f"best.ckpt will be the step with the lowest {monitor}. If that is right, set "
+        "checkpoint.mode=min. If not, set it to max, or give the metric `higher_is_better = True`."
+    ]

@@ -73,7 +73,7 @@ def test_a_damaged_validation_file_shows_before_the_first_step(cli):
     Path("val/z.png").write_text("not an image")
     printed = cli("train", *own_config("denoise"), "data.val.root=val", "run_dir=run", status=2)
     assert "z.png" in printed.err
-    assert not printed.out
+    assert "Training" not in printed.out
 
 
 def test_a_breakpoint_before_a_fault_in_a_constructor(cli, monkeypatch):

@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch import nn
 
-from demo.commands import preflight
+from demo.commands.preflight import cautions
 from demo.devicesafe import (
     BadInput,
     CannotSimulate,
@@ -21,7 +21,7 @@ from demo.devicesafe import (
     check,
 )
 from demo.devicesafe.checker.report import Kind
-from rendering import REPO
+from rendering import MANUAL
 
 CASES = Path(__file__).parents[1] / "cases"
 FORUM = CASES / "forum_gradient_filters.py"
@@ -146,11 +146,11 @@ def test_a_module_in_place_of_its_maker_is_refused():
 
 
 def test_every_kind_is_documented():
-    page = (REPO / "docs/checker.md").read_text()
+    page = (MANUAL / "checker.md").read_text()
     section = page.partition("### Kinds")[2].partition("\n### ")[0]
     first_column = " ".join(re.findall(r"^\| (`.*?) \|", section, re.M))
     documented = set(re.findall(r"`(.*?)`", first_column))
-    assert documented == {*get_args(Kind), *get_args(preflight.Kind)}
+    assert documented == {*get_args(Kind), *get_args(cautions.Kind)}
 
 
 def test_a_finding_can_be_built_without_a_kind():

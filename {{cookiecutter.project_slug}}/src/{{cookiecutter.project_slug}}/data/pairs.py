@@ -109,6 +109,8 @@ def _listed(images: dict[str, str], file: Path, suffixes: Iterable[str]) -> dict
                     f"line {number} of {file} names {line!r}, which is not among the images."
                 )
             listed.add(found[0])
+    if not listed:
+        raise InputError(f"{file} lists no image.")
     return {name: image for name, image in images.items() if name in listed}
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from demo.data.denoise import NoisyPictures
@@ -159,3 +160,20 @@ def test_a_value_range_reaches_validation_and_predict(cli):
     assert "almost black" not in fixed.err
     cli("predict", LAST, "mine", "--out=out")
     assert np.asarray(Image.open("out/0.png")).mean() == pytest.approx(127, abs=20)
+
+
+class Drawn(NoisyPictures):
+    """Has no files, and inherits only for the previews and `predict`."""
+
+    def __init__(self):
+        self.files, self.repeats = ["a"], 4
+
+    def __getitem__(self, index):
+        return torch.rand(3, 8, 8), torch.rand(3, 8, 8)
+
+
+def test_a_subclass_without_image_files_trains(cli, monkeypatch):
+    monkeypatch.setattr("mine.Drawn", Drawn, raising=False)
+    blocks = [f"data.{split}._target_=mine.Drawn" for split in ("train", "val")]
+    cli("train", *own_config("denoise")[:1], *blocks, "trainer.max_steps=1", "run_dir=run")
+    assert summary()["val"]["samples"] == 4

@@ -50,6 +50,7 @@ FOREGROUNDS = {
     "white first in the palette.png": (Image.fromarray(WHITE_RGB).quantize(2), {}),
     "red first in the palette.png": (Image.fromarray(COLOURS[BLOB * 1]).quantize(2), {}),
     "transparent palette entry.png": (palette(~BLOB, [200, 0, 0, 9, 9, 200]), {"transparency": 1}),
+    "black on a transparent entry.png": (palette(~BLOB, [0] * 6), {"transparency": 1}),
     "red on black.jpg": (COLOURS[BLOB * 1], {"quality": 95, "subsampling": 0}),
     "grey.jpg": (WHITE_BLOB, {"quality": 90}),
     "colour.jpg": (WHITE_RGB, {"quality": 90}),

@@ -21,7 +21,7 @@ NETWORKS = [models.Denoiser, models.FramePredictor, models.Segmenter]
 def small_tiles(monkeypatch):
     monkeypatch.setattr(tiling, "TILE_SIZE", 64)
     monkeypatch.setattr(tiling, "LARGEST_WHOLE_IMAGE", 64 * 64)
-    tiling._warn_once.cache_clear()
+    monkeypatch.setattr("demo.errors._warned", set())
     torch.manual_seed(0)
 
 

@@ -31,4 +31,11 @@ def dataset_warnings(dataset: Any) -> list[str]:
 
 @restoring_global_state()
 def _summary_of(dataset: Any) -> Any:
-    return dataset.summarize_files() if hasattr(dataset, "summarize_files") else None
+    if not hasattr(dataset, "summarize_files"):
+        return None
+    try:
+        return dataset.summarize_files()
+    except Exception:
+        if "summarize_files" in vars(type(dataset)):
+            raise
+        return None  # a subclass may keep other files than the method that it inherits expects

@@ -37,10 +37,7 @@ class NoisyPictures(Dataset):
         self.root, self.noise, self.crop = Path(root).expanduser(), noise, Crop(crop, augment)
         self.min_samples, self.value_range = min_samples, value_range
         self.files = self.all_files = find_images(root)
-
-    @property
-    def repeats(self) -> int:
-        return max(1, math.ceil(self.min_samples / len(self.files)))
+        self.repeats = max(1, math.ceil(min_samples / len(self.files)))
 
     def __len__(self) -> int:
         return len(self.files) * self.repeats
@@ -57,6 +54,7 @@ class NoisyPictures(Dataset):
 
     def keep_split(self, split: str, val_share: float) -> None:
         self.files = split_images(self.all_files, self.root, split, val_share)
+        self.repeats = max(1, math.ceil(self.min_samples / len(self.files)))
 
     def summarize_files(self) -> Summary:
         summary = summarize_images(self.root, self.files, self.value_range)

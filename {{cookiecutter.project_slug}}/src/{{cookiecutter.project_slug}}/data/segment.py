@@ -46,10 +46,7 @@ class MaskedPictures(Dataset):
         self.min_samples, self.value_range = min_samples, value_range
         self.class_map = ClassMap(classes, ignore, class_map)
         self.pairs = self.all_pairs = find_pairs(self.root, self.layout, names)
-
-    @property
-    def repeats(self) -> int:
-        return max(1, math.ceil(self.min_samples / len(self.pairs)))
+        self.repeats = max(1, math.ceil(min_samples / len(self.pairs)))
 
     def __len__(self) -> int:
         return len(self.pairs) * self.repeats
@@ -71,6 +68,7 @@ class MaskedPictures(Dataset):
         masks = dict(self.all_pairs)
         images = split_images(list(masks), self.root, split, val_share)
         self.pairs = [(image, masks[image]) for image in images]
+        self.repeats = max(1, math.ceil(self.min_samples / len(self.pairs)))
 
     def summarize_files(self) -> Summary:
         summary = summarize_images(self.root, list(dict(self.pairs)), self.value_range)

@@ -15,13 +15,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from ..errors import warn
+from ..errors import warn_once
 
 TILE_SIZE = 256  # without the margins
 LARGEST_WHOLE_IMAGE = 1024 * 1024  # in pixels
-
-
-_warn_once = functools.cache(warn)
 
 
 class CannotTile(Exception):
@@ -44,9 +41,8 @@ def tiled(average_last: bool = False) -> Callable[[Callable], Callable]:
                     return _run_in_tiles(network, method, inputs[0], average_last)
                 except CannotTile as reason:
                     name = type(network).__name__
-                    _warn_once(
-                        f"{name} runs large images whole, which takes more memory: {reason}."
-                    )
+                    text = f"{name} runs large images whole, which takes more memory: {reason}."
+                    warn_once(text, text)
             output = method(network, *args, **kwargs)
             return (*output[:-1], output[-1].mean((-2, -1))) if average_last else output
 

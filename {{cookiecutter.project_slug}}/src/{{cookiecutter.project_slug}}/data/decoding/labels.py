@@ -56,14 +56,15 @@ def _means_its_colours(raster: Raster, palette: np.ndarray) -> bool:
     """Whether an optimiser has evidently numbered the palette, so its indices are not classes."""
     used = np.unique(raster.values)
     colours = palette_colours(palette, used)
+    has_two = used.tolist() == [0, 1]
+    if has_two and raster.alpha is not None:
+        opaque = np.unique(raster.values[..., 0][raster.alpha > 0])
+        if opaque.tolist() == [0]:  # a shape, then transparency
+            return True
     if len(palette) and (palette == palette[:, :1]).all():  # all grey
         too_dark_to_view = 0 < palette.max() < 64
         return bool(too_dark_to_view or palette[0, 0] > min(colours.min(), 127))
-    if used.tolist() != [0, 1] or not colours[0].any():
-        return False
-    if raster.alpha is not None and not raster.alpha[raster.values[..., 0] == 1].any():
-        return True
-    return not colours[1].any()  # one colour, then black
+    return bool(has_two and colours[0].any() and not colours[1].any())  # a colour, then black
 
 
 def _colours_of(labels: np.ndarray, raster: Raster) -> np.ndarray:

@@ -1,6 +1,8 @@
 """Reads TIFF files with tifffile. Pillow misreads deep colour, planes and inverted grey."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import tifffile
@@ -46,11 +48,14 @@ def read(path: str, page: int, max_pixels: int) -> Raster:
         return raster
 
 
-def _open(path: str) -> tifffile.TiffFile:
+@contextlib.contextmanager
+def _open(path: str) -> Iterator[tifffile.TiffFile]:
     """Takes a file's own pages, where OME metadata would join it with its neighbours."""
-    with tifffile.TiffFile(path) as file:
-        joined = file.is_ome and any(series.is_multifile for series in file.series)
-    return tifffile.TiffFile(path, is_ome=False) if joined else tifffile.TiffFile(path)
+    with contextlib.ExitStack() as stack:
+        file = stack.enter_context(tifffile.TiffFile(path))
+        if file.is_ome and any(series.is_multifile for series in file.series):
+            file = stack.enter_context(tifffile.TiffFile(path, is_ome=False))
+        yield file
 
 
 def _stacks(file: tifffile.TiffFile) -> list[TiffPageSeries]:

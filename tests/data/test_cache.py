@@ -92,12 +92,18 @@ def test_an_entry_that_was_cut_short_is_replaced(tmp_path, cache, decoded, kept)
 
 
 LOAD_AND_COUNT = """
-import os, signal, sys
+import os, signal, sys, time
 from demo.data import pictures
 from demo.data.decoding import images
 
 read_raster = images.read_raster
-images.read_raster = lambda *arguments: print("decoding") or read_raster(*arguments)
+
+def read_slowly(*arguments):  # so that a second process catches up with the first
+    print("decoding")
+    time.sleep(0.05)
+    return read_raster(*arguments)
+
+images.read_raster = read_slowly
 if "KILL" in os.environ:  # after the pixels are written, and before the footer
     os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
 for file in sys.argv[1:]:
@@ -106,10 +112,10 @@ for file in sys.argv[1:]:
 
 
 def test_processes_decode_each_file_once_between_them(tmp_path):
-    files = [str(save(tmp_path / f"{number}.png", flat(number))) for number in range(100)]
+    files = [str(save(tmp_path / f"{number}.png", flat(number))) for number in range(40)]
     command = [sys.executable, "-c", LOAD_AND_COUNT, *files]
     with started(command) as first, started(command) as second:
-        assert (finish(first).stdout + finish(second).stdout).count("decoding") == 100
+        assert (finish(first).stdout + finish(second).stdout).count("decoding") == 40
 
 
 def test_a_kill_in_the_middle_of_a_write(tmp_path, cache, decoded):

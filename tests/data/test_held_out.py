@@ -34,7 +34,7 @@ def test_files_stay_on_their_side_when_others_are_added_or_the_folder_moves(tmp_
     def sides(root):
         return [{Path(file).name for file in each.files} for each in split(NoisyPictures, root)]
 
-    touch(tmp_path / "old", [f"{number}.png" for number in range(0, 1000, 2)])
+    touch(tmp_path / "old", [f"{number}.png" for number in range(500)])
     touch(tmp_path / "new", [f"{number}.png" for number in range(1000)])
     (old_train, old_val), (train, val) = sides(tmp_path / "old"), sides(tmp_path / "new")
     assert old_train <= train

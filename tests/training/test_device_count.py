@@ -131,7 +131,7 @@ def test_matches_one_process(cli, compare, strategy, devices, arguments):
 @exhaustive
 def test_torchrun_trains_and_evaluates(compare):
     out = run(torchrun(2, "train", *SETUP)).stdout
-    assert out.count("strategy ddp, 1 node(s), 2 cpu device(s) per node, batch 4 per device") == 1
+    assert out.count("strategy ddp, 1 node(s), 2 cpu device(s) per node, 8 samples per step") == 1
     expected = compare("ddp", 2)
     out = run(torchrun(2, "evaluate", "run/checkpoints/last.ckpt", "--json")).stdout
     assert json.loads(out) == pytest.approx(expected, rel=1e-5)

@@ -28,6 +28,7 @@ from demo.devicesafe.simulator.events import OpRan, stream
 
 RANK, WORLD = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 GPU = torch.device("cuda", RANK)
+DATA = torch.randn(2, 8, 4, 8, generator=torch.Generator().manual_seed(1))  # alike on all ranks
 CHECKS = {}
 
 
@@ -42,7 +43,7 @@ def network():
 
 
 def batches():
-    return torch.randn(2, 8, 4, 8, generator=torch.Generator().manual_seed(1))
+    return DATA.clone()
 
 
 def adam(model, **options):

@@ -15,6 +15,8 @@ from ..training import BackwardPass, ModelCalled, Training
 
 WATCHED_PASSES = 32
 NO_NOISE = ("randperm", "_scaled_dot_product", "mkldnn_rnn")  # torch tags these as random too
+# For each group of replicas and each line, the consecutive passes in which the ranks were equal.
+Streaks = Counter[tuple[tuple[int, ...], Place]]
 
 
 class PassInputs(NamedTuple):
@@ -67,18 +69,17 @@ class NoiseJudge(Judge):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.messages = RankMessages()
-        # For each line, the number of consecutive passes in which the ranks were equal.
-        self.noise: Counter[Place] = Counter()
-        self.batches: Counter[Place] = Counter()
+        self.noise: Streaks = Counter()
+        self.batches: Streaks = Counter()
 
     def on_pass(self, event: PassInputs, sender: Process) -> None:
         if passes := self.messages.collect(sender, event.ranks, event.number, event):
             for place, drawn in event.noise.items():
                 is_equal = all(each.noise.get(place) == drawn for each in passes)
-                self.noise[place] = self.noise[place] + 1 if is_equal else 0
+                _extend(self.noise, (event.ranks, place), is_equal)
             if event.batch:
                 place, is_equal = event.batch[0], all(e.batch == event.batch for e in passes)
-                self.batches[place] = self.batches[place] + 1 if is_equal else 0
+                _extend(self.batches, (event.ranks, place), is_equal)
 
     def on_end(self, event: RunEnded, sender: None) -> None:
         is_explained = any(finding.kind == "overlap" for finding in self.run.report.findings)
@@ -92,5 +93,9 @@ class NoiseJudge(Judge):
             self.run.add(warning("same_noise", place, message, fix))
 
 
-def _always_equal(streaks: Counter[Place]) -> Place | None:
-    return next((place for place, streak in streaks.items() if streak >= 3), None)
+def _extend(streaks: Streaks, key: tuple[tuple[int, ...], Place], is_equal: bool) -> None:
+    streaks[key] = streaks[key] + 1 if is_equal else 0
+
+
+def _always_equal(streaks: Streaks) -> Place | None:
+    return next((place for (_, place), streak in streaks.items() if streak >= 3), None)

@@ -107,7 +107,7 @@ def _padding(epochs: list[Epoch]) -> Finding | None:
     if _is_one_dataset(epochs) and _is_padded(epochs) and not is_trimmed:
         drawn = sum(len(epoch.order) for epoch in epochs)
         message = (
-            f"To give each rank equally many, this evaluation has {drawn} samples instead of"
+            f"To give each rank equally many, this evaluation has {drawn} samples instead of "
             f"{first.length}. Unless the repeats are left out, its result depends on the GPU count."
         )
         fix = "Use `range(rank, len(dataset), world_size)` as the sampler, and all_reduce sums."

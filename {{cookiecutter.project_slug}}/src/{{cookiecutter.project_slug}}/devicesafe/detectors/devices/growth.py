@@ -101,8 +101,7 @@ class GrowthProbe:
             total = sum(trend.last_growth for trend in growing.values())
             message = (
                 f"GPU memory grew in each of the last {growing[place].streak} steps, most recently "
-                "by"
-                f"{format_size(total)} a step. Most of what is kept was made here."
+                f"by {format_size(total)} a step. Most of what is kept was made here."
             )
             link.send(warning("memory_growth", place, message, fix))
         elif self.graph_trend.is_growing and (kept := self.kept_at or self.made_at):

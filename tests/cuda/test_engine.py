@@ -159,7 +159,7 @@ def own_tests(folder, env, selection):
 def test_the_projects_own_tests_fail_only_on_values(tmp_path, env, task, selection):
     results = own_tests(render(tmp_path, task=task), env, selection)
     assert any(re.match("PASSED .*test_a_stopped_run", line) for line in results), results
-    assert not list(Path("own-tests").glob("*/whole_on_cpu"))
+    assert not list(Path("own-tests").glob("*/uninterrupted_on_cpu"))
     loss_does_not_fall = r"FAILED .*test_gradient_loss_trains.* - assert 0.0 < \(0.8 \* 0.0\)"
     assert all(re.match(f"PASSED|{loss_does_not_fall}", line) for line in results), results
 
@@ -171,4 +171,4 @@ def test_the_projects_resume_test_takes_a_nondeterministic_model_to_the_cpu(tmp_
     unet.write_text(unet.read_text().replace("nn.ReLU(inplace=True)", pooling))
     (result,) = own_tests(folder, env, "stopped")
     assert result.startswith("PASSED")
-    assert list(Path("own-tests").glob("*/whole_on_cpu"))
+    assert list(Path("own-tests").glob("*/uninterrupted_on_cpu"))

@@ -22,6 +22,7 @@ with torch.autocast("cuda"):
 assert (output.dtype, output.erfinv().device) == (torch.float16, torch.device("cuda:0"))
 output.sum().backward()
 assert layer.weight.grad.is_cuda
+import os; os._exit(0)  # autograd's thread can abort an interpreter that exits right after backward
 """
 RANKS = """
 import os, torch, torch.distributed as dist

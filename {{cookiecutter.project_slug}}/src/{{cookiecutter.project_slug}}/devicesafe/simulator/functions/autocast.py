@@ -22,7 +22,10 @@ from ..simulation import CPU
 KEY = torch._C.DispatchKey.AutocastCUDA
 # These ops are missing from torch's autocast lists. Most of them call a listed op internally.
 OTHERS = {
-    "float32": ["norm.Scalar", "norm.ScalarOpt_dim", "trace", "mvlgamma", "_safe_softmax"],
+    "float32": [
+        *("norm.Scalar", "norm.ScalarOpt_dim", "trace", "mvlgamma"),
+        *("_safe_softmax", "linalg_matrix_sqrth"),
+    ],
     "lower precision": ["affine_grid_generator"],
     "refused": ["binary_cross_entropy"],
 }

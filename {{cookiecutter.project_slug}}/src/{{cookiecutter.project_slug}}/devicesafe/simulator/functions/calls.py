@@ -228,6 +228,8 @@ def _check_early(name: str, operands: list[Tensor], device_id: int) -> None:
         common_device(name, operands[:2] if "fill" in name else operands)
     if name in CPU_ONLY and device_id != CPU:
         raise DeviceTypeError(f"{name} is only implemented on CPU tensors", "cpu_only")
+    if name.endswith("_for_cpu") and device_id != CPU:  # a kernel that CUDA does not have
+        raise DeviceError(f"{name} is only implemented on CPU tensors", "cpu_only")
     if name in CPU_SECOND_ARGUMENT and len(operands) > 1 and device_of(operands[1]) != CPU:
         message = f"{name} expected its second argument to be on cpu"
         raise DeviceError(message, "cpu_argument", operands[1:2])

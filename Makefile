@@ -1,6 +1,6 @@
 PYTHON ?= python3
 TORCH ?= 2.13.0
-CUDA_TORCH ?= 2.14.1
+CUDA_TORCH ?= 2.16.0
 VENV ?= .venv
 CUDA_VENV ?= .venv-cuda
 BIN = $(abspath $(VENV))/bin
@@ -44,9 +44,11 @@ test-torch: $(VENV)/installed
 		$(if $(filter newest,$(TORCH)),torch,torch==$(TORCH))
 	.venv-$(TORCH)/bin/python -m pytest --numprocesses=2 --dist=worksteal --ignore=tests/cuda $(ARGS)
 
-# The comparison of test-cuda on real hardware. It fails where there is none.
-test-gpu: $(VENV)/installed
-	REQUIRE_GPU=1 $(BIN)/python -m pytest -rA tests/devicesafe/simulator/test_real_gpu.py
+# What only a real GPU can show, in under ten minutes. It fails where there is none.
+test-gpu: $(CUDA_VENV)/torch-$(CUDA_TORCH)
+	REQUIRE_GPU=1 $(CUDA_VENV)/bin/python -m pytest --numprocesses=4 -rA \
+		tests/devicesafe/simulator/test_real_gpu.py tests/training/test_training_on_a_real_gpu.py
+	$(CUDA_VENV)/bin/python -m benchmarks gpu
 
 # Regenerates the simulator's tables, and the verdicts that `make test` compares it with.
 cuda-rules: export PYTHONPATH = tests/support

@@ -18,10 +18,10 @@ def devices(gpus_needed: int) -> list[str]:
     return ["cpu", "cuda"] if torch.cuda.device_count() >= gpus_needed else ["cpu"]
 
 
-def of_train(device: str, *settings: str, ddp: bool = False) -> float:
+def of_train(device: str, *settings: str, steps: int = STEPS, ddp: bool = False) -> float:
     with tempfile.TemporaryDirectory() as folder:
         settings += (f"run_dir={folder}", f"trainer.devices={2 if ddp else 1}")
-        settings += (f"trainer.max_steps={STEPS}", f"trainer.log_every_n_steps={WARM_UP}")
+        settings += (f"trainer.max_steps={steps}", f"trainer.log_every_n_steps={WARM_UP}")
         _launch(device, ddp, "demo", "train", *settings)
         with open(f"{folder}/metrics.csv") as file:
             speeds = [float(row["samples_per_second"]) for row in csv.DictReader(file)]

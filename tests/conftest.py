@@ -42,6 +42,17 @@ def workdir(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def real_gpus():
+    """Their number. `make test-gpu` fails without one, so that it cannot be taken for a pass."""
+    import torch  # only now, since it reads OMP_NUM_THREADS as it loads
+
+    if not torch.cuda.is_available():
+        stop = pytest.fail if os.environ.get("REQUIRE_GPU") else pytest.skip
+        stop("needs a real CUDA GPU, and there is none")
+    return torch.cuda.device_count()
+
+
+@pytest.fixture
 def cli(workdir, monkeypatch, capfd):
     """Runs a command in this process, which saves importing Lightning again."""
     from demo.training.supervision.signals import STOP_SIGNALS

@@ -4,9 +4,10 @@ from pathlib import Path
 
 import pytest
 
+from demo.__main__ import SUMMARIES
 from demo.config import build, load_config
 from demo.errors import InputError
-from running import imports_of
+from running import imports_of, python, run
 
 DEFAULT = Path("configs/default.yaml")
 pytestmark = pytest.mark.usefixtures("workdir")
@@ -136,6 +137,13 @@ def test_a_fault_in_the_users_code_keeps_its_traceback(cli):
     Path("needy.py").write_text("import not_installed")
     with pytest.raises(ModuleNotFoundError, match="not_installed"):
         cli("train", "model._target_=needy.Net")
+
+
+@pytest.mark.parametrize("name", SUMMARIES)
+def test_each_command_has_help(name):
+    printed = run(python(name, "--help")).stdout
+    assert printed.startswith(f"usage: demo {name}")
+    assert SUMMARIES[name] in " ".join(printed.split())
 
 
 @pytest.mark.parametrize(("arguments", "status"), [(["--help"], 0), (["train", "sede=1"], 2)])

@@ -3,11 +3,12 @@
 import json
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from hardware import Deep
+from hardware import Deep, OneLargeLayer
 from rendering import SLUGS, own_config, render
 from running import checkpoint, python, run, summary
 
@@ -133,14 +134,88 @@ def test_a_strategy_block_chooses_the_backend(train):
     assert setup()["backend"] == "gloo"
 
 
-def test_an_fsdp_resume_puts_only_its_shards_on_a_gpu(train):
-    settings = ["model={_target_: hardware.Deep}", "optimizer={_target_: torch.optim.Adam}"]
-    settings += ["trainer.strategy=fsdp", "trainer.shard=Linear"]
-    train(*settings, "trainer.max_steps=1")
-    train(*settings, "trainer.max_steps=2", SETUP, PYTORCH_NO_CUDA_MEMORY_CACHING=None)
-    weights = sum(weight.nbytes for weight in Deep().parameters())
-    # Each of two ranks needs half of the weights and half of Adam's two moments.
-    assert 1.5 * weights <= setup(rank=1)["peak_bytes"] < 1.75 * weights
+FSDP = ["trainer.strategy=fsdp", "optimizer={_target_: torch.optim.Adam}", "trainer.max_steps=1"]
+CACHING = {"PYTORCH_NO_CUDA_MEMORY_CACHING": None}  # without it, the allocator counts nothing
+PEAK = "metrics.peak={_target_: hardware.notes_peak, _partial_: true}"
+
+
+def size_of(network):
+    return sum(weight.nbytes for weight in network().parameters())
+
+
+@pytest.mark.parametrize(("network", "layers"), [(Deep, "Linear"), (OneLargeLayer, "[]")])
+def test_fsdp_puts_only_shards_on_a_gpu_and_gathers_them_on_rank_0(train, network, layers):
+    settings = [*FSDP, f"model={{_target_: hardware.{network.__name__}}}", SETUP, PEAK]
+    settings += [f"trainer.shard={layers}", "check.skip=[]"]
+    weights = size_of(network)
+    train(*settings, **CACHING)
+    for rank in (0, 1):
+        assert 0.5 * weights <= setup(rank)["peak_bytes"] + 8192 < 0.7 * weights
+    assert setup(rank=0)["saved_bytes"] >= 3 * weights  # with Adam's two moments
+    assert setup(rank=1)["saved_bytes"] < 1000
+
+    train(*settings, "trainer.max_steps=2", **CACHING)
+    for rank in (0, 1):  # half of the weights, and half of each moment
+        assert 1.5 * weights <= setup(rank)["peak_bytes"] + 8192 < 1.75 * weights
+
+
+def test_evaluate_shards_under_fsdp(train, env):
+    wide = "model={_target_: hardware.Deep, width: 2048}"
+    train(*FSDP, wide, "trainer.shard=Linear", "optimizer={_target_: torch.optim.SGD}")
+    caching = {name: text for name, text in env.items() if name not in CACHING}
+    run(python("evaluate", "run/checkpoints/last.ckpt", PEAK), env=caching)
+    for rank in (0, 1):  # its shards, the layers that are gathered, and cuBLAS's workspace
+        assert int(Path(f"peak-{rank}").read_text()) < 0.85 * size_of(lambda: Deep(2048))
+
+
+@pytest.mark.parametrize("tf32", ["null", "false"])
+def test_code_may_set_fp32_precision(train, tf32):
+    model = "model={_target_: hardware.SetsPrecision}"
+    done = train(model, f"trainer.tf32={tf32}", "trainer.devices=1", "trainer.max_steps=1")
+    assert done.stderr == ""
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_16_mixed_gets_past_a_step_without_gradients(train, devices):
+    settings = ["loss={_target_: hardware.NothingToLearn}", "trainer.precision=16-mixed"]
+    train(*settings, f"trainer.devices={devices}", "trainer.max_steps=3")
+    assert summary()["steps"] == 3
+
+
+MOVED_PROGRAM = """
+import pytest, torch
+from torch.export.passes import move_to_device_pass
+
+x = torch.ones(3, 4, device="cuda:1")
+with pytest.raises(RuntimeError, match="same device"):
+    torch.export.load("net.pt2").module().to(x.device)(x)
+program = move_to_device_pass(torch.export.load("net.pt2"), "cuda:1")
+assert program.module()(x).device == x.device
+"""
+
+
+def test_an_exported_program_moves_to_a_gpu(train, env):
+    train("model={_target_: hardware.MakesATensor}", "trainer.devices=1", "trainer.max_steps=1")
+    run(python("export", "run/checkpoints/last.ckpt", "--out=net.pt2"), env=env)
+    run([sys.executable, "-c", MOVED_PROGRAM], env=env)
+
+
+FLASH = """
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+torch.use_deterministic_algorithms(True, warn_only={})
+x = torch.ones(1, 1, 8, 8, device="cuda", dtype=torch.float16, requires_grad=True)
+with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+    torch.nn.functional.scaled_dot_product_attention(x, x, x).sum().backward()
+import os; os._exit(0)  # autograd's thread can abort an interpreter that exits right after backward
+"""
+
+
+@pytest.mark.parametrize("only_warns", [False, True])
+def test_flash_attention_is_deterministic_only_if_that_is_required(env, only_warns):
+    done = run([sys.executable, "-c", FLASH.format(only_warns)], env=env)
+    assert ("non-deterministic algorithm" in done.stderr) == only_warns
 
 
 def own_tests(folder, env, selection):

@@ -183,7 +183,15 @@ def test_ctrl_c_saves_when_it_has_closed_the_pipe_too(way):
     assert checkpoint()["global_step"] >= 10
 
 
-def test_a_lost_terminal_saves(cli):
+@pytest.fixture
+def with_a_terminal():
+    """Undoes `nohup`, under which the tests themselves may run."""
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, before)
+
+
+def test_a_lost_terminal_saves(cli, with_a_terminal):
     assert "saved at step 8" in cli("train", fault("SIGHUP", 8), status=129).err
     assert checkpoint()["global_step"] == 8
 

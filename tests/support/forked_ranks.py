@@ -17,7 +17,7 @@ from multiprocessing.connection import wait
 
 from demo.devicesafe import virtual_gpus
 from demo.devicesafe.detectors.crashes import announce
-from demo.devicesafe.simulator.patches import load_internals
+from demo.devicesafe.simulator.patches import load_patches
 from demo.devicesafe.watching.monitor import Monitor
 from demo.devicesafe.watching.probes import probing
 
@@ -68,6 +68,6 @@ def run_job(script, version, size=2):
 
 
 if __name__ == "__main__":
-    load_internals()
+    load_patches()
     for line in sys.stdin:
         print(json.dumps(run_job(*json.loads(line))), flush=True)

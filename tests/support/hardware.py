@@ -12,6 +12,7 @@ import torch.distributed as dist
 from lightning.pytorch import Callback
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 
 class Pooling(nn.Linear):
@@ -46,25 +47,80 @@ class ShowsTF32(nn.Linear):
         return super().forward(x)
 
 
+class SetsPrecision(nn.Linear):
+    """Asks for TF32 with torch's newer switch, after which reading the older ones raises."""
+
+    def __init__(self):
+        super().__init__(4, 1)
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
+
+
+class NothingToLearn(nn.Module):
+    """A loss over the labelled samples, of which there are none."""
+
+    def forward(self, prediction, target):
+        return prediction.new_zeros(())
+
+    def count(self, target):
+        return 0
+
+
+class MakesATensor(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 1)
+
+    def forward(self, x):
+        return super().forward(x + torch.arange(4, device=x.device))
+
+
+class Dawdles(nn.Sequential):
+    """Takes a second for each of its layers on the CPU."""
+
+    def __init__(self):
+        super().__init__(*(nn.Linear(4, 4) for _ in range(60)), nn.Linear(4, 1))
+        for layer in self:
+            layer.register_forward_hook(lambda layer, x, output: time.sleep(output.is_cpu))
+
+
 class Deep(nn.Sequential):
     def __init__(self, width=256):
         inner = [nn.Linear(width, width) for _ in range(16)]
         super().__init__(nn.Linear(4, width), *inner, nn.Linear(width, 1))
+        self.register_buffer("scale", torch.ones(1))
+
+    def forward(self, x):
+        return super().forward(x) * self.scale
+
+
+class OneLargeLayer(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(4, 1023), nn.Linear(1023, 1023), nn.Linear(1023, 1))
 
 
 class NotesSetup(Callback):
-    """Writes what a rank has when training starts, and what its GPU has had to hold until then."""
+    """Writes what a rank has when training starts, and what it holds in a save."""
 
-    def setup(self, trainer, module, stage):
-        if torch.cuda.is_initialized():
-            torch.cuda.reset_peak_memory_stats()
+    def __init__(self):
+        self.found = {}
 
     def on_train_start(self, trainer, module):
-        found = {
-            "backend": dist.get_backend(),
-            "peak_bytes": torch.cuda.max_memory_allocated() if module.device.type == "cuda" else 0,
-        }
-        Path(f"setup-{trainer.global_rank}.json").write_text(json.dumps(found))
+        peak = torch.cuda.max_memory_allocated() if module.device.type == "cuda" else 0
+        self._write(trainer, backend=dist.get_backend(), peak_bytes=peak)
+
+    def on_save_checkpoint(self, trainer, module, checkpoint):
+        state = tree_leaves([checkpoint["state_dict"], checkpoint["optimizer_states"]])
+        self._write(trainer, saved_bytes=sum(getattr(value, "nbytes", 0) for value in state))
+
+    def _write(self, trainer, **found):
+        self.found |= found
+        Path(f"setup-{trainer.global_rank}.json").write_text(json.dumps(self.found))
+
+
+def notes_peak(prediction, target):
+    """A metric, which `evaluate` runs, unlike a callback."""
+    if prediction.is_cuda:
+        Path(f"peak-{dist.get_rank()}").write_text(str(torch.cuda.max_memory_allocated()))
+    return 0.0
 
 
 class FailsBehindNccl(Callback):

@@ -2,7 +2,10 @@
 
 import contextlib
 import fcntl
+import json
 import os
+import re
+import shutil
 import sys
 import tomllib
 from pathlib import Path
@@ -11,9 +14,23 @@ import pytest
 import torch
 from packaging.requirements import Requirement
 
-from hardware import flock_is_unsupported
+from demo.config import load_config
+from demo.training.devices.layout import plan
+from hardware import OneLargeLayer, flock_is_unsupported
 from rendering import REPO, project
-from running import ON_CPU, TWO_RANKS, fault, finish, python, run, slow, started, wait_for
+from running import (
+    ON_CPU,
+    TWO_RANKS,
+    assert_same_weights,
+    checkpoint,
+    fault,
+    finish,
+    python,
+    run,
+    slow,
+    started,
+    wait_for,
+)
 
 exhaustive = pytest.mark.exhaustive
 pytestmark = pytest.mark.usefixtures("workdir")
@@ -29,12 +46,28 @@ def ddp_block(settings):
     return f"trainer.strategy={{_target_: lightning.pytorch.strategies.DDPStrategy, {settings}}}"
 
 
-def test_the_compromised_releases_of_lightning_are_excluded():
-    generated = tomllib.loads((project("denoise") / "pyproject.toml").read_text())["project"]
-    lines = generated["dependencies"] + (REPO / "requirements-dev.txt").read_text().splitlines()
-    ranges = [Requirement(line).specifier for line in lines if line.startswith("lightning")]
-    releases = ["2.6.1", "2.6.2", "2.6.3", "2.6.4"]
-    assert [list(allowed.filter(releases)) for allowed in ranges] == [["2.6.1", "2.6.4"]] * 2
+def allowed(package, releases, lines):
+    (line,) = (line for line in lines if re.match(rf"{package}\b", line))
+    return list(Requirement(line).specifier.filter(releases))
+
+
+def dependencies(folder):
+    return tomllib.loads((folder / "pyproject.toml").read_text())["project"]["dependencies"]
+
+
+def test_a_project_takes_only_tested_and_uncompromised_releases_of_lightning():
+    ours = (REPO / "requirements-dev.txt").read_text().splitlines()
+    releases = ["2.5.6", "2.6.1", "2.6.2", "2.6.3", "2.6.4", "2.7.0"]
+    for lines in (dependencies(project("denoise")), ours):
+        assert allowed("lightning", releases, lines) == ["2.6.1", "2.6.4"]
+
+
+def test_a_project_takes_only_tested_releases_of_torch_and_the_checker_any_later_one():
+    releases = ["2.10.0", "2.11.0", "2.16.1", "2.17.0"]
+    workflow = (project("denoise") / ".github/workflows/ci.yml").read_text()
+    for lines in (dependencies(project("denoise")), re.findall('install "(.*)"', workflow)):
+        assert allowed("torch", releases, lines) == ["2.11.0", "2.16.1"]
+    assert allowed("torch", releases, dependencies(REPO)) == releases[1:]
 
 
 @pytest.mark.parametrize(
@@ -50,6 +83,73 @@ def test_tf32_holds_in_training_and_evaluation(cli, setting, convolutions, produ
         assert shown == {f"TF32 in convolutions: {convolutions}, in products: {products}"}
     assert torch.backends.cudnn.allow_tf32  # PyTorch's defaults are back
     assert not torch.backends.cuda.matmul.allow_tf32
+
+
+def test_tf32_can_be_turned_off_after_code_has_turned_it_on_everywhere(cli, monkeypatch):
+    monkeypatch.setattr(torch.backends, "fp32_precision", "tf32")
+    model = "model={_target_: hardware.ShowsTF32}"
+    out = cli("train", model, "trainer.tf32=false", "trainer.max_steps=1").out
+    assert "TF32 in convolutions: False, in products: False" in out
+    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def test_16_mixed_gets_past_a_step_without_gradients(cli):
+    command = ["train", "--virtual-gpus=1", "loss={_target_: hardware.NothingToLearn}"]
+    command += ["scheduler={_target_: torch.optim.lr_scheduler.StepLR, step_size: 1}"]
+    cli(*command, "trainer.max_steps=3", "run_dir=float32")
+    cli(*command, "trainer.max_steps=3", "trainer.precision=16-mixed")
+    assert_same_weights("run", "float32")
+    assert checkpoint()["lr_schedulers"] == checkpoint("float32")["lr_schedulers"]
+
+
+def test_fsdp_puts_only_shards_on_a_gpu_and_gathers_them_on_rank_0(cli):
+    settings = ["--virtual-gpus=2", "trainer.strategy=fsdp", "trainer.max_steps=1"]
+    settings += ["model={_target_: hardware.OneLargeLayer}"]
+    settings += ["metrics.peak={_target_: hardware.notes_peak, _partial_: true}"]
+    cli("train", *settings, "trainer.callbacks.setup={_target_: hardware.NotesSetup}")
+    weights = sum(weight.nbytes for weight in OneLargeLayer().parameters())
+    first, second = (json.loads(Path(f"setup-{rank}.json").read_text()) for rank in (0, 1))
+    assert 0.5 * weights < first["peak_bytes"] < 0.7 * weights
+    assert second["peak_bytes"] < 0.7 * weights
+    assert (first["saved_bytes"], second["saved_bytes"]) == (weights, 0)
+
+
+@exhaustive
+def test_under_fsdp_a_slow_preflight_ends_before_the_other_ranks_give_up(cli):
+    settings = ["--virtual-gpus=2", "trainer.strategy=fsdp", "trainer.max_steps=1"]
+    done = cli("train", *settings, "model={_target_: hardware.Dawdles}", "trainer.timeout=40")
+    assert "too little memory or time" in done.err
+
+
+@exhaustive
+def test_fsdp_keeps_tied_weights_tied(cli):
+    settings = ["model={_target_: unusual.TiedNet}", "micro_batch_size=4", "drop_last=true"]
+    cli("train", *settings, ON_CPU, "run_dir=one")
+    cli("train", *settings, *TWO_RANKS, "trainer.strategy=fsdp")
+    assert_same_weights("run", "one", within=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("nodelist", "first"),
+    [
+        ("gpu7,gpu9", "gpu7"),
+        ("gpu[08-11]", "gpu08"),
+        ("gpu[3,5-7],big[1-2]", "gpu3"),
+        ("r[1-2]n[3-4]", "r1n3"),
+        ("dgx-a100-[009,012]", "dgx-a100-009"),
+        ("a.cluster,b[1-2]", "a.cluster"),
+    ],
+)
+def test_ranks_under_srun_meet_on_the_first_node(monkeypatch, nodelist, first):
+    step = {"STEP_NUM_TASKS": "2", "STEP_NUM_NODES": "2", "STEP_NODELIST": nodelist, "JOB_ID": "1"}
+    step |= {"PROCID": "0", "LOCALID": "0", "NODEID": "0"}
+    monkeypatch.setattr(os, "environ", os.environ | {f"SLURM_{key}": step[key] for key in step})
+    plan(load_config("configs/default.yaml", [ON_CPU]).trainer)
+    assert os.environ["MASTER_ADDR"] == first
+    if shutil.which("scontrol"):
+        Path("slurm.conf").write_text("ClusterName=test\nSlurmctldHost=localhost\n")
+        env = os.environ | {"SLURM_CONF": "slurm.conf"}
+        assert run(["scontrol", "show", "hostnames", nodelist], env=env).stdout.split()[0] == first
 
 
 @exhaustive

@@ -44,6 +44,13 @@ def test_no_step_waits_for_the_gpu_between_log_points(cli, task, way):
     assert [step for step, places in waits.items() if places] == ["4", "8"], waits
 
 
+def test_weight_averaging_waits_in_each_step_as_the_manual_says(cli):
+    average = "trainer.callbacks.ema={_target_: lightning.pytorch.callbacks.EMAWeightAveraging}"
+    cli("train", "--virtual-gpus=1", average, WAITS, "trainer.max_steps=4")
+    waits = json.loads(Path("waits.json").read_text())
+    assert [step for step, places in waits.items() if places] == ["1", "2", "3"], waits
+
+
 def test_dp_replicas_keep_the_autocast_dtype(cli):
     model = "model={_target_: mine.ShowsDtype, in_features: 4, out_features: 1}"
     dp = ["--virtual-gpus=2", "trainer.strategy=dp", "trainer.precision=bf16-mixed"]

@@ -165,6 +165,7 @@ def test_a_rule_that_the_checker_does_not_know_is_still_a_finding():
     assert (error.kind, error.file, error.line) == ("other", *body_of(refused))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_scripted_code_is_checked_too():
     def shifted(x):
         return x + torch.ones(4)

@@ -220,5 +220,64 @@ def monitored_barrier_that_is_meant_to_fail(rank):
     dist.barrier()
 
 
+@scenario()
+def every_collective_has_a_future(rank):
+    def awaited(work):
+        values = [tensor.tolist() for tensor in work.get_future().wait()]
+        assert work.is_completed() and work.wait(timedelta(seconds=5))
+        return values
+
+    later, other = {"async_op": True}, 1 - rank
+    assert awaited(dist.reduce_scatter_tensor(ones(1), ones(2), **later)) == [[2]]
+    assert awaited(dist.reduce_scatter(ones(1), [ones(1), ones(1)], **later)) == [[2]]
+    assert awaited(dist.all_gather_into_tensor(ones(2), ones(1) * rank, **later)) == [[0, 1]]
+    assert awaited(dist.all_to_all_single(ones(2), ones(2) * rank, **later)) == [[0, 1]]
+    message = dist.irecv(ones(1), other) if rank else dist.isend(ones(1) * 7, other)
+    assert awaited(message) == [[7]]
+
+
+@scenario()
+def work_is_polled_and_awaited_twice(rank):
+    part, received = ones(1), ones(1)
+    scatter = dist.reduce_scatter_tensor(part, ones(2), async_op=True)
+    message = dist.irecv(received, 0) if rank else dist.isend(ones(1) * 7, 1)
+    while not (scatter.is_completed() and message.is_completed()):
+        time.sleep(0.01)
+    part *= 10
+    assert all(work.wait() for work in (scatter, message, scatter, message))
+    assert (part.item(), received.item()) == (20, 7 if rank else 1)
+
+
+@scenario("error deadlock")
+def future_of_a_message_that_is_never_sent(rank):
+    dist.all_reduce(ones(1))
+    dist.irecv(ones(1), 1 - rank).get_future().wait()  # fault
+
+
+@scenario()
+def rows_of_a_parameter_updated_and_gathered(rank):
+    weight = nn.Parameter(ones(2, 3))
+    with torch.no_grad():
+        row = weight[rank].add_(rank)
+        dist.all_gather_into_tensor(weight, row)
+    assert weight[:, 0].tolist() == [1, 2]
+
+
+@scenario(connects=False)
+def mesh_selects_the_gpu_of_a_bound_group(rank):
+    dist.init_process_group("nccl", device_id=torch.device("cuda", rank))
+    dist.barrier()
+    assert not torch.cuda.is_initialized()
+    init_device_mesh("cuda", (2,))
+    assert torch.cuda.current_device() == rank
+
+
+@scenario("error collective" if torch.__version__ >= (2, 16) else None, connects=False)
+def gpus_in_reverse_without_a_device_id(rank):
+    torch.cuda.set_device(1 - rank)
+    dist.init_process_group("nccl")
+    dist.all_reduce(ones(1))  # fault
+
+
 if __name__ == "__main__":
     run_scenario(globals())

@@ -185,6 +185,7 @@ def test_seeding_does_not_start_cuda(gpus):
     assert torch.cuda.is_initialized()
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript_saves_and_loads(gpus):
     layer, x = nn.Linear(2, 2).cuda(), torch.ones(1, 2, device="cuda")
@@ -210,11 +211,14 @@ def public_callables():
 
 
 ARGUMENTS = {
+    "fn": lambda: torch.neg,
     "fraction": lambda: 0.5,
     "new_state": lambda: torch.cuda.get_rng_state(),
     "new_states": lambda: torch.cuda.get_rng_state_all(),
     "obj": lambda: torch.ones(1, device="cuda"),
     "stream": lambda: torch.cuda.Stream(),
+    "streams": lambda: [torch.cuda.Stream()],
+    "inputs": lambda: [torch.ones(1, device="cuda")],
 }
 
 
@@ -223,6 +227,7 @@ def test_each_public_name_works_or_says_that_it_cannot(gpus, module, name):
     function = getattr(module, name)
     parameters = inspect.signature(function).parameters.values()
     needed = [p.name for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
+    needed += [p.name for p in parameters if p.kind == p.VAR_POSITIONAL and p.name in ARGUMENTS]
     torch.cuda.init()
     try:
         with warnings.catch_warnings(action="ignore"):

@@ -123,6 +123,7 @@ def test_data_parallel_trains_like_the_cpu(options):
     torch.testing.assert_close(trained, expected, atol=1e-5, rtol=0)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_torchscript_compiled_earlier_raises_no_alarm():
     @torch.jit.script
@@ -183,14 +184,6 @@ def test_records_nothing_unless_asked():
 def test_says_what_it_cannot_simulate(gpus, action):
     with pytest.raises(CannotSimulate):
         action()
-
-
-def test_says_when_torch_has_changed(monkeypatch):
-    before = torch.cuda.is_available
-    monkeypatch.delattr(torch.nn.parallel.comm, "reduce_add_coalesced")
-    with pytest.raises(CannotSimulate, match="internals have moved"), virtual_gpus(2):
-        pass
-    assert torch.cuda.is_available is before
 
 
 def test_blocks_nest():

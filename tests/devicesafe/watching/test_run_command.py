@@ -6,6 +6,7 @@ import re
 import signal
 import sys
 import textwrap
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -68,6 +69,45 @@ def test_what_cannot_be_simulated_is_one_line_under_torchrun():
     assert done.stderr == "devicesafe: virtual GPUs cannot simulate CUDA graphs, at train.py:2\n"
     assert found() == []
     assert "CUDA graphs" in report()["not_simulated"]
+
+
+TRITON = """
+    import torch, triton
+    DECORATOR
+    @triton.jit
+    def my_kernel(values, SIZE: triton.language.constexpr):
+        pass
+    my_kernel[(1,)](torch.ones(8, device="cuda"))
+"""
+AUTOTUNE = "@triton.autotune([triton.Config({'SIZE': size}) for size in (4, 8)], key=[])"
+FLEX = """
+    import torch
+    from torch.nn.attention.flex_attention import flex_attention
+    query = torch.ones(1, 1, 128, 16, device="cuda")
+    torch.compile(flex_attention)(query, query, query)
+"""
+# torch's CPU build comes without Triton, and a machine with GPUs has it.
+KERNEL = "the Triton kernel my_kernel" if find_spec("triton") else "Triton"
+
+
+@pytest.mark.parametrize(
+    ("source", "named"),
+    [
+        (TRITON.replace("DECORATOR", ""), KERNEL),
+        (FLEX, "the Triton kernel of flex_attention"),
+        pytest.param(TRITON.replace("DECORATOR", AUTOTUNE), KERNEL, marks=exhaustive),
+        pytest.param(
+            "import torch, triton\ntriton.runtime.driver.active.get_current_target()",
+            "",
+            marks=exhaustive,
+        ),
+    ],
+    ids=["jit", "flex attention", "autotune", "driver"],
+)
+def test_a_triton_kernel_is_named_in_one_line(source, named):
+    (line,) = run(command(script(source)), status=2).stderr.splitlines()
+    assert line.startswith(f"devicesafe: virtual GPUs cannot simulate {named}")
+    assert found() == []
 
 
 @exhaustive
@@ -259,6 +299,13 @@ def test_the_detectors_memory_does_not_grow_with_the_steps(tmp_path):
     growth = run([sys.executable, SCRIPTS / "long_run.py", tmp_path]).stdout.split()
     assert len(growth) == 3
     assert max(map(int, growth)) < 300 * 24  # bytes; keeping one float per step would exceed it
+
+
+@pytest.mark.parametrize("name", ["check", "run"])
+def test_each_command_has_help(capsys, name):
+    with pytest.raises(SystemExit, match="0"):
+        main([name, "--help"])
+    assert capsys.readouterr().out.startswith(f"usage: devicesafe {name}")
 
 
 def test_every_kind_is_documented():

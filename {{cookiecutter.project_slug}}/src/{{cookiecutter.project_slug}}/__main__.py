@@ -46,7 +46,7 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     predict.add_argument("source", metavar="input", help="a file or a folder")
     predict.add_argument("--out", required=True, metavar="DIR", help="for the PNGs or the CSV")
     export.add_argument("--out", required=True, metavar="FILE", help=".safetensors, .pt2 or .onnx")
-    runs.add_argument("folder", nargs="?", default="runs", help="default: %(default)s")
+    runs.add_argument("folder", nargs="?", default="runs", help="default: runs")
     runs.add_argument("--best", action="store_true", help="print only the best checkpoint's path")
     for parser in (train, sweep, check):
         parser.add_argument("--config", default="configs/default.yaml", help="default: %(default)s")

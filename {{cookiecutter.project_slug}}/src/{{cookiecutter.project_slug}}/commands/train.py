@@ -41,13 +41,14 @@ def _train_rank(
     from ..training.engine import Parts, fit
     from .preflight import preflight
     from .preflight.metrics import try_metrics
+    from .preflight.split_probe import device_and_seconds
 
     with rehearse(virtual_gpus, config), cuda_numerics(config.trainer):
         train_set, val_set = build_samples(config, "train"), build_samples(config, "val")
         warnings = []
         if layout.rank == 0:
             warnings = report_data(config, train_set.dataset, val_set.dataset)
-            cautions = preflight(config, train_set, layout.device)
+            cautions = preflight(config, train_set, *device_and_seconds(config, layout))
             warnings += [f"{caution.message} {caution.fix}" for caution in cautions]
         parts = Parts(build_objective(config), build_metrics(config), val_set)
         if layout.rank == 0:

@@ -9,7 +9,9 @@ from operator import attrgetter
 from typing import Any
 
 import lightning
+import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy, Strategy
 from torch import nn
@@ -39,6 +41,9 @@ def disable_replaced_features(trainer: Trainer, module: LightningModule) -> None
     _replace(trainer, "strategy.validation_step", module.validation_step)
     # Lightning would inspect the signature of `training_step` again at every step.
     _replace(trainer, f"{LOOP}._build_kwargs", _step_arguments)
+    # Lightning's tip about TF32 reads a flag that raises once any code has set `fp32_precision`.
+    if type(trainer.accelerator) is CUDAAccelerator:
+        _replace(trainer, "accelerator.setup_device", torch.cuda.set_device)
     # Lightning builds DDP on a side stream, for CUDA graphs. Every backward pass would then
     # synchronise with that stream, and torch warns of it.
     if getattr(type(trainer.strategy), "_setup_model", None) is _get(DDPStrategy, "_setup_model"):

@@ -6,6 +6,7 @@ It builds its own copy of the objective, so nothing that it runs can change the 
 import contextlib
 import copy
 import io
+import math
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 from unittest.mock import patch
@@ -59,7 +60,9 @@ def without_prints_or_breakpoints() -> Iterator[None]:
         yield
 
 
-def preflight(config: Config, samples: Samples, device: torch.device) -> list[Caution]:
+def preflight(
+    config: Config, samples: Samples, device: torch.device, seconds: float = math.inf
+) -> list[Caution]:
     """Runs the objective on a few training samples, and returns what to warn about."""
     objective = None
     with without_prints_or_breakpoints(), contextlib.suppress(Exception):
@@ -73,7 +76,7 @@ def preflight(config: Config, samples: Samples, device: torch.device) -> list[Ca
             return cautions
         with contextlib.suppress(Exception):  # some modules, such as weight_norm's, refuse
             objective = copy.deepcopy(objective)  # a cached factory shares its module with the run
-        probe = SplitProbe(config, objective, samples, device)
+        probe = SplitProbe(config, objective, samples, device, seconds)
         cautions += _unseeded_dataset(probe)
         if state := _unsaved_state(objective, probe):
             return cautions + state  # it would upset the other tests
@@ -83,8 +86,10 @@ def preflight(config: Config, samples: Samples, device: torch.device) -> list[Ca
             cautions += _loss_is_not_a_mean(config, objective, probe) or _metric_is_not_a_mean(
                 config, probe
             )
-    if probe.ran_out_of_memory:
-        message = "There was too little memory to test whether the result depends on the split."
+    if probe.ran_out:
+        message = (
+            "There was too little memory or time to test whether the split changes the result."
+        )
         fix = "Run `check`, or set check.skip=[split]."
         cautions += [Caution("memory", objective, message, fix)]
     return cautions

@@ -20,7 +20,7 @@ from ...training.scoring.metric_scores import MetricScores
 from ...training.step.calling import Output
 from ..parts import build_objective
 from .cautions import without_prints_or_breakpoints
-from .split_probe import SplitProbe
+from .split_probe import SplitProbe, device_and_seconds
 
 METRIC_SECONDS = 30
 
@@ -30,9 +30,8 @@ def try_metrics(config: Config, layout: Layout, parts: Parts) -> None:
     """Scores one batch, and more for a metric that cannot compute yet, such as R2 of one sample."""
     if not (parts.metrics and config.trainer.num_sanity_val_steps):
         return
-    pending = {
-        name: MetricScores({name: each}, layout.device) for name, each in parts.metrics.items()
-    }
+    device, _ = device_and_seconds(config, layout)
+    pending = {name: MetricScores({name: each}, device) for name, each in parts.metrics.items()}
     samples, deadline = 0, time.monotonic() + METRIC_SECONDS
     for part, _, prediction in _outputs(config, layout, parts):
         samples += part.rows
@@ -56,7 +55,7 @@ def _outputs(config: Config, layout: Layout, parts: Parts) -> Iterator[Output]:
             objective = copy.deepcopy(parts.objective)
         except Exception:  # some modules, such as weight_norm's, refuse
             objective = build_objective(config)
-        probe = SplitProbe(config, objective, parts.val, layout.device)
+        probe = SplitProbe(config, objective, parts.val, *device_and_seconds(config, layout))
     share = config.batch_size // (layout.total_devices * config.trainer.accumulate_grad_batches)
     size = config.val_batch_size or config.micro_batch_size or share
     for start in range(0, len(parts.val), size):

@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+import time
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -14,11 +15,13 @@ from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils._pytree import tree_leaves
 
 from ...config import Config
 from ...objective import Objective
 from ...training.devices.group import Group
+from ...training.devices.layout import Layout
 from ...training.loading.batches import MicroBatch
 from ...training.loading.samples import Samples
 from ...training.scoring.metric_scores import MetricScores, is_torchmetric
@@ -36,6 +39,16 @@ T = TypeVar("T")
 PROBED_SAMPLES = 8
 
 
+def device_and_seconds(config: Config, layout: Layout) -> tuple[torch.device, float]:
+    """Where a run's probes go, and for how long.
+
+    A network that needs fsdp may not fit one GPU. The CPU is slow, and the other ranks are waiting.
+    """
+    if layout.strategy == "fsdp" and layout.accelerator == "cuda":
+        return torch.device("cpu"), config.trainer.timeout / 10
+    return layout.device, math.inf
+
+
 def _inconclusive_on_error(test: Callable[..., T]) -> Callable[..., T | None]:
     """Makes a test return None if it raises.
 
@@ -51,7 +64,7 @@ def _inconclusive_on_error(test: Callable[..., T]) -> Callable[..., T | None]:
         except WholeBatchError:
             raise  # training might not notice, if a size happens to equal a micro-batch's
         except Exception as error:
-            probe.ran_out_of_memory |= isinstance(error, torch.OutOfMemoryError | MemoryError)
+            probe.ran_out |= isinstance(error, torch.OutOfMemoryError | MemoryError | TimeoutError)
             return None
 
     return guarded
@@ -61,7 +74,12 @@ class SplitProbe:
     """The tests. They modify the objective, so pass a copy, and call them in this file's order."""
 
     def __init__(
-        self, config: Config, objective: Objective, samples: Samples, device: torch.device
+        self,
+        config: Config,
+        objective: Objective,
+        samples: Samples,
+        device: torch.device,
+        seconds: float = math.inf,
     ) -> None:
         self.objective, self.samples, self.device = objective, samples, device
         # Never 16 bits, whose rounding would hide a small difference.
@@ -73,7 +91,8 @@ class SplitProbe:
         self.indices = order[: min(config.batch_size, PROBED_SAMPLES)].tolist()
         self.whole = range(len(self.indices))
         self.halves = [self.whole[0::2], self.whole[1::2]]
-        self.ran_out_of_memory = False
+        self.deadline = time.monotonic() + seconds
+        self.ran_out = False  # of memory or of time
         install_hooks(objective)
         self._prepare_objective()
 
@@ -189,6 +208,10 @@ class SplitProbe:
                     state[f"{prefix}.{name}".lstrip(".")] = torch.as_tensor(value).clone()
         return state
 
+    def _stop_at_deadline(self, layer: nn.Module, inputs: tuple) -> None:
+        if time.monotonic() > self.deadline:
+            raise TimeoutError
+
     def _is_noisy(self, phase: str) -> bool:
         first, *others = (self._loss(phase, [self.whole], seed) for seed in range(3))
         return any(self._differ(first, other) for other in others)
@@ -228,6 +251,7 @@ class SplitProbe:
             seed_all(*self.seed, seed, cuda=self.device.type == "cuda")
             with (
                 self.precision.forward_context(),
+                register_module_forward_pre_hook(self._stop_at_deadline),
                 scratch_buffers(self.objective, enabled=not keep_buffers),
             ):
                 return call_objective(self.objective, part, phase, whole_batch)

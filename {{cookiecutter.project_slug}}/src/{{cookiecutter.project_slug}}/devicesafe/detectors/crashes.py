@@ -7,9 +7,9 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..checker.diagnosis.explain import summary
+from ..blame import reason_not_simulated, summary
 from ..checker.report import Finding
-from ..errors import CannotSimulate, DeviceError
+from ..errors import DeviceError
 from ..places import Place, owner, traceback_frames, user_lines
 from ..simulator.events import stream
 from ..watching.hooks import around
@@ -20,7 +20,6 @@ from ..watching.run import Judge, Process, Run, RunEnded
 from .audit import Audited, start_auditing
 from .devices.strays import explain_device_error
 
-DETECTORS = os.path.dirname(__file__)
 FIXES = {  # by a phrase of torch's message
     "finished reduction in the prior iteration": (
         "Use every parameter in every step, or pass find_unused_parameters=True to DDP."
@@ -59,16 +58,12 @@ def _describe(exception: BaseException) -> Crash:
     while cause is not None:
         if hasattr(cause, "crash"):
             return cause.crash
-        if isinstance(cause, CannotSimulate):
-            return Crash(None, True, f"{cause}, at {user_lines(traceback_frames(cause))[0]}")
+        if reason := reason_not_simulated(cause):
+            return Crash(None, True, f"{reason}, at {user_lines(traceback_frames(cause))[0]}")
         if isinstance(cause, DeviceError):
             return Crash(explain_device_error(cause), True)
         cause = cause.__cause__
-    frames = traceback_frames(exception)
-    place = user_lines(frames)[0]
-    in_detector = frames and frames[0][0].f_code.co_filename.startswith(DETECTORS)
-    if in_detector and "original" not in frames[0][0].f_code.co_varnames:
-        return Crash(None, True, f"a detector failed with {summary(exception)}, at {place}")
+    place = user_lines(traceback_frames(exception))[0]
     is_launcher = link.rank is None and (owner(place.file) != "user" or not place.line)
     if is_launcher or not isinstance(exception, Exception):
         return Crash(None)

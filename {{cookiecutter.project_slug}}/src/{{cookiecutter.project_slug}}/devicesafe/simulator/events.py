@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ..blame import raise_if_ours
 from .cuda.accounts import Account
 
 
@@ -19,8 +20,12 @@ class Stream:
         self.methods: dict[type, list[Callable]] = {}
 
     def emit(self, event: object, *context: Any) -> None:
-        for method in self.methods.get(type(event), ()):
-            method(event, *context)
+        try:
+            for method in self.methods.get(type(event), ()):
+                method(event, *context)
+        except Exception as error:
+            raise_if_ours(error, "a detector")
+            raise
 
     @contextlib.contextmanager
     def listening(self, *listeners: object) -> Iterator[None]:

@@ -8,17 +8,20 @@ from unittest import mock
 
 import torch
 
+from ..blame import raise_if_slip
 from ..errors import BadInput
+from ..internals import original, replace
 from ..sizes import parse_size
+from .collectives.distributed import NCCL_CLASS
 from .cuda.generators import Generator
 from .functions import autocast
 from .functions.calls import Calls, intercepting
 from .ops.dispatch import Dispatch
-from .patches import load_internals
+from .patches import load_patches
 from .simulation import Simulation, simulations, temporarily, thread
 
 _start_thread = threading.Thread.start
-_then = torch._C.Future.then
+_then = original("torch._C:Future.then")
 
 
 @contextlib.contextmanager
@@ -34,11 +37,14 @@ def virtual_gpus(
         raise BadInput(f"the number of virtual GPUs must be 1 or more, not {count!r}")
     limit = None if memory is None else parse_size(memory)
     with contextlib.ExitStack() as undo:
-        # The marker is set on torch, since an outer block may come from another copy of this
-        # package.
-        if not hasattr(torch, "_virtual_block"):
-            _install(undo)
-        yield undo.enter_context(vars(torch)["_virtual_block"](count, record, limit))
+        try:
+            # The marker is on torch, since an outer block may come from another copy of this code.
+            if not hasattr(torch, "_virtual_block"):
+                _install(undo)
+            yield undo.enter_context(vars(torch)["_virtual_block"](count, record, limit))
+        except Exception as error:
+            raise_if_slip(error)
+            raise
 
 
 @contextlib.contextmanager
@@ -56,13 +62,15 @@ def _block(count: int, record: bool, memory: int | None) -> Iterator[Simulation]
 
 
 def _install(undo: contextlib.ExitStack) -> None:
-    own = [
-        (torch, "_virtual_block", _block),
-        (threading.Thread, "start", _start_with_modes),
-        (torch._C.Future, "then", _then_with_modes),
-    ]
-    for target, name, value in (*load_internals(), *own):
-        undo.enter_context(mock.patch.object(target, name, value, create=True))
+    own = {
+        "torch:_virtual_block": _block,
+        "threading:Thread.start": _start_with_modes,
+        "torch._C:Future.then": _then_with_modes,
+    }
+    for path, value in (load_patches() | own).items():
+        replace(undo, path, value)
+    for module in (torch.distributed, torch.distributed.distributed_c10d):
+        undo.enter_context(mock.patch.object(module, "ProcessGroupNCCL", NCCL_CLASS, create=True))
     undo.enter_context(torch.compiler.set_stance("force_eager"))
     undo.enter_context(autocast.kernels())
     undo.enter_context(_modes())

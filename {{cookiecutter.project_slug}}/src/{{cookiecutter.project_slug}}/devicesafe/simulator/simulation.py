@@ -51,7 +51,7 @@ class Simulation:
     replicas_in_turn: bool = True
     pid: int | None = None  # the process that first used a GPU
     sync_debug_mode: int = 0
-    generators: list[torch.Generator] = field(default_factory=list)
+    generators: list[torch._C.Generator] = field(default_factory=list)
     accounts: dict[int, Account] = field(default_factory=dict)
     # CUDA_VISIBLE_DEVICES from before the simulation. It is about real GPUs, so it is ignored.
     outer_visible: str | None = field(default_factory=lambda: os.environ.get(VISIBLE))

@@ -3,12 +3,11 @@
 import contextlib
 import functools
 import os
-import pkgutil
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
-from ..errors import unsupported
+from .. import internals
+from ..blame import pass_on, raise_if_ours
 
 
 def around(*targets: str) -> Callable[[Callable], Callable]:
@@ -31,26 +30,26 @@ def hooked(*probes: object) -> Iterator[None]:
         for probe in probes:
             for name, function in vars(type(probe)).items():
                 for target in getattr(function, "targets", ()):
-                    undo.enter_context(_patch(target, getattr(probe, name)))
+                    internals.replace(undo, target, _hook(target, getattr(probe, name)))
         yield
 
 
-def _patch(target: str, method: Callable) -> contextlib.AbstractContextManager:
-    module, _, path = target.partition(":")
-    holder, _, name = path.rpartition(".")
-    try:
-        owner = pkgutil.resolve_name(f"{module}:{holder}")
-        original = getattr(owner, name)
-    except (ImportError, AttributeError) as error:
-        unsupported(f"this release of torch, whose internals have moved: {error}")
+def _hook(target: str, method: Callable) -> Callable:
+    original = internals.original(target)
+    call_original = functools.partial(pass_on, original)
 
     @functools.wraps(original)
     def hook(*args: Any, **kwargs: Any) -> Any:
-        return method(original, *args, **kwargs)
+        try:
+            return method(call_original, *args, **kwargs)
+        except Exception as error:
+            raise_if_ours(error, "a detector")
+            raise
 
-    if not holder:
+    module, _, path = target.partition(":")
+    if "." not in path:
         hook.__module__ = module  # so that pickle can find it
     for functions in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
-        if owner is os and original in functions:  # shutil checks these sets for os.stat
+        if module == "os" and original in functions:  # shutil checks these sets for os.stat
             functions.add(hook)
-    return mock.patch.object(owner, name, hook)
+    return hook

@@ -83,6 +83,8 @@ class Link:
 
     def status(self) -> Status:
         frames = sys._current_frames()
+        # A frame that refers to itself is a cycle, and would keep its callers' tensors alive.
+        frames[threading.get_ident()] = sys._getframe(1)
         main = frames.get(threading.main_thread().ident or 0)
         peaks: dict[int, int] = {}
         for gpu, account in self.accounts:

@@ -150,7 +150,7 @@ class Monitor:
                 if not self.run.stopped or isinstance(message, Status | RunEnded):
                     self.run.stream.emit(message, sender)
             except Exception as failure:  # without an answer, the sender would block forever
-                self.report.not_simulated = f"a detector failed with {failure!r}"
+                self.report.not_simulated = str(failure)
                 self.run.stopped = True
             if self.run.stopped:
                 self.end_processes()

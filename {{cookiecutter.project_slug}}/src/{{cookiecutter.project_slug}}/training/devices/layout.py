@@ -1,6 +1,7 @@
 """Decides which devices and processes a run uses, from the config and the launcher."""
 
 import os
+import re
 from dataclasses import dataclass
 
 import torch
@@ -146,16 +147,22 @@ def _launcher_shape(settings: TrainerConfig, strategy: str) -> tuple[int, int]:
     return devices, nodes
 
 
+def first_host(nodelist: str) -> str:
+    """The first line of `scontrol show hostnames`, a command that a container may lack.
+
+    Each bracket stands for its first number, so `r[1-2]n[03,07],x` gives `r1n03`.
+    """
+    return re.sub(r"\[(\d+)[^]]*]", r"\1", nodelist).partition(",")[0]
+
+
 def _adopt_srun() -> None:
     """Sets torchrun's variables from srun's. Ignores single-task and interactive srun steps."""
     env = os.environ
     tasks = int(env.get("SLURM_STEP_NUM_TASKS", 1))
     if launched() or tasks == 1 or "SLURM_PTY_PORT" in env:
         return
-    from lightning.pytorch.plugins.environments import SLURMEnvironment
-
     nodes = int(env["SLURM_STEP_NUM_NODES"])
-    first_node = SLURMEnvironment.resolve_root_node_address(env["SLURM_STEP_NODELIST"])
+    first_node = first_host(env["SLURM_STEP_NODELIST"])
     env.update(RANK=env["SLURM_PROCID"], LOCAL_RANK=env["SLURM_LOCALID"], WORLD_SIZE=str(tasks))
     env.update(GROUP_RANK=env["SLURM_NODEID"], GROUP_WORLD_SIZE=str(nodes))
     env.update(LOCAL_WORLD_SIZE=str(tasks // nodes))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from torch import Tensor
-from torch.optim import LBFGS
+from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..loading.loader import Batch
@@ -14,6 +14,10 @@ from .buffers import scratch_buffers
 from .calling import weigh
 from .optimizers import Phase
 from .runner import Runner
+
+
+class _NothingToUnscale(Exception):
+    """No parameter has a gradient, which the gradient scaler of 16-mixed takes for an error."""
 
 
 def optimizer_step(runner: Runner, phases: list[Phase], batch: Batch) -> dict[str, Means]:
@@ -45,17 +49,27 @@ def optimizer_step(runner: Runner, phases: list[Phase], batch: Batch) -> dict[st
                 terms.add(output.terms, output.micro_batch.weight)
 
         runner.finish_gradients(batch, phase.name)
+        if getattr(runner.precision, "scaler", None) and not _has_gradients(phase.optimizer):
+            raise _NothingToUnscale
         loss = terms.total("loss")
         # LBFGS's line search reads this loss, so all-reduce it to keep the ranks in step.
         return runner.group.sum(loss.cpu()) if isinstance(phase.optimizer, LBFGS) else loss
 
     for phase in phases:
         with _frozen(phase.other_parameters):
-            # Calls the function, unscales and clips the gradients, and steps the optimizer.
-            runner.strategy.optimizer_step(phase.optimizer, partial(compute_gradients, phase))
+            try:
+                # Calls the function, unscales and clips the gradients, and steps the optimizer.
+                runner.strategy.optimizer_step(phase.optimizer, partial(compute_gradients, phase))
+            except _NothingToUnscale:
+                phase.optimizer.step()  # as in float32, where it leaves such parameters alone
         if phase.scheduler and not isinstance(phase.scheduler, ReduceLROnPlateau):
             phase.scheduler.step()
     return losses
+
+
+def _has_gradients(optimizer: Optimizer) -> bool:
+    weights = (weight for group in optimizer.param_groups for weight in group["params"])
+    return any(weight.grad is not None for weight in weights)
 
 
 @contextlib.contextmanager

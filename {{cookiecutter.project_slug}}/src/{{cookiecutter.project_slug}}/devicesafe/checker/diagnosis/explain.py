@@ -1,11 +1,11 @@
 """Turns an exception into a fault: the line to change, and how."""
 
 import os
-import textwrap
 from typing import cast
 
 import torch
 
+from ...blame import reason_not_simulated, shortened, summary
 from ...errors import BadInput, CannotSimulate, DeviceError, unsupported
 from ...places import model_lines, owner, traceback_frames
 from ...simulator.placement import device_of, tensors_in
@@ -52,6 +52,8 @@ _TORCH_CUDA = os.path.dirname(torch.cuda.__file__)
 def explain(trial: Trial, error: Exception, frames: Frames | None = None) -> Fault:
     if isinstance(error, BadInput | CannotSimulate | Skip):
         raise error
+    if reason := reason_not_simulated(error):
+        raise CannotSimulate(reason) from error
     frames = frames or traceback_frames(error)
     if isinstance(error, DeviceError):
         return _device_error(trial, error, frames)
@@ -74,15 +76,6 @@ def explain(trial: Trial, error: Exception, frames: Frames | None = None) -> Fau
         kind = "replica"
         fix = "Do not change a parameter in place in forward: a replica's parameters are views."
     return Fault(kind, place or trial.place, summary(error), fix, exception=summary(error))
-
-
-def summary(error: BaseException) -> str:
-    first_line = f"{type(error).__name__}: {error}".splitlines()[0].removesuffix(": ")
-    return shortened(first_line)
-
-
-def shortened(text: str) -> str:
-    return textwrap.shorten(text, 240, placeholder=" ...")
 
 
 def _device_error(trial: Trial, error: DeviceError, frames: Frames) -> Fault:

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import DeviceError
+from ...internals import replace
 from ...places import Place, model_lines, owner, stack
 from ...simulator.events import OpRan, stream
 from ...simulator.placement import device_of, storage_notes
-from ...simulator.simulation import temporarily
 from .state import ASSIGNMENTS, Slot
 
 BUILDING = 0  # the value of `Tracer.call` before the first forward call
@@ -101,12 +101,11 @@ class Tracer:
         list_parameters, make_error = nn.Module.named_parameters, DeviceError.__init__
         with contextlib.ExitStack() as undo:
             # Compiled TorchScript would run unchecked, and has no lines to blame.
-            undo.enter_context(temporarily(torch.jit._state._enabled, "enabled", False))
+            replace(undo, "torch.jit._state:_enabled.enabled", False)
             undo.enter_context(mock.patch.object(DeviceError, "__init__", note_node))
             undo.enter_context(mock.patch.object(nn.Module, "named_parameters", named_parameters))
             undo.enter_context(stream.listening(self))
-            node_type = torch.autograd.function.BackwardCFunction
-            undo.enter_context(mock.patch.object(node_type, "__init__", note_place))
+            replace(undo, "torch.autograd.function:BackwardCFunction.__init__", note_place)
             for name in ("__setattr__", "register_buffer", "register_parameter", "add_module"):
                 noting = self._noting(getattr(nn.Module, name))
                 undo.enter_context(mock.patch.object(nn.Module, name, noting))

@@ -22,10 +22,10 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch.nn.utils import parametrize
 
+from ...blame import summary
 from ...errors import CannotSimulate, DeviceError, unsupported
 from ...places import owner
 from ...simulator.simulation import simulations
-from ..diagnosis.explain import summary
 
 _FUNCTION_ATTRIBUTES = ("__defaults__", "__kwdefaults__", "__dict__", "__module__", "__qualname__")
 _IDENTITY = ("__name__", "__package__", "__file__")

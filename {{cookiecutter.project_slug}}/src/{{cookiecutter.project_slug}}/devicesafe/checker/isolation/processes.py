@@ -23,7 +23,7 @@ import torch
 
 from ...errors import BadInput, CannotSimulate, unsupported
 from ...places import Place, owner
-from ...simulator.patches import load_internals
+from ...simulator.patches import load_patches
 from ...simulator.session import virtual_gpus
 from ...watching.link import link
 from ..diagnosis.explain import explain
@@ -48,7 +48,7 @@ class Outcome:
 class Runner:
     def __init__(self, trial: Trial, folder: Path, timeout: float, forks: bool) -> None:
         self.trial, self.folder, self.timeout, self.forks = trial, folder, timeout, forks
-        load_internals()  # once, and not in every child
+        load_patches()  # once, and not in every child
 
     def run(self, runs: Sequence[Run], simulate: bool = True) -> list[Outcome]:
         """Executes the runs concurrently, each in a new process."""
@@ -107,7 +107,7 @@ def _child(trial: Trial, run: Run, simulate: bool, file: Path, timeout: float) -
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     warnings.simplefilter("ignore")
     link.close()  # errors here go in the checker's report, and not to a monitor
-    load_internals()
+    load_patches()
     with file.with_suffix(".log").open("w", encoding="utf-8", errors="backslashreplace") as log:
         sys.stdout = sys.stderr = log
         for descriptor in (1, 2):

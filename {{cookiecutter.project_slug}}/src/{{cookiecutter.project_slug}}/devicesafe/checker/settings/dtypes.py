@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...blame import summary
 from ...errors import BadInput, CannotSimulate, DeviceError
 from ...places import Place, model_lines, stack, traceback_frames
 from ...simulator.events import OpRan, stream
 from ...simulator.placement import tensors_in, unsimulated
 from ...simulator.simulation import temporarily
-from ..diagnosis.explain import FIXES, explain, summary
+from ..diagnosis.explain import FIXES, explain
 from ..diagnosis.source import return_line
 from ..diagnosis.state import tensors_of
 from ..diagnosis.strays import wrong_dtype

@@ -1,12 +1,12 @@
 """Silent faults in the autograd graph: graphs kept across steps, and unregistered parameters."""
 
-import contextlib
 import itertools
 from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
+from ...simulator.functions.gradients import grad_fn_of
 from ..diagnosis.state import Slot, tensor_slots, tensors_of
 from ..diagnosis.strays import FIXES
 from ..diagnosis.tracing import BUILDING, last_assignment, last_change, origin_of
@@ -23,12 +23,14 @@ class GraphWatch:
 
     def before(self) -> None:
         self.held = tensor_slots(self.trial.module)
-        self.old = {node: slot for slot in self.held if (node := _node(slot.value))}
+        self.old = {node: slot for slot in self.held if (node := grad_fn_of(slot.value))}
         self.kept.append(len(self.old))
 
     def after(self, output: Any) -> Fault | None:
         module = self.trial.module
-        stored = [slot.value for slot in tensor_slots(module) if _node(slot.value) not in self.old]
+        stored = [
+            slot.value for slot in tensor_slots(module) if grad_fn_of(slot.value) not in self.old
+        ]
         registered = {id(parameter) for parameter in module.parameters()}
         for node in _reachable([*tensors_of(output), *stored]):
             if node in self.old:
@@ -69,14 +71,8 @@ class GraphWatch:
         return Fault(kind, last_change(slot) or self.trial.place, message, fix, slot.name)
 
 
-def _node(tensor: Tensor) -> Any:
-    with contextlib.suppress(RuntimeError):  # reading grad_fn raises for some outdated views
-        return tensor.grad_fn
-    return None
-
-
 def _reachable(tensors: list[Tensor]) -> Iterator[Any]:
-    pending, seen = [_node(tensor) for tensor in tensors], set()
+    pending, seen = [grad_fn_of(tensor) for tensor in tensors], set()
     while pending:
         node = pending.pop()
         if node is not None and node not in seen:

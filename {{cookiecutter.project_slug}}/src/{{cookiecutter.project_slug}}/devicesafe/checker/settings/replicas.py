@@ -7,11 +7,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ...blame import summary
 from ...errors import DeviceError
 from ...places import Place, model_lines, owner, traceback_frames
 from ...simulator.placement import device_of
 from ...simulator.simulation import CPU, simulations, temporarily, thread
-from ..diagnosis.explain import explain, summary
+from ..diagnosis.explain import explain
 from ..diagnosis.source import return_line
 from ..diagnosis.state import contents, slots, tensors_of
 from ..diagnosis.strays import FIXES, wrong_device

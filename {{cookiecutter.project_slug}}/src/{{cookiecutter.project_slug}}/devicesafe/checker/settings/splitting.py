@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
+from ...blame import summary
 from ...simulator.placement import unsimulated
-from ..diagnosis.explain import summary
 from ..diagnosis.source import first_use, return_line
 from ..diagnosis.state import Snapshot, all_same, contents, cpu_copy, tensors_of
 from ..diagnosis.tracing import View

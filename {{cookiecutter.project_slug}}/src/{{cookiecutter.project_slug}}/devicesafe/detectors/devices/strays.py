@@ -6,6 +6,7 @@ from typing import cast
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ...blame import shortened
 from ...checker.diagnosis import explain, strays
 from ...checker.report import Finding, Kind
 from ...errors import DeviceError, OutOfMemory
@@ -64,7 +65,7 @@ def chosen_at(tensor: Tensor) -> Place | None:
 def explain_device_error(exception: DeviceError) -> Finding:
     used = user_lines(traceback_frames(exception))[0]
     tensors = list(tensors_in(exception.operands))
-    message = explain.shortened(str(exception)).rstrip(". ") + "."
+    message = shortened(str(exception)).rstrip(". ") + "."
     if isinstance(exception, OutOfMemory):
         place, message = exception.place or used, str(exception).replace("\n", f" At {used}. ", 1)
         return error("out_of_memory", place, message, FIXES["memory"])

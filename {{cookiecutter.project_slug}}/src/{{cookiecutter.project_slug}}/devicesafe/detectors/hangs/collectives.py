@@ -13,6 +13,7 @@ from ...simulator.placement import tensors_in
 NAMES = {  # from c10d's op names to torch.distributed's function names
     "allreduce": "all_reduce",
     "allgather": "all_gather",
+    "gather": "gather",
     "alltoall": "all_to_all",
     "reduce_scatter": "reduce_scatter",
     "recv": "recv",

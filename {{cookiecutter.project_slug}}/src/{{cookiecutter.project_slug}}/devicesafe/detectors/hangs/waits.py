@@ -13,11 +13,10 @@ import torch.distributed as dist
 
 from ...places import Place, owner, stack, user_lines
 from ...simulator.collectives.distributed import nccl_groups
-from ...simulator.collectives.gloo import work_of
+from ...simulator.collectives.works import work_of
 from ...simulator.events import (
     CollectiveIssued,
     CollectiveStarts,
-    OpRan,
     StillConnecting,
     TensorAwaited,
     WorldConnects,
@@ -51,7 +50,6 @@ class _Latest(threading.local):
     """A thread's latest collective."""
 
     call_id: int | None = None
-    work: Any = None
 
 
 class CollectiveProbe:
@@ -100,13 +98,7 @@ class CollectiveProbe:
 
     def on_issued(self, event: CollectiveIssued) -> None:
         if event.result is not None and self.latest.call_id is not None:
-            # While this object lives, torch hands the same one to the caller.
-            self.latest.work = work_of(event.result)
-            self.works[self.latest.work] = self.latest.call_id
-
-    def on_op(self, event: OpRan) -> None:
-        if not event.is_collective:  # the caller has its Work by now
-            self.latest.work = None  # it would keep the collective's tensors alive
+            self.works[work_of(event.result)] = self.latest.call_id
 
     def on_awaited(self, event: TensorAwaited) -> None:
         if (call_id := storage_notes(event.tensor).pop("_call_id", None)) is not None:
@@ -126,7 +118,7 @@ class CollectiveProbe:
 
     @around("torch.distributed:Work.wait", "torch._C:Future.wait")
     def wait(self, original: Callable, work: Any, *args: Any, **kwargs: Any) -> Any:
-        call_id, self.latest.work = self.works.pop(work, None), None
+        call_id = self.works.pop(work, None)
         limit = (*args, *kwargs.values(), None)[0]
         has_short_timeout = isinstance(limit, timedelta) and timedelta() < limit < LONG_TIMEOUT
         if call_id is not None and not has_short_timeout:
@@ -158,4 +150,4 @@ class CollectiveProbe:
 
     def _report(self, message: object) -> None:
         if not link.send(message, wait=True):
-            raise dist.DistError("devicesafe has ended the other ranks: see its report")
+            raise dist.DistNetworkError("devicesafe has ended the other ranks: see its report")

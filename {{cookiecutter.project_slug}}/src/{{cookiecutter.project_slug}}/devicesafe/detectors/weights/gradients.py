@@ -9,7 +9,7 @@ from ...checker.report import Finding
 from ...places import Place, stack, user_line
 from ...simulator.events import CollectiveStarts, OpRan
 from ...simulator.functions import gradients
-from ...simulator.functions.gradients import in_backward
+from ...simulator.functions.gradients import grad_fn_of, in_backward
 from ...simulator.placement import storage_notes, tensors_in
 from ...watching.link import link
 from ...watching.report import error, warning
@@ -27,7 +27,7 @@ class GradientProbe:
 
     def on_collective(self, event: CollectiveStarts) -> None:
         name = public_name(event.call)
-        sent = [tensor for tensor in sent_tensors(event.call) if tensor.grad_fn is not None]
+        sent = list(filter(grad_fn_of, sent_tensors(event.call)))
         if not sent or event.group.size() < 2 or _has_backward():
             return
         if name == "all_reduce":  # a scalar's, or a model-parallel one, needs no backward

@@ -13,11 +13,15 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from ...errors import DeviceError, DeviceValueError
+from ...internals import original
 from ..events import WorldConnects, stream
-from ..simulation import device_index, temporarily, thread
+from ..simulation import device_index, simulations, temporarily, thread
 from ..stand_ins import refuses, returns
 
-_init_process_group, _new_group = dist.init_process_group, dist.new_group
+_init_process_group = original("torch.distributed:init_process_group")
+_new_group = original("torch.distributed:new_group")
+# Since this release, a group without a device_id takes only the GPU of the local rank.
+BINDS_BY_RANK = torch.__version__ >= (2, 16)  # type: ignore[operator]
 
 
 @dataclass
@@ -25,7 +29,8 @@ class Nccl:
     """A group whose GPU tensors would go through NCCL."""
 
     takes_cpu: bool  # it has a second back end for CPU tensors
-    bound: int | None  # the only GPU that it takes, if it was given a device_id
+    bound: int | None  # the only GPU that it takes
+    was_given_gpu: bool  # by a device_id
     peers: dict[str, int] | None = None  # the other ranks, by the GPU that each first used
     batch: list[Any] | None = None  # the work begun since _start_coalescing
 
@@ -40,7 +45,8 @@ def init_process_group(
     device = torch.device("cuda", device_id) if type(device_id) is int else device_id
     if device is not None and device.type == "cuda" and device.index is None:
         raise DeviceValueError("Please use a device_id with index.")
-    bound = device_index(device) if device is not None and device.type == "cuda" else None
+    with temporarily(thread, "in_lazy_call", True):  # C++ connects, and torch.cuda does not start
+        bound = device_index(device) if device is not None and device.type == "cuda" else None
     backend = dist.Backend(backend or ("undefined" if bound is None else "nccl"))
     _announce(backend, *args, **kwargs)
     if not _uses_nccl(backend):
@@ -67,7 +73,7 @@ def new_group(
         group = _new_group(ranks, timeout, "gloo", None, *args, **kwargs)
     if isinstance(group, dist.ProcessGroup):
         world = nccl_groups.get(dist.group.WORLD)
-        inherited = world.bound if world else None
+        inherited = world.bound if world and world.was_given_gpu else None
         _present_as_nccl(group, backend, device_id.index if device_id else inherited)
     return group
 
@@ -123,7 +129,10 @@ def _uses_nccl(backend: str) -> bool:
 
 def _present_as_nccl(group: Any, backend: Any, bound: int | None) -> None:
     config = c10d.BackendConfig(backend)
-    nccl_groups[group] = Nccl("cpu" in config.device_backend_map, bound)
+    was_given_gpu, gpus = bound is not None, simulations[-1].visible(fix=False)
+    if BINDS_BY_RANK and not was_given_gpu and gpus:
+        bound = int(os.environ.get("LOCAL_RANK", dist.get_rank())) % len(gpus)
+    nccl_groups[group] = Nccl("cpu" in config.device_backend_map, bound, was_given_gpu)
     c10d._world.pg_map[group] = backend, c10d._world.pg_map[group][1]
     c10d._world.pg_backend_config[group] = str(config)
 
@@ -139,7 +148,7 @@ class _ProcessGroupNCCL:
             self._timeout = None  # a device mesh passes it on
 
 
-NCCL_CLASS = {"ProcessGroupNCCL": getattr(dist, "ProcessGroupNCCL", _ProcessGroupNCCL)}
+NCCL_CLASS = getattr(dist, "ProcessGroupNCCL", _ProcessGroupNCCL)
 MAKERS = {
     "init_process_group": init_process_group,
     "new_group": new_group,

@@ -10,6 +10,7 @@ from ...errors import DeviceValueError, unsupported
 from ...places import stack
 from ..ops.operation import Operation
 from ..placement import tensors_in
+from .works import finished, work_of
 
 OPS = torch.ops.c10d
 _KINDS: Any = dist.ReduceOp.RedOpType
@@ -21,15 +22,11 @@ def reduction(call: Operation) -> str | None:
     return None if boxed is None else REDUCTIONS[boxed.op()]
 
 
-def work_of(outcome: Any) -> dist.Work:
-    """The Work in what one of c10d's ops has returned, alone or after its tensors."""
-    return dist.Work.unbox(outcome[-1] if isinstance(outcome, tuple) else outcome)
-
-
 def run_like_nccl(call: Operation, group: Any) -> Any:
     """Runs a collective on gloo, with the result that NCCL would give."""
     arguments = dict(zip((a.name for a in call.op._schema.arguments), call.args, strict=False))
     arguments |= call.kwargs
+    arguments.pop("config", None)  # it tunes NCCL
     if any(tensor.is_floating_point() and tensor.itemsize == 1 for tensor in call.inputs):
         unsupported("collectives on 8-bit floats")
     if call.name in ("_allgather_base", "_reduce_scatter_base"):
@@ -43,6 +40,10 @@ def run_like_nccl(call: Operation, group: Any) -> Any:
         arguments |= {name: list(map(_flat, arguments[name])) for name in ("outputs", "inputs")}
     if call.name == "allgather" and any(t.shape != call.args[1][0].shape for t in call.args[0][0]):
         return call.args[0], _exchange(call.args[0][0], call.args[1] * group.size(), group)
+    if call.name == "gather_into_tensor":
+        root = call.argument("root_rank")
+        parts = [_flat(call.args[0]).tensor_split(group.size())] if root == group.rank() else []
+        return call.args[0], OPS.gather_(parts, [_flat(call.args[1])], group.boxed(), root)
     if call.name == "alltoall":
         return call.args[0], _exchange(call.args[0], call.args[1], group)
 
@@ -63,16 +64,9 @@ def run_like_nccl(call: Operation, group: Any) -> Any:
             else:  # gloo has added up the bytes
                 result.view(torch.uint8).clamp_(max=1)
         # Return finished work: waiting again on gloo's reduce-scatter would overwrite the result.
-        done = _finished(results)
+        done = finished(results)
         return (*outcome[:-1], done) if isinstance(outcome, tuple) else done
     return outcome
-
-
-def _finished(results: list[Tensor]) -> Any:
-    future: Any = torch.futures.Future()
-    future.set_result(results)
-    c10d: Any = torch._C._distributed_c10d
-    return c10d._create_work_from_future(future).boxed()
 
 
 def _flat(tensor: Tensor) -> Tensor:
@@ -86,10 +80,10 @@ def _exchange(outputs: list[Tensor], sources: list[Tensor], group: Any) -> Any:
     sent = torch.cat([source.reshape(-1) for source in sources])
     received = sent.new_empty(sum(sizes[0]))
     work = OPS.alltoall_base_(received, sent, group.boxed(), *sizes)
-    dist.Work.unbox(work).wait()
+    work_of(work).wait()
     for output, values in zip(outputs, received.split(sizes[0]), strict=True):
         output.copy_(values.view(output.shape))
-    return work
+    return finished(outputs)
 
 
 def _factor() -> Any:

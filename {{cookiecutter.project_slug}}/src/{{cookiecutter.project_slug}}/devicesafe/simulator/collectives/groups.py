@@ -8,25 +8,9 @@ import torch.distributed as dist
 
 from ..simulation import thread
 from .distributed import Nccl, nccl_groups
-from .gloo import work_of
+from .works import Batch, work_of
 
 _REAL = dict(vars(dist.ProcessGroup))
-
-
-class Batch(dist.Work):
-    """One Work for all collectives of a coalesced block, as NCCL returns."""
-
-    def __init__(self, works: list[dist.Work]) -> None:
-        super().__init__()
-        self.works = works
-
-    def wait(self, *args: Any, **kwargs: Any) -> bool:
-        while self.works:  # gloo would hang in a second wait for a send or a receive
-            self.works.pop(0).wait(*args, **kwargs)
-        return True
-
-    def is_completed(self) -> bool:
-        return all(work.is_completed() for work in self.works)
 
 
 def add_to_batch(nccl: Nccl | None, outcome: Any) -> None:
@@ -77,4 +61,6 @@ _SIMULATED: dict[str, Callable] = {
     "_start_coalescing": _start_coalescing,
     "_end_coalescing": _end_coalescing,
 }
-ATTRIBUTES = {name: _for_nccl(name, simulated) for name, simulated in _SIMULATED.items()}
+ATTRIBUTES = {
+    name: _for_nccl(name, simulated) for name, simulated in _SIMULATED.items() if name in _REAL
+}

@@ -9,12 +9,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ...blame import pass_on
 from ...errors import DeviceError, DeviceTypeError, DeviceValueError
 from ..events import CollectiveIssued, CollectiveStarts, StillConnecting, stream
 from ..ops.operation import Operation
 from ..ops.rules import common_device
+from ..placement import tensors_in
 from ..simulation import CPU, is_known, simulations
-from . import gloo, groups
+from . import gloo, groups, works
 from .distributed import Nccl, nccl_groups
 
 NO_DTYPES = (torch.int16, torch.uint16)
@@ -49,10 +51,20 @@ def run(call: Operation) -> tuple[int, Any]:
         stream.emit(CollectiveStarts(call, group, device_id, blocks))
     if nccl and through_nccl:
         _check_device(call, group, nccl, device_id)
-    result = gloo.run_like_nccl(call, group) if through_nccl else call.op(*call.args, **call.kwargs)
+        result = _run_on_gloo(call, group)
+    else:
+        result = pass_on(call.op, *call.args, **call.kwargs)
     groups.add_to_batch(nccl, result)
     stream.emit(CollectiveIssued(result))
     return device_id, result
+
+
+def _run_on_gloo(call: Operation, group: Any) -> Any:
+    with works.standing_in():
+        outcome = gloo.run_like_nccl(call, group)
+    outputs, in_place = list(tensors_in(call.args[:1])), call.name in ("allreduce", "broadcast")
+    works.present_as_nccl(works.work_of(outcome), outputs, has_future=in_place)
+    return outcome
 
 
 def _check_tensors(call: Operation, direct: list[Tensor]) -> None:
@@ -86,13 +98,20 @@ def _layout(tensor: Tensor) -> torch.memory_format:
 def _check_device(call: Operation, group: Any, nccl: Nccl, device_id: int) -> None:
     if not is_known(device_id):
         return
+    if not nccl.was_given_gpu and call.name not in POINT_TO_POINT:  # all ranks take part
+        _require_own_gpu(call, group, nccl, device_id)
     if nccl.bound not in (None, device_id):
         message = (
             f"Tensor found on device cuda:{device_id} but backend constrained to cuda:{nccl.bound}"
         )
+        if not nccl.was_given_gpu:
+            message += ". Without a device_id, a group takes the GPU of LOCAL_RANK, or of the rank"
         raise DeviceError(message, "collective", call.inputs[:1])
-    if call.name in POINT_TO_POINT:  # the other ranks do not take part
-        return
+    if nccl.was_given_gpu and call.name not in POINT_TO_POINT:
+        _require_own_gpu(call, group, nccl, device_id)
+
+
+def _require_own_gpu(call: Operation, group: Any, nccl: Nccl, device_id: int) -> None:
     gpu = f"GPU {simulations[-1].visible()[device_id]} of node {node()}"
     if nccl.peers is None:
         store = dist.PrefixStore("first gpu", group.get_group_store())

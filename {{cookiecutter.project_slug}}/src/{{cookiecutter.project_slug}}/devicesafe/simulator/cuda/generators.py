@@ -23,18 +23,18 @@ if hasattr(os, "register_at_fork"):  # another thread may hold it as a data work
     os.register_at_fork(after_in_child=_lock._at_fork_reinit)
 
 
-class _AnyGenerator(type(torch.Generator)):  # type: ignore[misc]
+class _AnyGenerator(type(torch._C.Generator)):  # type: ignore[misc]
     def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, torch._C.Generator)
 
 
-class _OnCpu(torch.Generator):
-    def set_state(self, new_state: Tensor) -> torch.Generator:
+class _OnCpu(torch._C.Generator):
+    def set_state(self, new_state: Tensor) -> torch._C.Generator:
         require_cpu_bytes(new_state)
         return super().set_state(new_state)
 
 
-class Generator(torch.Generator, metaclass=_AnyGenerator):
+class Generator(torch._C.Generator, metaclass=_AnyGenerator):
     """Replaces torch.Generator. Only generators for a GPU are real instances of this class."""
 
     def __new__(cls, device: Any = "cpu") -> Any:

@@ -162,6 +162,8 @@ GRAPHS = {
 }
 POOLS = {
     "MemPool": refusing_class("memory pools"),
+    "HostMemPool": refusing_class("memory pools"),
+    "LocalizedAllocator": refusing_class("another allocator"),
     "use_mem_pool": refuses("memory pools"),
     "CUDAPluggableAllocator": refusing_class("another allocator"),
     "change_current_allocator": refuses("another allocator"),

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 from ...errors import DeviceError, DeviceValueError
+from ...internals import original
 from ..simulation import gpu_index, synchronise, thread
 from ..stand_ins import refuses, returns
 
 CUDA_TYPE = 1  # c10::DeviceType::CUDA
 _numbers = itertools.count(1)
-_real_stream, _real_event = torch.Stream, torch.Event
+_real_stream, _real_event = original("torch:Stream"), original("torch:Event")
 
 
 class _Current(threading.local):

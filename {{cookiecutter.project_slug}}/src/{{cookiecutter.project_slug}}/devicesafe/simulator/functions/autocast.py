@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ...errors import DeviceError
+from ...internals import original
 from ..ops.tables import AUTOCAST
 from ..placement import device_of, tensors_in
 from ..simulation import CPU
@@ -37,7 +38,7 @@ class _Cache(threading.local):
         self.copies: dict[tuple[int, torch.dtype], tuple[Tensor, Tensor]] = {}
 
 
-_cache, _clear_cache = _Cache(), torch.clear_autocast_cache
+_cache, _clear_cache = _Cache(), original("torch:clear_autocast_cache")
 
 
 @contextlib.contextmanager

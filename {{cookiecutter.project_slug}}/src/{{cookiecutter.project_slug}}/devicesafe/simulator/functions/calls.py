@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ...errors import DeviceError, DeviceTypeError
+from ...blame import raise_if_slip
+from ...errors import DeviceError, DeviceTypeError, unsupported
+from ...internals import original
 from ..libraries import attention, cudnn, cufft
 from ..ops.rules import common_device
 from ..ops.tables import ANY_DEVICE
@@ -37,7 +39,7 @@ ONE_DEVICE = {"meshgrid", "index_fill", "index_fill_", "quantile", "nanquantile"
 CPU_ONLY = {"apply_", "map_", "map2_"}
 CPU_SECOND_ARGUMENT = {"tensor_split", "_pad_packed_sequence"}
 
-_push_hooks = torch._C._autograd._push_saved_tensors_default_hooks
+_push_hooks = original("torch._C:_autograd._push_saved_tensors_default_hooks")
 
 
 class Calls(TorchFunctionMode):
@@ -47,7 +49,13 @@ class Calls(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
-        kwargs = dict(kwargs or {})
+        try:
+            return self._intercept(func, types, args, dict(kwargs or {}))
+        except Exception as error:
+            raise_if_slip(error)
+            raise
+
+    def _intercept(self, func: Any, types: Any, args: tuple, kwargs: dict) -> Any:
         if not simulations:  # a thread may outlive the block
             return func(*args, **kwargs)
         if types and torch._C._is_torch_function_enabled() and any(map(_has_own_handler, types)):
@@ -157,6 +165,8 @@ def _on_gpu(name: str, func: Any, args: tuple, kwargs: dict) -> Any:
     """Calls a function on a GPU, with CUDA's backend where C++ would choose the CPU's."""
     qualified = getattr(func, "_qualified_op_name", None) or getattr(func, "_name", "aten::")
     foreign = not qualified.startswith("aten::")
+    if name == "flex_attention":
+        unsupported("the Triton kernel of flex_attention")
     if func is ATTENTION:
         func = functools.partial(attention.attend, func)
     elif func is torch.dropout:

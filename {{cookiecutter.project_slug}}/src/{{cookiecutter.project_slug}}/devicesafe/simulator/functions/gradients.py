@@ -1,5 +1,6 @@
 """Simulates autograd's checks that a gradient is on the same device as its tensor."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,12 +9,13 @@ import torch
 from torch import Tensor
 
 from ...errors import DeviceError
+from ...internals import original
 from ..events import BackwardStarts, stream
 from ..placement import device_of, move, tensors_in
 from ..simulation import CPU, device_name, is_known, simulations, thread
 
-_run_backward = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
-_NODE: Any = torch._C._FunctionBase
+_run_backward = original("torch.autograd:_engine_run_backward")
+_NODE = original("torch._C:_FunctionBase")
 
 
 def run_backward(
@@ -29,6 +31,13 @@ def run_backward(
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def grad_fn_of(tensor: Tensor) -> Any:
+    """`grad_fn`, or None where reading it raises: for a view that was edited under no_grad."""
+    with contextlib.suppress(RuntimeError):
+        return tensor.grad_fn
+    return None
 
 
 def with_gradient_check(tensor: Tensor) -> Tensor:
@@ -63,7 +72,7 @@ def register_node_hook(node: Any, hook: Callable) -> Any:
 def apply_function(cls: Any, *args: Any, **kwargs: Any) -> Any:
     """Replaces autograd.Function.apply, to set the current GPU in backward and check gradients."""
     result = vars(_NODE)["apply"].__get__(None, cls)(*args, **kwargs)
-    outputs = [t for t in tensors_in((result,)) if isinstance(t.grad_fn, cls._backward_cls)]
+    outputs = [t for t in tensors_in((result,)) if isinstance(grad_fn_of(t), cls._backward_cls)]
     if not outputs or not simulations:  # `f = F.apply` may outlive the block
         return result
     device_ids = [

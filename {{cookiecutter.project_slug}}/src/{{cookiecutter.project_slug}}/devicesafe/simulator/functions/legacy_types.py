@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from ...errors import DeviceTypeError
+from ...internals import find, original
 from ..placement import device_of, move
 from ..simulation import CPU, device_index, temporarily, thread
 
 KINDS = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
-_set_default = torch.set_default_tensor_type
+_set_default = original("torch:set_default_tensor_type")
 
 
 class LegacyType(type):
@@ -39,9 +40,11 @@ class LegacyType(type):
 
 
 def _types(module: str) -> dict[str, type]:
-    names = (f"{kind}Tensor" for kind in KINDS)
+    real = {f"{kind}Tensor": find(f"torch:{kind}Tensor") for kind in KINDS}
     shared = {"__module__": module, "is_cuda": module == "torch.cuda"}
-    return {name: LegacyType(name, (), {**shared, "real": getattr(torch, name)}) for name in names}
+    return {
+        name: LegacyType(name, (), {**shared, "real": real[name]}) for name in real if real[name]
+    }
 
 
 def set_default(kind: Any) -> None:

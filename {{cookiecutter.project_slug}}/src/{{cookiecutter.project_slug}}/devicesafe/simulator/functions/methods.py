@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...errors import DeviceError, DeviceTypeError, unsupported
+from ...internals import original
 from ..events import DeviceChosen, stream
 from ..placement import PINNED, device_of, move, pin, shows_virtual_devices, storage_of, tag
 from ..simulation import (
@@ -185,8 +186,8 @@ METHODS: dict[Any, Callable] = {
     Tensor.register_hook: gradients.register_hook,
     vars(torch._C.TensorBase)["grad"].__set__: gradients.set_grad,
     vars(torch._C.TensorBase)["data"].__set__: _set_data,
-    torch._C._nn._parse_to: _parse_to,
-    torch._has_compatible_shallow_copy_type: _can_take_data,
+    original("torch._C:_nn._parse_to"): _parse_to,
+    original("torch:_has_compatible_shallow_copy_type"): _can_take_data,
     **{getattr(torch, name): returns(0) for name in dir(torch) if name.startswith("_cufft_")},
     torch.device: _make_device,
 }

@@ -7,10 +7,11 @@ import torch
 from torch import UntypedStorage
 
 from ...errors import DeviceError
+from ...internals import original
 from ..placement import TAG, shows_virtual_devices, tag_memory
 from ..simulation import CPU, device_index, device_name, simulations, temporarily, thread
 
-_BASE: Any = torch._C.StorageBase
+_BASE = original("torch._C:StorageBase")
 
 
 def _new(cls: type, *args: Any, device: Any = None, **kwargs: Any) -> UntypedStorage:

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ...blame import pass_on, raise_if_ours
+from ...internals import find
 from ...places import owner, stack
-from ..collectives import nccl
+from ..collectives import nccl, works
 from ..cuda import generators, scratch
 from ..events import OpRan, TensorAwaited, stream
 from ..functions.calls import intercepting
@@ -41,10 +43,11 @@ from .operation import Operation
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _EXPLICIT = torch._C.DispatchKey.CompositeExplicitAutograd
 _DECOMPOSED = {  # decomposed, since their inner ops accept CPU indices
-    torch.ops.aten._unsafe_masked_index,
-    torch.ops.aten._unsafe_masked_index_put_accumulate,
+    find("torch:ops.aten._unsafe_masked_index"),
+    find("torch:ops.aten._unsafe_masked_index_put_accumulate"),
 }
 _FUNCTIONAL = ("_c10d_functional", "_c10d_functional_autograd", "_dtensor")
+_LAZY_ZEROS = find("torch:ops.aten._efficientzerotensor.default")
 _REAL_DEVICE = torch.device("cpu")
 
 
@@ -78,9 +81,13 @@ class Dispatch(TorchDispatchMode):
                 device_id = device_of(next(tensors_in(args)))
                 with self.applied(), temporarily(thread, "call_device", device_id):
                     return op._op_dk(_EXPLICIT, *args, **kwargs)
-            if op is torch.ops.aten._efficientzerotensor.default:  # it crashes a dispatch mode
+            if op is _LAZY_ZEROS:  # it crashes a dispatch mode
                 op = torch.ops.aten.zeros.default
-            return _run(Operation(op, args, kwargs))
+            try:
+                return _run(Operation(op, args, kwargs))
+            except Exception as error:
+                raise_if_ours(error, "the simulation")
+                raise
 
     def _hand_to_subclass(self, op: Any, args: tuple, kwargs: dict) -> Any:
         """Lets a wrapper subclass run the op with both modes on, so that its parts are checked.
@@ -112,16 +119,17 @@ class Dispatch(TorchDispatchMode):
 
 
 def _run(call: Operation) -> Any:
+    works.latest.work = None  # its caller has it by now, and it would keep its tensors alive
     if call.name.startswith("_foreach_"):
         device_ids = rules.foreach_devices(call)
-        result = call.op(*call.args, **call.kwargs)
+        result = _on_cpu(call)
         for tensor, device_id in zip(result or (), device_ids, strict=False):
             tag(tensor, device_id)
         stream.emit(OpRan(call.exact_name, call.inputs, result or [], call.written))
         return result
 
-    if call.name == "wait_tensor":
-        stream.emit(TensorAwaited(call.args[0]))
+    for tensor in call.inputs if call.name in ("wait_tensor", "wait_tensors") else ():
+        stream.emit(TensorAwaited(tensor))
     if is_collective := call.op.namespace == "c10d":
         device_id, result = nccl.run(call)
     else:
@@ -162,7 +170,8 @@ def _result_device(call: Operation) -> int:
     device = call.kwargs.get("device")
     if device is not None and device.type == "cuda":  # from C++, or from a tensor subclass
         call.kwargs["device"] = _REAL_DEVICE
-        return device_index(device) or 0
+        with temporarily(thread, "in_lazy_call", True):  # only Python's calls start torch.cuda
+            return device_index(device) or 0
     if device is not None and device.type == "meta":
         return CPU  # it has no memory, and so gets no tag
     if call.name == "_to_copy" and thread.destination is not None:
@@ -183,7 +192,7 @@ def _require_memory(call: Operation, device_id: int) -> None:
 
 
 def _on_cpu(call: Operation) -> Any:
-    return call.op(*call.args, **call.kwargs)
+    return pass_on(call.op, *call.args, **call.kwargs)
 
 
 def _on_gpu(call: Operation) -> Any:

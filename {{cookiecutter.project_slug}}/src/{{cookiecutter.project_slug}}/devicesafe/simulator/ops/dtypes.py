@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from ...blame import pass_on
 from ...errors import DeviceError, MissingKernel, unsupported
 from ..libraries.kernels import KERNELS
 from ..placement import tensors_in
@@ -49,7 +50,7 @@ def run(call: Operation) -> Any:
     kernel = KERNELS.get(call.name, call.op)
     if call.name in SLOW and (out_dtype := call.argument("out_dtype")):  # only CUDA has this form
         operands = (arg.float() for arg in call.args if isinstance(arg, Tensor))
-        return call.op.overloadpacket(*operands, **call.kwargs).to(out_dtype)
+        return pass_on(call.op.overloadpacket, *operands, **call.kwargs).to(out_dtype)
     if "batch_norm" in call.name and call.name not in KERNELS and call.inputs[0].dtype in WIDER:
         return _widened(kernel, call, call.inputs[0].dtype)  # CUDA's statistics are float32
     if call.name in SLOW or call.name in EXTRA_DTYPES:
@@ -62,7 +63,7 @@ def run(call: Operation) -> Any:
         if call.name in SLOW and len(floating) == 1 and dtype in WIDER:
             return _widened(kernel, call, dtype)
     try:
-        return kernel(*call.args, **call.kwargs)
+        return pass_on(kernel, *call.args, **call.kwargs)
     except RuntimeError as error:
         if missing := NO_CPU_KERNEL.search(str(error)):
             unsupported(f"{call.op}, for lack of a CPU kernel ({missing[0]})")
@@ -103,7 +104,7 @@ def _widened(kernel: Any, call: Operation, dtype: torch.dtype, wider: dict = WID
         return wider.get(value, value) if isinstance(value, torch.dtype) else value
 
     args, kwargs = tree_map(widen, (call.args, call.kwargs))
-    result = kernel(*args, **kwargs)
+    result = pass_on(kernel, *args, **kwargs)
     originals = {}
     for tensor in tensors_in((*call.written, *running)):
         if (copy := copies.get(id(tensor))) is not None:

@@ -16,7 +16,10 @@ def _words(table: str) -> dict[str, list[str]]:
 
 
 def _dtypes(table: str) -> dict[str, set[torch.dtype]]:
-    return {op: {getattr(torch, name) for name in row} for op, row in _words(table).items()}
+    return {
+        op: {getattr(torch, name) for name in row if hasattr(torch, name)}
+        for op, row in _words(table).items()
+    }
 
 
 AUTOCAST = _words("autocast")  # the ops under each policy

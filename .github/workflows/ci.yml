@@ -20,7 +20,7 @@ jobs:
         with:
           python-version: "3.11"
       - run: make test
-      - name: Every suite, on the newest release of each dependency
+      - name: Every suite, on the newest torch
         if: ${{ !cancelled() && contains(fromJSON('["schedule", "workflow_dispatch"]'), github.event_name) }}
         run: make test-torch TORCH=newest
 

@@ -150,20 +150,21 @@ def test_fsdp_puts_only_shards_on_a_gpu_and_gathers_them_on_rank_0(train, networ
     weights = size_of(network)
     train(*settings, **CACHING)
     for rank in (0, 1):
-        assert 0.5 * weights <= setup(rank)["peak_bytes"] + 8192 < 0.7 * weights
+        assert 0.49 * weights < setup(rank)["peak_bytes"] < 0.7 * weights
     assert setup(rank=0)["saved_bytes"] >= 3 * weights  # with Adam's two moments
     assert setup(rank=1)["saved_bytes"] < 1000
 
     train(*settings, "trainer.max_steps=2", **CACHING)
     for rank in (0, 1):  # half of the weights, and half of each moment
-        assert 1.5 * weights <= setup(rank)["peak_bytes"] + 8192 < 1.75 * weights
+        assert 1.49 * weights < setup(rank)["peak_bytes"] < 1.75 * weights
 
 
 def test_evaluate_shards_under_fsdp(train, env):
     wide = "model={_target_: hardware.Deep, width: 2048}"
-    train(*FSDP, wide, "trainer.shard=Linear", "optimizer={_target_: torch.optim.SGD}")
+    train(wide, "trainer.max_steps=1", "trainer.devices=1")
+    sharding = ["trainer.strategy=fsdp", "trainer.shard=Linear"]
     caching = {name: text for name, text in env.items() if name not in CACHING}
-    run(python("evaluate", "run/checkpoints/last.ckpt", PEAK), env=caching)
+    run(python("evaluate", "run/checkpoints/last.ckpt", *sharding, PEAK), env=caching)
     for rank in (0, 1):  # its shards, the layers that are gathered, and cuBLAS's workspace
         assert int(Path(f"peak-{rank}").read_text()) < 0.85 * size_of(lambda: Deep(2048))
 

@@ -29,7 +29,7 @@ def test_each_gpu_draws_its_own_numbers(gpus):
     assert first != again
     assert draws("cuda:1", "cuda:0", "cpu") == [second, first, cpu]
     own = torch.Generator("cuda").manual_seed(0)
-    assert torch.rand(4, device="cuda", generator=own).tolist() == first
+    assert [torch.rand(4, device="cuda", generator=own).tolist() for _ in "12"] == [first, again]
 
 
 def test_a_saved_state_repeats_the_draws(gpus):

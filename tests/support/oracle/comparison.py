@@ -6,15 +6,19 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from . import probes, verdicts
 
 KNOWN = verdicts.RECORDED.with_name("disagreements.txt")
-TARGET = 0.995
+TARGET = 0.995  # on the release of torch that gave the verdicts
+OTHER_RELEASES = "Only on a release of torch before"  # starts the last part of that file
 
 
 class Comparison(NamedTuple):
     runs: int
     disagreements: list[tuple[str, str]]  # the op, module or probe, and what each side gave
+    is_same_release: bool
 
     @property
     def agreement(self):
@@ -22,7 +26,8 @@ class Comparison(NamedTuple):
 
     @property
     def unexplained(self):
-        lines = KNOWN.read_text().splitlines()
+        text = KNOWN.read_text()
+        lines = (text.partition(OTHER_RELEASES)[0] if self.is_same_release else text).splitlines()
         known = {line.strip() for line in lines if line.startswith("    ")}
         return [f"{name} {details}" for name, details in self.disagreements if name not in known]
 
@@ -47,4 +52,7 @@ def compare(recorded, folder, stride=1):
                 if ours != (theirs := cuda[subject][key][variant]):
                     details = f"[{variant}] CUDA: {theirs} / simulator: {ours} {message[:200]}"
                     disagreements.append((name, details))
-    return Comparison(runs, disagreements)
+    releases = (verdicts.read(recorded)["torch"], torch.__version__)
+    return Comparison(
+        runs, disagreements, len({tuple(each.split(".")[:2]) for each in releases}) == 1
+    )

@@ -19,6 +19,7 @@ DTYPES = [
 ]
 # These compile a kernel from a string, or need a card that the null driver does not imitate.
 LEFT_OUT = ("jiterator", "torch._scaled_mm", "torch.ops.aten._flash", "torch.ops.aten._efficient")
+LEFT_OUT += ("linalg.ldl_factor",)  # its host code loops for ever on pivots that no kernel wrote
 
 
 class Sample(NamedTuple):

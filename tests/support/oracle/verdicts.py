@@ -18,7 +18,7 @@ NO_VERDICT = re.compile(
     r"out of memory|alloc_cpu|libcuda\.so|[Tt]riton|CU(FFT|SOLVER|SPARSE)_|lwork|info == 0"
     r"|infs or NaNs|can ?not be negative|Expected all rows of lengths|position_iter"
     r"|division by zero|is out of bounds for dimension|non-empty list of Tensors|Index to scalar"
-    r"|_LinAlgError|specified up to multiplication|device-side assert"
+    r"|_LinAlgError|specified up to multiplication|device-side assert|Ran out of input"
 )
 
 

@@ -34,7 +34,7 @@ def load_patches() -> dict[str, object]:
     """Imports all that the simulation needs, and returns each replacement by its path."""
     for module in EARLY_IMPORTS:
         find(module)
-    patches = {}
+    patches: dict[str, object] = {}
     for holder, values in (*_driver().items(), *_above_the_driver().items()):
         find(holder)  # an import must not see half of the patches
         separator = "." if ":" in holder else ":"

@@ -20,8 +20,8 @@ from ..stand_ins import refuses, returns
 
 _init_process_group = original("torch.distributed:init_process_group")
 _new_group = original("torch.distributed:new_group")
-# Since this release, a group without a device_id takes only the GPU of the local rank.
-BINDS_BY_RANK = torch.__version__ >= (2, 16)  # type: ignore[operator]
+# torch 2.16 has rewritten ProcessGroupNCCL, and the new one is stricter.
+IS_REWRITTEN = torch.__version__ >= (2, 16)  # type: ignore[operator]
 
 
 @dataclass
@@ -130,7 +130,7 @@ def _uses_nccl(backend: str) -> bool:
 def _present_as_nccl(group: Any, backend: Any, bound: int | None) -> None:
     config = c10d.BackendConfig(backend)
     was_given_gpu, gpus = bound is not None, simulations[-1].visible(fix=False)
-    if BINDS_BY_RANK and not was_given_gpu and gpus:
+    if IS_REWRITTEN and not was_given_gpu and gpus:
         bound = int(os.environ.get("LOCAL_RANK", dist.get_rank())) % len(gpus)
     nccl_groups[group] = Nccl("cpu" in config.device_backend_map, bound, was_given_gpu)
     c10d._world.pg_map[group] = backend, c10d._world.pg_map[group][1]

@@ -38,6 +38,9 @@ def run_like_nccl(call: Operation, group: Any) -> Any:
         arguments |= {"output_tensor": _flat(output), "input_tensor": _flat(source)}
     if call.name.endswith("_tensor_coalesced"):
         arguments |= {name: list(map(_flat, arguments[name])) for name in ("outputs", "inputs")}
+    if call.name == "reduce_scatter":
+        flattened = [source.reshape(-1) for source in call.args[1][0]]
+        arguments |= {"output_tensors": [_flat(call.args[0][0])], "input_tensors": [flattened]}
     if call.name == "allgather" and any(t.shape != call.args[1][0].shape for t in call.args[0][0]):
         return call.args[0], _exchange(call.args[0][0], call.args[1] * group.size(), group)
     if call.name == "gather_into_tensor":

@@ -17,10 +17,11 @@ from ..ops.rules import common_device
 from ..placement import tensors_in
 from ..simulation import CPU, is_known, simulations
 from . import gloo, groups, works
-from .distributed import Nccl, nccl_groups
+from .distributed import IS_REWRITTEN, Nccl, nccl_groups
 
-NO_DTYPES = (torch.int16, torch.uint16)
-# These pass through a buffer of NCCL's own, so the tensors in their lists may have any layout.
+NO_DTYPES = (torch.int16, torch.uint16, torch.uint32, torch.uint64)
+WrongDtype = DeviceError if IS_REWRITTEN else DeviceTypeError
+# Before the rewrite these pass through a buffer, so the tensors in their lists may have any layout.
 BUFFERED = {
     "allgather": "output_tensors",
     "reduce_scatter": "input_tensors",
@@ -36,7 +37,8 @@ def run(call: Operation) -> tuple[int, Any]:
     nccl = None if group is None else nccl_groups.get(group)
     if nccl and call.name == "monitored_barrier" and not nccl.takes_cpu:
         raise DeviceValueError("monitored_barrier is only implemented for GLOO", "collective")
-    buffered = {id(t) for row in call.argument(BUFFERED.get(call.name, "")) or () for t in row}
+    lists = None if IS_REWRITTEN else call.argument(BUFFERED.get(call.name, ""))
+    buffered = {id(tensor) for row in lists or () for tensor in row}
     direct = [tensor for tensor in call.inputs if id(tensor) not in buffered]
     device_id = common_device(call.name, direct if nccl else call.inputs)
     through_nccl = False
@@ -74,16 +76,17 @@ def _check_tensors(call: Operation, direct: list[Tensor]) -> None:
         is_dense = call.name in POINT_TO_POINT and torch._debug_has_internal_overlap(tensor) == 0
         if not (is_dense or tensor.is_contiguous(memory_format=_layout(tensor))):
             raise DeviceValueError("Tensors must be contiguous", "collective", [tensor])
-        if tensor.dtype in NO_DTYPES:
+        lacks_complex = IS_REWRITTEN and "reduce_scatter" in call.name
+        if tensor.dtype in NO_DTYPES or (lacks_complex and tensor.is_complex()):
             message = f"Input tensor data type is not supported for NCCL: {tensor.dtype}"
-            raise DeviceTypeError(message, "collective", [tensor])
+            raise WrongDtype(message, "collective", [tensor])
     if call.name.endswith("_base") and len({tensor.dtype for tensor in direct}) > 1:
         raise DeviceTypeError("output tensor must have the same type as input tensor", "collective")
     reduction = gloo.reduction(call)
     if reduction in ("BAND", "BOR", "BXOR"):
         raise DeviceValueError(f"Cannot use ReduceOp.{reduction} with NCCL", "collective")
     if reduction == "PREMUL_SUM" and not direct[0].is_floating_point():
-        raise DeviceTypeError("PreMulSum needs a floating dtype", "collective")
+        raise WrongDtype("PreMulSum needs a floating dtype", "collective")
     if reduction == "AVG" and direct[0].dtype == torch.bool:
         raise DeviceTypeError("Cannot use ReduceOp.AVG with boolean inputs", "collective")
 

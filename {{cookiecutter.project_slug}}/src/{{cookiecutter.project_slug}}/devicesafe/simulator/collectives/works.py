@@ -13,12 +13,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ...blame import raise_if_ours
-from ...errors import DeviceValueError
+from ...errors import DeviceError, DeviceValueError
 from ...internals import original
 
 # gloo's words for arguments that do not fit together, which are wrong with any back end.
 MISFIT = re.compile(
-    r"(?i)(invalid (root rank|tensor size|tensor type|output tensor list)|incorrect \w+ list size"
+    r"(?i)(invalid (root rank|tensor size|tensor type|\w+ tensor list)|incorrect \w+ list size"
     r"|split sizes|number of tensor splits|tensor's dim 0).*"
 )
 _wait, _is_completed, _get_future, _result = (
@@ -54,7 +54,8 @@ def standing_in() -> Iterator[None]:
         yield
     except Exception as error:
         if misfit := MISFIT.search(str(error)):
-            raise DeviceValueError(misfit[0], "collective") from None
+            kind = DeviceValueError if isinstance(error, ValueError) else DeviceError
+            raise kind(misfit[0], "collective") from None
         raise_if_ours(error, "gloo, standing in for NCCL,")
         raise
 

@@ -138,10 +138,11 @@ def run_with_generator(call: Operation, device_id: int, run: Callable[[Operation
             return run(call)
         # Not every kernel takes a generator, so the CPU's default one is borrowed.
         scratch = given or torch.default_generator
-        before = scratch.get_state()
+        on_cpu = torch._C.Generator  # `given` may be of our class, whose methods keep CUDA's state
+        before = on_cpu.get_state(scratch)
         source: Any = own or simulations[-1].generators[device_id]
-        scratch.manual_seed(source.start_draw())
+        on_cpu.manual_seed(scratch, source.start_draw())
         try:
             return run(call)
         finally:
-            scratch.set_state(before)
+            on_cpu.set_state(scratch, before)

@@ -8,7 +8,16 @@ import torch
 from ...errors import DeviceError
 from ...places import torch_caller
 from .operation import Operation
-from .tables import NONDETERMINISTIC
+from .tables import NONDETERMINISTIC as TODAY
+
+# The table is from torch 2.16, in which these kernels have a deterministic form.
+UNTIL_2_16 = {
+    "_ctc_loss_backward": "ctc_loss_backward_gpu",
+    "median": "median CUDA with indices output",
+    "nanmedian": "median CUDA with indices output",
+    "upsample_bilinear2d_backward": "upsample_bilinear2d_backward_out_cuda",
+}
+NONDETERMINISTIC = TODAY | (UNTIL_2_16 if torch.__version__ < (2, 16) else {})  # type: ignore[operator]
 
 # Ops that are nondeterministic only for some arguments, each with the test for those.
 ONLY_IF: dict[str, Callable[[Operation], bool]] = {

@@ -117,10 +117,10 @@ class NotesSetup(Callback):
 
 
 def notes_peak(prediction, target):
-    """A metric, which `evaluate` runs, unlike a callback."""
-    if prediction.is_cuda:
+    """A metric, which `evaluate` runs, unlike a callback. It works only on a GPU."""
+    if dist.is_initialized():
         Path(f"peak-{dist.get_rank()}").write_text(str(torch.cuda.max_memory_allocated()))
-    return 0.0
+    return (prediction * torch.ones(1, device="cuda")).mean()
 
 
 class FailsBehindNccl(Callback):

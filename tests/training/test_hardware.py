@@ -93,6 +93,15 @@ def test_tf32_can_be_turned_off_after_code_has_turned_it_on_everywhere(cli, monk
     assert torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
+def test_tf32_puts_back_the_precision_that_code_had_set(cli):
+    torch.set_float32_matmul_precision("medium")
+    try:
+        cli("train", "trainer.tf32=false", "trainer.max_steps=1")
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
 def test_16_mixed_gets_past_a_step_without_gradients(cli):
     command = ["train", "--virtual-gpus=1", "loss={_target_: hardware.NothingToLearn}"]
     command += ["scheduler={_target_: torch.optim.lr_scheduler.StepLR, step_size: 1}"]

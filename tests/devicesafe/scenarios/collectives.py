@@ -1,6 +1,7 @@
 """Ranks must call the same collectives in the same order."""
 
 import contextlib
+import queue
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -248,6 +249,42 @@ def work_is_polled_and_awaited_twice(rank):
     assert (part.item(), received.item()) == (20, 7 if rank else 1)
 
 
+@scenario()
+def future_is_read_at_once_or_in_a_callback(rank):
+    time.sleep(0.3 * rank)
+    seen = queue.SimpleQueue()
+    future = dist.all_reduce(ones(1), async_op=True).get_future()
+    future.add_done_callback(lambda done: seen.put(done.value()[0] + ones(1)))
+    assert (future.value()[0].item(), seen.get(timeout=10).item()) == (2, 3)
+    with torch.inference_mode():
+        work = dist.reduce_scatter_tensor(ones(1), ones(2), async_op=True)
+        assert work.get_future().value()[0].item() == 2
+
+
+@scenario()
+def polled_work_keeps_its_timeout(rank):
+    dist.all_reduce(ones(1))
+    time.sleep(1.5 * rank)
+    work, timed_out = dist.all_gather([ones(1), ones(1)], ones(1), async_op=True), False
+    work.is_completed()
+    try:
+        work.wait(timedelta(seconds=5 if rank else 0.1))
+    except RuntimeError:
+        timed_out = work.wait()
+    assert timed_out == (rank == 0)
+
+
+@scenario("error collective")
+def message_to_a_rank_that_does_not_exist(rank):
+    dist.isend(ones(1), rank + 1)  # fault
+    dist.barrier()
+
+
+@scenario("error collective")
+def gather_into_outputs_of_another_size(rank):
+    dist.all_gather([ones(3), ones(3)], ones(4))  # fault
+
+
 @scenario("error deadlock")
 def future_of_a_message_that_is_never_sent(rank):
     dist.all_reduce(ones(1))
@@ -267,6 +304,7 @@ def rows_of_a_parameter_updated_and_gathered(rank):
 def mesh_selects_the_gpu_of_a_bound_group(rank):
     dist.init_process_group("nccl", device_id=torch.device("cuda", rank))
     dist.barrier()
+    torch.ones(1).pin_memory() if rank == 0 else torch.accelerator.memory_allocated()
     assert not torch.cuda.is_initialized()
     init_device_mesh("cuda", (2,))
     assert torch.cuda.current_device() == rank

@@ -102,7 +102,8 @@ def groups():
         assert dist.get_backend(group) in ("nccl", "undefined")
         assert group._get_backend_name() == "nccl"
         assert group._device_types == [torch.device("cuda")]
-        assert group.bound_device_id == (GPU if "BIND" in os.environ else None)
+        is_bound = "BIND" in os.environ or torch.__version__ >= (2, 16)
+    assert group.bound_device_id == (GPU if is_bound else None)
         dist.all_reduce(count := torch.ones(1, device="cuda"), group=group)
         assert count.item() == group.size()
         with pytest.raises(DeviceError, match="No backend type"):

@@ -178,6 +178,16 @@ def test_hiding_real_gpus_hides_no_virtual_one(monkeypatch):
         assert torch.cuda.device_count() == 3
 
 
+@pytest.mark.filterwarnings("ignore:.*set_default_tensor_type")
+def test_a_cuda_type_may_be_the_default(gpus):
+    try:
+        torch.set_default_tensor_type(torch.cuda.DoubleTensor)
+        assert torch.ones(1).type() == "torch.cuda.DoubleTensor"
+    finally:
+        torch.set_default_tensor_type("torch.FloatTensor")
+    assert torch.ones(1).type() == "torch.FloatTensor"
+
+
 def test_seeding_does_not_start_cuda(gpus):
     torch.manual_seed(1)
     assert not torch.cuda.is_initialized()

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import signal
+import sys
 import weakref
 
 import pytest
@@ -17,6 +18,7 @@ from demo.devicesafe.detectors.devices import growth
 from demo.devicesafe.simulator.collectives import gloo
 from demo.devicesafe.simulator.cuda import scratch
 from demo.devicesafe.simulator.functions import calls
+from running import run
 
 
 def train_step(model, optimizer):
@@ -81,9 +83,35 @@ def test_what_gloo_cannot_do_is_no_finding(monkeypatch):
             dist.all_gather_into_tensor(torch.ones(2).cuda(), torch.ones(2).cuda())
 
 
-def test_sizes_that_do_not_fit_are_the_users_bug_with_any_back_end():
-    with virtual_gpus(1), nccl_alone(), pytest.raises(DeviceError, match="Split sizes"):
-        dist.all_to_all_single(torch.ones(2).cuda(), torch.ones(2).cuda(), [2], [3])
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda two, three: dist.all_to_all_single(two, two.clone(), [2], [3]),
+        lambda two, three: dist.all_to_all_single(two, three),
+        lambda two, three: dist.all_gather([two], three),
+        lambda two, three: dist.reduce_scatter(two, [three]),
+        lambda two, three: dist.broadcast(two, 1),
+    ],
+)
+def test_arguments_that_do_not_fit_are_the_users_bug_with_any_back_end(mistake):
+    with virtual_gpus(1), nccl_alone(), pytest.raises(DeviceError):
+        mistake(torch.ones(2).cuda(), torch.ones(3).cuda())
+
+
+def test_a_message_to_the_rank_itself_is_beyond_gloo():
+    with virtual_gpus(1), nccl_alone(), pytest.raises(CannotSimulate, match="to itself"):
+        dist.batch_isend_irecv([dist.P2POp(dist.isend, torch.ones(1).cuda(), 0)])
+
+
+def test_sending_objects_warns_of_nothing():
+    source = """
+import torch, torch.distributed as dist
+from demo.devicesafe import virtual_gpus
+with virtual_gpus(1):
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    dist.broadcast_object_list([1])
+"""
+    assert run([sys.executable, "-c", source]).stderr == ""  # torch warns once in a process
 
 
 @pytest.mark.parametrize(
@@ -94,6 +122,7 @@ def test_sizes_that_do_not_fit_are_the_users_bug_with_any_back_end():
         (lambda x: x.to("gpu"), RuntimeError),
         (lambda x: x.sum().backward(), RuntimeError),
         (lambda x: x.missing, AttributeError),
+        (lambda x: torch.cuda.default_generators[7], IndexError),
         (lambda x: nn.Linear(3, 3).cuda()(x), RuntimeError),
         (lambda x: nn.Module()(x), NotImplementedError),
         (lambda x: torch.optim.SGD([x.requires_grad_() * 2]), ValueError),

@@ -19,6 +19,7 @@ from .places import owner, traceback_frames
 
 _PASSED_ON = "_passed_on"
 _SLIPS = (AttributeError, KeyError, NameError, StopIteration, ZeroDivisionError)
+_LOOK_UPS = ("__getattr__", "__getitem__")  # their caller has asked for what is not there
 _NO_DRIVER = re.compile(  # from torch's CUDA build, and from its CPU build
     r"no NVIDIA driver|CUDA driver version is insufficient|libcuda\.so"
     r"|not compiled with CUDA|without ATen_cuda|not linked with support for cuda"
@@ -60,6 +61,8 @@ def reason_not_simulated(error: BaseException) -> str | None:
         return in_callback[1]
     if _NO_DRIVER.search(str(error)):
         return f"virtual GPUs cannot simulate a call that needs the CUDA driver ({summary(error)})"
+    if re.match(r"'\S*c10d\.(ProcessGroupGloo|_Options)' object has no attribute", str(error)):
+        return f"virtual GPUs cannot simulate NCCL's own attributes ({summary(error)})"
     if _needs_triton(error):
         return f"virtual GPUs cannot simulate Triton ({summary(error)})"
     return None
@@ -82,9 +85,10 @@ def _is_slip(error: BaseException) -> bool:
     is_pythons = isinstance(error, _SLIPS) or (
         isinstance(error, IndexError) and str(error).startswith(("tuple index", "list index"))
     )
+    is_bad_argument = isinstance(getattr(error, "obj", None), int | float | str | torch.dtype)
     codes = (frame.f_code for frame, _ in traceback_frames(error))
-    innermost = next((code for code in codes if code.co_name != "__getattr__"), None)
-    if not is_pythons or innermost is None or innermost is pass_on.__code__:
+    innermost = next((code for code in codes if code.co_name not in _LOOK_UPS), None)
+    if not is_pythons or is_bad_argument or innermost is None or innermost is pass_on.__code__:
         return False
     return owner(innermost.co_filename) == "devicesafe"
 

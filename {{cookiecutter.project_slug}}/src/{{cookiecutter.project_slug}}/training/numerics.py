@@ -12,8 +12,8 @@ from ..config.schema import TrainerConfig
 from ..errors import InputError
 
 NO_DETERMINISTIC_KERNEL = r"([^\n:]+?) does not have a deterministic implementation"
-CUDNN: Any = torch.backends.cudnn
-BACKENDS = [torch.backends.cuda.matmul, CUDNN.conv, CUDNN.rnn]
+BACKENDS: Any = torch.backends
+SWITCHES = [BACKENDS.cuda.matmul, BACKENDS.cudnn.conv, BACKENDS.cudnn.rnn, BACKENDS.mkldnn.matmul]
 
 
 @contextlib.contextmanager
@@ -26,8 +26,9 @@ def cuda_numerics(settings: TrainerConfig) -> Iterator[None]:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     with contextlib.ExitStack() as stack:
         if settings.tf32 is not None:
-            stack.callback(_set_precisions, *(backend.fp32_precision for backend in BACKENDS))
-            _set_precisions(*["tf32" if settings.tf32 else "ieee"] * len(BACKENDS))
+            stack.callback(_set_precisions, [switch.fp32_precision for switch in SWITCHES])
+            on_gpu = "tf32" if settings.tf32 else "ieee"
+            _set_precisions([on_gpu, on_gpu, on_gpu, "ieee"])
         try:
             yield
         except RuntimeError as error:
@@ -40,9 +41,11 @@ def cuda_numerics(settings: TrainerConfig) -> Iterator[None]:
             ) from None
 
 
-def _set_precisions(products: str, convolutions: str, rnns: str) -> None:
-    # torch raises when any code reads one of these older flags while it contradicts the new ones.
-    torch.backends.cuda.matmul.allow_tf32 = products == "tf32"
-    CUDNN.allow_tf32 = convolutions == "tf32"
-    for backend, precision in zip(BACKENDS, (products, convolutions, rnns), strict=True):
-        backend.fp32_precision = precision
+def _set_precisions(precisions: list[str]) -> None:
+    """Sets each of SWITCHES, and torch's older flags: reading one that contradicts them raises."""
+    products, convolutions, _, cpu_products = precisions
+    level = "high" if products == "tf32" else "highest"
+    torch.set_float32_matmul_precision("medium" if cpu_products == "bf16" else level)
+    BACKENDS.cudnn.allow_tf32 = convolutions == "tf32"
+    for switch, precision in zip(SWITCHES, precisions, strict=True):
+        switch.fp32_precision = precision

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities import move_data_to_device
 
 from ...config import Config
 from ...config.targets import LIBRARIES
@@ -30,14 +31,17 @@ def try_metrics(config: Config, layout: Layout, parts: Parts) -> None:
     """Scores one batch, and more for a metric that cannot compute yet, such as R2 of one sample."""
     if not (parts.metrics and config.trainer.num_sanity_val_steps):
         return
-    device, _ = device_and_seconds(config, layout)
-    pending = {name: MetricScores({name: each}, device) for name, each in parts.metrics.items()}
+    pending = {
+        name: MetricScores({name: each}, layout.device) for name, each in parts.metrics.items()
+    }
     samples, deadline = 0, time.monotonic() + METRIC_SECONDS
     for part, _, prediction in _outputs(config, layout, parts):
         samples += part.rows
+        # Under fsdp the objective has run on the CPU.
+        prediction, target = move_data_to_device((prediction, part.target), layout.device)
         for name, scores in list(pending.items()):
             with _blaming(name, parts.metrics[name]), torch.no_grad():
-                scores.add(prediction, part.target, part.rows)
+                scores.add(prediction, target, part.rows)
                 try:
                     scores.compute(Group())
                     del pending[name]

@@ -113,5 +113,6 @@ def _above_the_driver() -> dict[str, dict[str, Any]]:
         "torch.distributed.device_mesh": distributed.MAKERS,
         "torch.distributed:ProcessGroup": groups.ATTRIBUTES,
         "torch.distributed:Work": works.ATTRIBUTES,
+        "torch._C:Future": {"value": works.value},
         **compilers.PATCHES,
     }

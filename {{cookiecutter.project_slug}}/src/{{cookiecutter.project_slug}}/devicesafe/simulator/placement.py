@@ -11,11 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..internals import find
 from .cuda.accounts import Allocation
 from .simulation import CPU, device_name, simulations, synchronise, temporarily, thread
 
 TAG = "_virtual_gpu"
 PINNED = "_pinned"
+_is_transformed = find("torch._C:_functorch.is_functorch_wrapped_tensor") or (lambda tensor: False)
 
 
 def tensors_in(values: Iterable[object]) -> Iterator[Tensor]:
@@ -58,7 +60,7 @@ def storage_of(tensor: Any) -> Any:
     It lives as long as the memory.
     """
     with torch._C.DisableTorchFunction():
-        while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        while _is_transformed(tensor):
             tensor = torch._C._functorch.get_unwrapped(tensor)
         if is_wrapper(tensor):
             return storage_of(getattr(tensor, tensor.__tensor_flatten__()[0][0]))

@@ -22,6 +22,7 @@ from .simulation import Simulation, simulations, temporarily, thread
 
 _start_thread = threading.Thread.start
 _then = original("torch._C:Future.then")
+_add_done_callback = original("torch._C:Future.add_done_callback")
 
 
 @contextlib.contextmanager
@@ -65,7 +66,10 @@ def _install(undo: contextlib.ExitStack) -> None:
     own = {
         "torch:_virtual_block": _block,
         "threading:Thread.start": _start_with_modes,
-        "torch._C:Future.then": _then_with_modes,
+        "torch._C:Future.then": lambda future, callback: _then(future, _with_modes(callback)),
+        "torch._C:Future.add_done_callback": lambda future, callback: _add_done_callback(
+            future, _with_modes(callback)
+        ),
     }
     for path, value in (load_patches() | own).items():
         replace(undo, path, value)
@@ -82,7 +86,7 @@ def _modes() -> Iterator[None]:
         yield
 
 
-def _then_with_modes(future: Any, callback: Callable) -> Any:
+def _with_modes(callback: Callable) -> Callable:
     """Simulates a future's callback too, such as a DDP hook that runs on one of gloo's threads."""
     current = thread.current
 
@@ -96,7 +100,7 @@ def _then_with_modes(future: Any, callback: Callable) -> Any:
         ):
             return callback(done)
 
-    return _then(future, with_modes)
+    return with_modes
 
 
 def _start_with_modes(self: threading.Thread) -> None:

@@ -112,9 +112,16 @@ def temporarily(target: object, name: str, value: object) -> Iterator[None]:
 
 
 def start_cuda() -> None:
-    """Simulates CUDA's lazy initialization, which fails in a forked process."""
+    """Simulates torch.cuda's lazy initialization, which a device mesh and others ask about."""
+    if not thread.in_lazy_call:
+        start_driver()
+        torch.cuda._initialized = True
+
+
+def start_driver() -> None:
+    """Simulates a process's first use of CUDA, from Python or C++. It fails after a fork."""
     simulation = simulations[-1]
-    if thread.in_lazy_call or simulation.pid == os.getpid():
+    if simulation.pid == os.getpid():
         return
     if simulation.pid:
         raise DeviceError(
@@ -124,7 +131,7 @@ def start_cuda() -> None:
         )
     if not simulation.visible():
         raise DeviceError("No CUDA GPUs are available")
-    simulation.pid, torch.cuda._initialized = os.getpid(), True
+    simulation.pid = os.getpid()
 
 
 def device_name(index: int) -> str:

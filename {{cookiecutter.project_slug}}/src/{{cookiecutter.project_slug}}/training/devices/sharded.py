@@ -33,6 +33,11 @@ class ShardedStrategy(DDPStrategy):
         """Shards first. DDP's own setup would begin by moving the whole network to the GPU."""
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
+        for name, parameter in self.objective.named_parameters():
+            if nn.parameter.is_lazy(parameter):
+                raise InputError(f"fsdp cannot shard the lazy {name}: give its layer a size.")
+            if parameter.dim() == 0:
+                raise InputError(f"fsdp cannot shard the scalar {name}: give it the shape (1,).")
         with _only_shards_on_the_device(self.objective):
             slots_by_unit = self._shard()
         self.model_to_device()  # for the buffers
@@ -45,9 +50,6 @@ class ShardedStrategy(DDPStrategy):
 
     def _shard(self) -> dict[nn.Module, list[Slot]]:
         """Returns each unit that is gathered at once, with the parameters that belong to it."""
-        for name, parameter in self.objective.named_parameters():
-            if parameter.dim() == 0:
-                raise InputError(f"fsdp cannot shard the scalar {name}: give it the shape (1,).")
         world: Any = torch.distributed.group.WORLD  # a new group would forget our timeout
         mesh = DeviceMesh.from_group(world, self.root_device.type)
         named = [m for m in self.objective.modules() if type(m).__name__ in self.layers]

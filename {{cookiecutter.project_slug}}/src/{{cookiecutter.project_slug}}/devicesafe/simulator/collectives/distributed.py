@@ -15,7 +15,7 @@ from torch.distributed import distributed_c10d as c10d
 from ...errors import DeviceError, DeviceValueError
 from ...internals import original
 from ..events import WorldConnects, stream
-from ..simulation import device_index, simulations, temporarily, thread
+from ..simulation import device_index, simulations, start_driver, temporarily, thread
 from ..stand_ins import refuses, returns
 
 _init_process_group = original("torch.distributed:init_process_group")
@@ -47,6 +47,8 @@ def init_process_group(
         raise DeviceValueError("Please use a device_id with index.")
     with temporarily(thread, "in_lazy_call", True):  # C++ connects, and torch.cuda does not start
         bound = device_index(device) if device is not None and device.type == "cuda" else None
+    if bound is not None:
+        start_driver()
     backend = dist.Backend(backend or ("undefined" if bound is None else "nccl"))
     _announce(backend, *args, **kwargs)
     if not _uses_nccl(backend):

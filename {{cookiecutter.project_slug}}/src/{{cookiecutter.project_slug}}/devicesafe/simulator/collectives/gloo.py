@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ...errors import DeviceValueError, unsupported
+from ...errors import DeviceError, DeviceValueError, unsupported
 from ...places import stack
 from ..ops.operation import Operation
 from ..placement import tensors_in
@@ -38,7 +38,12 @@ def run_like_nccl(call: Operation, group: Any) -> Any:
         arguments |= {"output_tensor": _flat(output), "input_tensor": _flat(source)}
     if call.name.endswith("_tensor_coalesced"):
         arguments |= {name: list(map(_flat, arguments[name])) for name in ("outputs", "inputs")}
+    if call.argument("dst" if call.name == "send" else "src") == group.rank():
+        unsupported("a message from a rank to itself")
+    if call.name == "alltoall_base" and not (call.args[3] or call.args[4]):  # no split sizes
+        _require_equal_sizes(*call.args[:2])
     if call.name == "reduce_scatter":
+        _require_equal_sizes(call.args[0][0], _own_part(call.args[1][0], group))
         flattened = [source.reshape(-1) for source in call.args[1][0]]
         arguments |= {"output_tensors": [_flat(call.args[0][0])], "input_tensors": [flattened]}
     if call.name == "allgather" and any(t.shape != call.args[1][0].shape for t in call.args[0][0]):
@@ -72,6 +77,21 @@ def run_like_nccl(call: Operation, group: Any) -> Any:
     return outcome
 
 
+def _own_part(parts: list[Tensor], group: Any) -> Tensor:
+    if len(parts) != group.size():
+        message = (
+            f"The list has {len(parts)} tensors, and needs one for each of {group.size()} ranks"
+        )
+        raise DeviceError(message, "collective")
+    return parts[group.rank()]
+
+
+def _require_equal_sizes(output: Tensor, source: Tensor) -> None:
+    if output.numel() != source.numel():
+        message = f"An output of size {output.numel()} cannot take {source.numel()} values"
+        raise DeviceError(message, "collective")
+
+
 def _flat(tensor: Tensor) -> Tensor:
     """A flat view in memory order, which is how NCCL reads a tensor."""
     return tensor.as_strided((tensor.numel(),), (1,))
@@ -80,6 +100,7 @@ def _flat(tensor: Tensor) -> Tensor:
 def _exchange(outputs: list[Tensor], sources: list[Tensor], group: Any) -> Any:
     """all_to_all, for tensors of any sizes. It returns the finished work."""
     sizes = [[tensor.numel() for tensor in tensors] for tensors in (outputs, sources)]
+    _require_equal_sizes(_own_part(outputs, group), _own_part(sources, group))
     sent = torch.cat([source.reshape(-1) for source in sources])
     received = sent.new_empty(sum(sizes[0]))
     work = OPS.alltoall_base_(received, sent, group.boxed(), *sizes)

@@ -48,6 +48,10 @@ def run(call: Operation) -> tuple[int, Any]:
         if through_nccl := device_id != CPU:
             _check_tensors(call, direct)
     if group is not None:
+        for peer in filter(None, map(call.argument, ("src", "dst", "root_rank"))):
+            if peer not in range(group.size()):
+                message = f"There is no rank {peer} in a group of {group.size()}"
+                raise DeviceValueError(message, "collective")
         is_first = bool(nccl and nccl.peers is None and through_nccl and is_known(device_id))
         blocks = is_first and call.name not in POINT_TO_POINT
         stream.emit(CollectiveStarts(call, group, device_id, blocks))

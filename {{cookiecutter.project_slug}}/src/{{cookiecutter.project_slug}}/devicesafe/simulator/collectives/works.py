@@ -3,9 +3,11 @@
 import contextlib
 import re
 import threading
+import time
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -18,14 +20,14 @@ from ...internals import original
 
 # gloo's words for arguments that do not fit together, which are wrong with any back end.
 MISFIT = re.compile(
-    r"(?i)(invalid (root rank|tensor size|tensor type|\w+ tensor list)|incorrect \w+ list size"
+    r"(?i)(invalid (tensor size|tensor type|\w+ tensor list)|incorrect \w+ list size"
     r"|split sizes|number of tensor splits|tensor's dim 0).*"
 )
 _wait, _is_completed, _get_future, _result = (
     original(f"torch.distributed:Work.{name}")
     for name in ("wait", "is_completed", "get_future", "result")
 )
-_then, _await = original("torch._C:Future.then"), original("torch._C:Future.wait")
+_then, _await, _value = (original(f"torch._C:Future.{name}") for name in ("then", "wait", "value"))
 
 
 @dataclass
@@ -52,7 +54,7 @@ def standing_in() -> Iterator[None]:
     """Sorts gloo's errors: most say what gloo cannot do, and nothing about NCCL."""
     try:
         yield
-    except Exception as error:
+    except (RuntimeError, ValueError) as error:
         if misfit := MISFIT.search(str(error)):
             kind = DeviceValueError if isinstance(error, ValueError) else DeviceError
             raise kind(misfit[0], "collective") from None
@@ -86,7 +88,9 @@ class Batch(dist.Work):
     def __init__(self, works: list[dist.Work]) -> None:
         super().__init__()
         self.works = works
-        present_as_nccl(self, [])
+        present_as_nccl(
+            self, [tensor for work in works if work in _pending for tensor in result(work)]
+        )
 
     def wait(self, *args: Any, **kwargs: Any) -> bool:
         return all([work.wait(*args, **kwargs) for work in self.works])
@@ -95,16 +99,30 @@ class Batch(dist.Work):
         return all(work.is_completed() for work in self.works)
 
 
-def wait(work: dist.Work, *args: Any, **kwargs: Any) -> bool:
+def wait(work: dist.Work, timeout: timedelta = timedelta()) -> bool:
     """Waits only once: gloo would hang on a send, and overwrite a reduce-scatter's result."""
     latest.work = None  # it would keep the collective's tensors alive
     if (pending := _pending.get(work)) is None:
-        return _wait(work, *args, **kwargs)
+        return _wait(work, timeout)
     if not pending.is_done:
         with standing_in():
-            _await(pending.future) if pending.future else _wait(work, *args, **kwargs)
+            _await_within(pending.future, timeout) if pending.future else _wait(work, timeout)
         pending.is_done = True
     return True
+
+
+def _await_within(future: Any, timeout: timedelta) -> None:
+    deadline = time.monotonic() + timeout.total_seconds()
+    while timeout and not future.done():  # zero is no limit
+        if time.monotonic() > deadline:
+            raise dist.DistBackendError(f"Timed out waiting {timeout} for a collective")
+        time.sleep(0.005)
+    _await(future)
+
+
+def value(future: Any) -> Any:
+    """Waits first, since NCCL's future is complete at once, and leaves the wait to the stream."""
+    return _value(future) if future.done() else future.wait()
 
 
 def block_current_stream(work: dist.Work) -> None:
@@ -115,6 +133,7 @@ def get_future(work: dist.Work) -> Any:
     if (pending := _pending.get(work)) is None or pending.has_future:
         return _get_future(work)
 
+    @torch.inference_mode()  # gloo may copy into tensors that were made in that mode
     def complete(_: object) -> list[Tensor]:
         if isinstance(work, Batch):
             work.wait()

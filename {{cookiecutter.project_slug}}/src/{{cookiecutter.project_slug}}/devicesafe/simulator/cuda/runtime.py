@@ -139,7 +139,7 @@ EXTENSION = {
     "_accelerator_setStream": lambda stream: torch.cuda.set_stream(stream),
     "_accelerator_getDefaultGenerator": lambda index: torch.cuda.default_generators[index],
     "_accelerator_getDeviceCapability": refuses("torch.accelerator.get_device_capability"),
-    "_accelerator_isAllocatorInitialized": returns(True),
+    "_accelerator_isAllocatorInitialized": lambda: torch.cuda.is_initialized(),
     "_accelerator_emptyCache": returns(None),
     "_accelerator_emptyHostCache": returns(None),
     "_accelerator_getDeviceStats": memory.statistics,

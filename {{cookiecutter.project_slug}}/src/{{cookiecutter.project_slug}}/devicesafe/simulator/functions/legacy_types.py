@@ -28,8 +28,8 @@ class LegacyType(type):
                 )
             return cls.real(*args)
         with temporarily(thread, "call_device", CPU):
-            if not cls.is_cuda:
-                return cls.real(*args, device=device)
+            if not cls.is_cuda:  # given a storage, torch warns of `device=None`
+                return cls.real(*args) if device is None else cls.real(*args, device=device)
             return move(cls.real(*args), device_index("cuda" if device is None else device) or 0)
 
     def __instancecheck__(cls, instance: object) -> bool:
@@ -50,7 +50,8 @@ def _types(module: str) -> dict[str, type]:
 def set_default(kind: Any) -> None:
     """torch.set_default_tensor_type."""
     name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
-    _set_default(name.replace(".cuda.", "."))
+    on_cpu: Any = ON_CPU.get(name.rpartition(".")[2])
+    _set_default(on_cpu.real if on_cpu else kind)  # given a name, torch would find our class
     torch.set_default_device("cuda" if ".cuda." in name else None)
 
 

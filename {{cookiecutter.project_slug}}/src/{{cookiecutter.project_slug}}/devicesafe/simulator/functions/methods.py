@@ -18,6 +18,7 @@ from ..simulation import (
     is_known,
     simulations,
     start_cuda,
+    start_driver,
     temporarily,
     thread,
 )
@@ -64,6 +65,8 @@ def _type(tensor: Tensor, dtype: Any = None, non_blocking: bool = False) -> Tens
     if isinstance(dtype, torch.dtype):
         return tensor.type(dtype)
     name = dtype if isinstance(dtype, str) else f"{dtype.__module__}.{dtype.__name__}"
+    if ".cuda." in name:
+        start_cuda()
     gpu = thread.current if device_id == CPU else device_id
     cast = tensor.type(name.replace(".cuda.", "."))
     return move(cast, gpu if ".cuda." in name else CPU, non_blocking=non_blocking)
@@ -82,7 +85,7 @@ def _numpy(tensor: Tensor, *, force: bool = False) -> Any:
 def _pin_memory(tensor: Tensor, device: Any = None) -> Tensor:
     if device_of(tensor) != CPU:
         raise DeviceError("cannot pin a CUDA tensor: only dense CPU tensors can be pinned")
-    start_cuda()
+    start_driver()
     simulations[-1].use(thread.current)
     return tensor if _is_pinned(tensor) else pin(tensor.clone())
 

@@ -111,11 +111,12 @@ class Dispatch(TorchDispatchMode):
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         # `with self` would save and restore process-wide flags, which is not thread-safe.
-        torch._C._push_on_torch_dispatch_stack(self)
+        push, pop = torch._C._push_on_torch_dispatch_stack, torch._C._pop_torch_dispatch_stack
+        push(self)
         try:
             yield
         finally:
-            torch._C._pop_torch_dispatch_stack(None)
+            pop(None)
 
 
 def _run(call: Operation) -> Any:

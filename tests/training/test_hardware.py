@@ -85,21 +85,25 @@ def test_tf32_holds_in_training_and_evaluation(cli, setting, convolutions, produ
     assert not torch.backends.cuda.matmul.allow_tf32
 
 
-def test_tf32_can_be_turned_off_after_code_has_turned_it_on_everywhere(cli, monkeypatch):
-    monkeypatch.setattr(torch.backends, "fp32_precision", "tf32")
-    model = "model={_target_: hardware.ShowsTF32}"
-    out = cli("train", model, "trainer.tf32=false", "trainer.max_steps=1").out
-    assert "TF32 in convolutions: False, in products: False" in out
-    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+@pytest.mark.parametrize(
+    "statement",
+    ["torch.backends.fp32_precision = 'tf32'", "torch.set_float32_matmul_precision('medium')"],
+)
+def test_tf32_is_turned_off_for_a_run_after_code_has_turned_it_on(statement):
+    script = f"""
+import torch
+from demo.__main__ import main
 
-
-def test_tf32_puts_back_the_precision_that_code_had_set(cli):
-    torch.set_float32_matmul_precision("medium")
-    try:
-        cli("train", "trainer.tf32=false", "trainer.max_steps=1")
-        assert torch.get_float32_matmul_precision() == "medium"
-    finally:
-        torch.set_float32_matmul_precision("highest")
+{statement}
+before = torch.backends.cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision
+assert main() == 0
+assert torch.backends.cuda.matmul.fp32_precision == before[0]
+assert torch.backends.mkldnn.matmul.fp32_precision == before[1]
+torch.get_float32_matmul_precision()  # it raises if torch's older flags contradict the new ones
+"""
+    settings = ["model={_target_: hardware.ShowsTF32}", "trainer.tf32=false", "trainer.max_steps=1"]
+    printed = run([sys.executable, "-c", script, "train", *settings]).stdout
+    assert "TF32 in convolutions: False, in products: False" in printed
 
 
 def test_16_mixed_gets_past_a_step_without_gradients(cli):

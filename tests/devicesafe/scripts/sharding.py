@@ -103,7 +103,7 @@ def groups():
         assert group._get_backend_name() == "nccl"
         assert group._device_types == [torch.device("cuda")]
         is_bound = "BIND" in os.environ or torch.__version__ >= (2, 16)
-    assert group.bound_device_id == (GPU if is_bound else None)
+        assert group.bound_device_id == (GPU if is_bound else None)
         dist.all_reduce(count := torch.ones(1, device="cuda"), group=group)
         assert count.item() == group.size()
         with pytest.raises(DeviceError, match="No backend type"):

@@ -88,9 +88,8 @@ class Batch(dist.Work):
     def __init__(self, works: list[dist.Work]) -> None:
         super().__init__()
         self.works = works
-        present_as_nccl(
-            self, [tensor for work in works if work in _pending for tensor in result(work)]
-        )
+        known = (_pending[work] for work in works if work in _pending)
+        present_as_nccl(self, [tensor for pending in known for tensor in pending.outputs])
 
     def wait(self, *args: Any, **kwargs: Any) -> bool:
         return all([work.wait(*args, **kwargs) for work in self.works])

@@ -54,5 +54,5 @@ def test_nccl_moves_bytes_between_ranks(null_gpus):
 
 def test_nccl_refuses_two_ranks_on_one_gpu(null_gpus):
     done = run(two_ranks(RANKS), status=1, env=null_gpus | {"NULL_GPUS": "1"})
-    assert "ncclInvalidUsage" in done.stderr
+    assert "invalid usage" in done.stderr
     assert "Duplicate GPU detected" in done.stderr

@@ -86,4 +86,5 @@ if __name__ == "__main__":
         name = f"{network} {optimizer} {precision}"
         if any(part in name for part in sys.argv[1:] or [""]):
             peaks[name] = peak(NETWORKS[network], OPTIMIZERS[optimizer], PRECISIONS[precision])
-    print(json.dumps(peaks))
+    print(json.dumps(peaks), flush=True)
+    os._exit(0)  # autograd's thread can abort an interpreter that exits right after backward

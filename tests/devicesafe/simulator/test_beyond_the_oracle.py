@@ -7,6 +7,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch.nn.parallel import comm
 from torch.utils.checkpoint import checkpoint
 
 from demo.devicesafe import CannotSimulate, DeviceError, virtual_gpus
@@ -170,6 +171,21 @@ def test_a_script_may_hide_gpus_until_cuda_starts(gpus, monkeypatch, value, coun
         torch.ones(1, device=count)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2")
     assert torch.cuda.device_count() == count
+
+
+@pytest.mark.parametrize(
+    "transfer",
+    [
+        lambda x: comm.broadcast(x, [0, 4]),
+        lambda x: comm.broadcast_coalesced([x], [0, 4]),
+        lambda x: comm.scatter(x, [0, 4]),
+        lambda x: comm.gather([x, x], destination=4),
+        lambda x: comm.reduce_add_coalesced([[x]], destination=4),
+    ],
+)
+def test_no_transfer_reaches_a_gpu_that_is_not_there(gpus, transfer):
+    with pytest.raises(DeviceError, match="invalid device ordinal 4"):
+        transfer(torch.ones(4, 4, device="cuda"))
 
 
 def test_hiding_real_gpus_hides_no_virtual_one(monkeypatch):

@@ -12,7 +12,7 @@ from . import probes, samples, variants
 
 RECORDED = Path(__file__).parents[2] / "cuda/verdicts.json.xz"
 TWO_GPUS = variants.Devices("cuda:1", "cuda:0")  # so that the current GPU is the wrong one
-NEEDS_TWO = re.compile(r"cuda:1|\(1\)|:2\]")
+NEEDS_TWO = re.compile(r"cuda:1|\(1\)|:2\]|device_ids=\[1\]")
 # Errors that come from the null driver's meaningless values, or from the libraries that it lacks.
 NO_VERDICT = re.compile(
     r"out of memory|alloc_cpu|libcuda\.so|[Tt]riton|CU(FFT|SOLVER|SPARSE)_|lwork|info == 0"

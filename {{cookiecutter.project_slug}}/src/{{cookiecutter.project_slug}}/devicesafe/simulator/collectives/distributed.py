@@ -1,7 +1,9 @@
 """Creates process groups. A group that asks for NCCL runs on gloo, and reports itself as NCCL."""
 
+import atexit
 import inspect
 import os
+import time
 import weakref
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -51,6 +53,8 @@ def init_process_group(
         start_driver()
     backend = dist.Backend(backend or ("undefined" if bound is None else "nccl"))
     _announce(backend, *args, **kwargs)
+    atexit.unregister(_let_gloo_finish)  # once is enough
+    atexit.register(_let_gloo_finish)
     if not _uses_nccl(backend):
         return _init_process_group(backend, *args, **kwargs)
     kwargs.pop("pg_options", None)
@@ -123,6 +127,15 @@ def _announce(*args: Any, **kwargs: Any) -> None:
         address = os.environ.get("MASTER_PORT", "")
     if 0 <= rank < size and given["backend"] != "fake" and not dist.is_initialized():
         stream.emit(WorldConnects(rank, size, address if given.get("store") is None else "store"))
+
+
+def _let_gloo_finish() -> None:
+    """Gives gloo's threads time to free their last collective, which holds the simulator's modes.
+
+    That takes the GIL, and a thread that asks for it once Python is shutting down aborts the
+    process. torch has no way to wait for these threads while the group lives.
+    """
+    time.sleep(0.2)
 
 
 def _uses_nccl(backend: str) -> bool:

@@ -317,5 +317,16 @@ def gpus_in_reverse_without_a_device_id(rank):
     dist.all_reduce(ones(1))  # fault
 
 
+@scenario()
+def ddp_outlives_its_group_while_gloo_needs_python(rank):
+    model, arrived = DistributedDataParallel(network()), threading.Event()
+    time.sleep(0.2 * rank)  # so that rank 0's callback runs on gloo's thread
+    future = dist.all_reduce(ones(1), async_op=True).get_future()
+    future.then(lambda _: (arrived.set(), time.sleep(0.3)))
+    arrived.wait()
+    dist.destroy_process_group()
+    del model
+
+
 if __name__ == "__main__":
     run_scenario(globals())

@@ -114,7 +114,7 @@ with virtual_gpus(1):
     assert run([sys.executable, "-c", source]).stderr == ""  # torch warns once in a process
 
 
-def test_a_script_may_end_while_gloos_thread_still_needs_python():
+def test_a_script_may_end_while_a_collectives_thread_still_needs_python():
     source = """
 import threading, time, torch, torch.distributed as dist
 from demo.devicesafe import virtual_gpus
@@ -127,7 +127,7 @@ def linger(future):
 arrived = threading.Event()
 with virtual_gpus(1):
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
-    x = torch.ones(2**24, device="cuda")  # so large that the callback runs on gloo's thread
+    x = torch.ones(2**24, device="cuda")  # so large that the callback runs on another thread
     dist.all_gather([x.clone()], x, async_op=True).get_future().then(linger)
     arrived.wait()
 """

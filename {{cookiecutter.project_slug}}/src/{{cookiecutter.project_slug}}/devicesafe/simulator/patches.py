@@ -103,6 +103,7 @@ def _above_the_driver() -> dict[str, dict[str, Any]]:
         "torch.autograd.function:BackwardCFunction": {
             "register_hook": gradients.register_node_hook
         },
+        "torch.nn.parallel:DistributedDataParallel": {"__del__": distributed.free_reducer_first},
         "torch.nn.parallel.comm": {"reduce_add_coalesced": transfers.reduce_add},
         "torch.nn.parallel._functions": {"_get_stream": streams.Stream},
         "torch.serialization": {

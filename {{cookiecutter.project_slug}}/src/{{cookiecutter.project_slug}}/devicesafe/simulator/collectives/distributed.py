@@ -116,6 +116,16 @@ def split_group(
         )
 
 
+def free_reducer_first(model: torch.nn.Module) -> None:
+    """DDP's finalizer, which keeps the C++ reducer from being the last to hold the group.
+
+    The last holder joins gloo's threads, which may need the GIL. The group's Python object
+    releases the GIL for that, and the reducer does not, so it would hang.
+    """
+    for name in ("logger", "reducer"):  # the logger holds the reducer
+        vars(model).pop(name, None)
+
+
 def _announce(*args: Any, **kwargs: Any) -> None:
     """Emits WorldConnects with the rank, size and address that init_process_group will use."""
     given = inspect.signature(_init_process_group).bind(*args, **kwargs).arguments

@@ -5,6 +5,7 @@ import os
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 from scenario_parts import (
@@ -49,6 +50,23 @@ def unused_parameter(rank):
     model = DistributedDataParallel(model)
     for _ in range(2):
         model(ones(2, 4)).sum().backward()  # fault
+
+
+@scenario(connects=False)
+def mesh_selects_the_gpu_of_a_bound_group(rank):
+    dist.init_process_group("nccl", device_id=torch.device("cuda", rank))
+    dist.barrier()
+    torch.ones(1).pin_memory() if rank == 0 else torch.accelerator.memory_allocated()
+    assert not torch.cuda.is_initialized()
+    init_device_mesh("cuda", (2,))
+    assert torch.cuda.current_device() == rank
+
+
+@scenario("error collective" if torch.__version__ >= (2, 16) else None, connects=False)
+def gpus_in_reverse_without_a_device_id(rank):
+    torch.cuda.set_device(1 - rank)
+    dist.init_process_group("nccl")
+    dist.all_reduce(ones(1))  # fault
 
 
 if __name__ == "__main__":

@@ -13,10 +13,13 @@ import torch
 
 from demo.config import Config
 from demo.config.saved import flatten
+from rendering import project
 from running import checkpoint, logged, python, run, summary
 
 RELEASE = Path(__file__).parents[1] / "releases" / "1"
-INTERFACE = json.loads((RELEASE / "interface.json").read_text())
+SECOND = RELEASE.with_name("2")
+INTERFACES = [json.loads((each / "interface.json").read_text()) for each in (RELEASE, SECOND)]
+FLAGS = INTERFACES[0]["flags"] | INTERFACES[1]["flags"]
 
 
 @pytest.mark.parametrize("name", ["one_process", "two_ranks"])
@@ -44,6 +47,28 @@ def test_a_checkpoint_gives_its_released_scores(cli):
     assert list(scores) == ["samples", "loss", "mae"]
 
 
+@pytest.fixture
+def second_release(workdir):
+    shutil.copytree(SECOND, workdir, dirs_exist_ok=True)
+    shutil.copytree(project("denoise") / "samples/val", "samples/val")
+
+
+@pytest.mark.parametrize("name", ["two_phases", "ema", "batchnorm", "warned", "twelve_bits"])
+def test_the_same_command_continues_a_run_under_its_own_rules(cli, second_release, name):
+    out = cli("train", f"--config=configs/{name}.yaml").out
+    assert "Continuing from step 8" in out
+    assert out.endswith(f"Results are in runs/{name}\n")
+    expected = torch.load(SECOND / f"weights/{name}.pt")
+    found = checkpoint(f"runs/{name}")["state_dict"]
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-6)
+
+
+def test_a_finished_run_is_not_taken_for_another_experiment(cli, second_release):
+    assert (
+        "runs/finished has already finished" in cli("train", "--config=configs/finished.yaml").out
+    )
+
+
 def named_arguments(function):
     """As interface.json lists them: a trailing = marks an argument that has a default."""
     return [
@@ -54,9 +79,10 @@ def named_arguments(function):
     ]
 
 
-def test_names_keep_their_arguments():
+@pytest.mark.parametrize("interface", INTERFACES)
+def test_names_keep_their_arguments(interface):
     """New arguments must come last, and have a default."""
-    for name, released in INTERFACE["names"].items():
+    for name, released in interface["names"].items():
         found = pkgutil.resolve_name(name)
         if not released:
             continue
@@ -65,14 +91,15 @@ def test_names_keep_their_arguments():
         assert all(argument.endswith("=") for argument in arguments[len(released) :]), name
 
 
-def test_config_keys_keep_their_defaults():
+@pytest.mark.parametrize("interface", INTERFACES)
+def test_config_keys_keep_their_defaults(interface):
     defaults = dict(flatten(asdict(Config())))
-    for key, released in INTERFACE["keys"].items():
+    for key, released in interface["keys"].items():
         assert key in defaults
         assert released in ("???", defaults[key]), key  # a required key may become optional
 
 
-@pytest.mark.parametrize(("command", "flags"), INTERFACE["flags"].items())
+@pytest.mark.parametrize(("command", "flags"), FLAGS.items())
 def test_commands_keep_their_flags(command, flags):
     *subpackage, name = command.split()  # such as "train" or "devicesafe check"
     package = ".".join(["demo", *subpackage])

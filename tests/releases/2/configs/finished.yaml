@@ -1,0 +1,2 @@
+extends: base.yaml
+trainer: {max_steps: 6}

@@ -96,7 +96,8 @@ def test_config_keys_keep_their_defaults(interface):
     defaults = dict(flatten(asdict(Config())))
     for key, released in interface["keys"].items():
         assert key in defaults
-        assert released in ("???", defaults[key]), key  # a required key may become optional
+        if key != "trainer.sync_batchnorm":  # as CHANGELOG.md says
+            assert released in ("???", defaults[key]), key  # a required key may become optional
 
 
 @pytest.mark.parametrize(("command", "flags"), FLAGS.items())

@@ -4,7 +4,16 @@ from typing import Any
 
 from ..config import Config
 from ..training.global_state import restoring_global_state
+from ..training.loading.samples import Samples
 from .held_out import validation_set_warnings
+from .parts import build_samples
+
+
+def prepare_data(config: Config, rank: int) -> tuple[Config, Samples, Samples, list[str]]:
+    """Builds the training and validation sets. Returns them, the config to store, and warnings."""
+    train_set, val_set = build_samples(config, "train"), build_samples(config, "val")
+    warnings = report_data(config, train_set.dataset, val_set.dataset) if rank == 0 else []
+    return config, train_set, val_set, warnings
 
 
 def report_data(config: Config, train_set: Any, val_set: Any) -> list[str]:

@@ -13,7 +13,7 @@ from ..training.records.logs import describe, strict_json
 from . import Outcome
 from .data_report import dataset_warnings
 from .held_out import evaluation_warnings
-from .parts import build_metrics, build_objective, build_samples
+from .parts import build_samples
 from .rehearsal import rehearse
 from .trained import read_config
 
@@ -25,11 +25,12 @@ def evaluate(
     as_json: bool = False,
     virtual_gpus: int | None = None,
     split: str = "val",
+    trust: bool = False,
 ) -> Outcome:
     """Builds everything from the checkpoint's own config, with `overrides` applied."""
     if split not in ("val", "test"):
         raise InputError(f"the split must be val or test, not {split}.")
-    config = read_config(checkpoint, overrides)
+    config = read_config(checkpoint, overrides, trust)
     for text in evaluation_warnings(config, split):
         warn(text)
     keys = {override.partition("=")[0].lstrip("+") for override in overrides}
@@ -47,10 +48,11 @@ def evaluate(
 def _evaluate_rank(
     layout: Layout, config: Config, checkpoint: str, split: str, virtual_gpus: int | None
 ) -> dict[str, float]:
-    from ..training.engine import Parts, validate
+    from ..training.engine import validate
+    from .preflight import parts_for_evaluation
 
     with rehearse(virtual_gpus, config), cuda_numerics(config.trainer):
-        parts = Parts(build_objective(config), build_metrics(config), build_samples(config, split))
+        parts = parts_for_evaluation(config, layout, build_samples(config, split))
         for text in dataset_warnings(parts.val.dataset) if layout.rank == 0 else []:
             warn(text)
         return validate(config, layout, parts, checkpoint)

@@ -29,13 +29,15 @@ TOLERANCE = 1e-3  # of an output's largest value
 
 
 @restoring_global_state()
-def export(checkpoint: str, out: str, overrides: Sequence[str] = ()) -> Outcome:
+def export(
+    checkpoint: str, out: str, overrides: Sequence[str] = (), trust: bool = False
+) -> Outcome:
     path = Path(out).expanduser()
     if (suffix := path.suffix.lower()) not in PACKAGES or path.is_dir():
         raise InputError(f"--out must be a file that ends in one of {', '.join(PACKAGES)}.")
     if missing := [name for name in PACKAGES[suffix] if importlib.util.find_spec(name) is None]:
         raise InputError(f'{suffix} needs {", ".join(missing)}. Run: pip install -e ".[export]"')
-    config = read_config(checkpoint, overrides)
+    config = read_config(checkpoint, overrides, trust)
     network = load_network(config, checkpoint)
     with reporting_os_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)

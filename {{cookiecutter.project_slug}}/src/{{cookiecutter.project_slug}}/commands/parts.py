@@ -41,11 +41,12 @@ def build_dataset(config: Config, split: str) -> Any:
 
 def build_samples(config: Config, split: str) -> Samples:
     trainer = config.trainer
+    dataset = build_dataset(config, "train" if trainer.overfit_batches else split)
+    samples = Samples(dataset, _collate(config), reseeds_own_generators=not config.has_first_rules)
     if trainer.overfit_batches:
-        limit = trainer.overfit_batches * config.batch_size
-        return Samples(build_dataset(config, "train"), _collate(config), limit, (config.seed, 0))
-    samples = Samples(build_dataset(config, split), _collate(config))
-    if trainer.limit_val_batches and split != "train":  # the same samples on any number of devices
+        samples.limit = trainer.overfit_batches * config.batch_size
+        samples.fixed_seed = (config.seed, 0)
+    elif trainer.limit_val_batches and split != "train":  # the same samples on any devices
         samples.limit = trainer.limit_val_batches * (config.val_batch_size or config.batch_size)
     return samples
 

@@ -26,9 +26,11 @@ SIGNATURE = "devicesafe prediction"  # marks the only files that predict may rep
 
 
 @restoring_global_state()
-def predict(checkpoint: str, source: str, out: str, overrides: Sequence[str] = ()) -> Outcome:
+def predict(
+    checkpoint: str, source: str, out: str, overrides: Sequence[str] = (), trust: bool = False
+) -> Outcome:
     """Writes images with the dataset's `to_image`, or else a CSV with its `to_row`."""
-    config = read_config(checkpoint, overrides)
+    config = read_config(checkpoint, overrides, trust)
     task = locate(config.data.val, "data.val")
     to_file = str(out).lower().endswith(".csv")
     as_rows = hasattr(task, "to_row") and (to_file or not hasattr(task, "to_image"))

@@ -6,9 +6,9 @@ from ..training.devices.layout import Layout, check_batch_size, plan
 from ..training.global_state import restoring_global_state
 from ..training.numerics import cuda_numerics
 from ..training.records.console import forgiving_output
+from ..training.records.continuing import as_begun
 from . import Outcome
-from .data_report import report_data
-from .parts import build_metrics, build_objective, build_samples
+from .data_report import prepare_data
 from .rehearsal import rehearse
 
 
@@ -23,6 +23,7 @@ def train(config: Config, virtual_gpus: int | None = None, fresh: bool = False) 
 
     `fresh` moves an earlier run aside first.
     """
+    config = as_begun(config, fresh)
     with rehearse(virtual_gpus, config):
         layout = plan(config.trainer)
         check_batch_size(config, layout)
@@ -38,20 +39,11 @@ def _train_rank(
     layout: Layout, config: Config, virtual_gpus: int | None, fresh: bool
 ) -> tuple | None:
     # Imported here, because a process that only starts others needs no Lightning.
-    from ..training.engine import Parts, fit
-    from .preflight import preflight
-    from .preflight.metrics import try_metrics
-    from .preflight.split_probe import device_and_seconds
+    from ..training.engine import fit
+    from .preflight import parts_for_training
 
     with rehearse(virtual_gpus, config), cuda_numerics(config.trainer):
-        train_set, val_set = build_samples(config, "train"), build_samples(config, "val")
-        warnings = []
-        if layout.rank == 0:
-            warnings = report_data(config, train_set.dataset, val_set.dataset)
-            cautions = preflight(config, train_set, *device_and_seconds(config, layout))
-            warnings += [f"{caution.message} {caution.fix}" for caution in cautions]
-        parts = Parts(build_objective(config), build_metrics(config), val_set)
-        if layout.rank == 0:
-            try_metrics(config, layout, parts)
-        result = fit(config, layout, parts, train_set, warnings, fresh)
+        config, train_set, val_set, warnings = prepare_data(config, layout.rank)
+        parts, cautions = parts_for_training(config, layout, train_set, val_set)
+        result = fit(config, layout, parts, train_set, warnings + cautions, fresh)
     return tuple(result) if result else None

@@ -12,7 +12,7 @@ from ..training.records.provenance import warn_of_changed_source
 from .parts import build_module
 
 
-def read_config(checkpoint: str | Path, overrides: Sequence[str]) -> Config:
+def read_config(checkpoint: str | Path, overrides: Sequence[str], trust: bool = False) -> Config:
     """Returns the checkpoint's config, and warns if the source has changed since it trained."""
     saved = read_checkpoint(checkpoint)
     config = restore_config(saved["config"], overrides)

@@ -6,6 +6,7 @@ parsing.py        reads YAML and overrides
 limits.py         refuses a config that is too large or too deep
 habits.py         translates or explains Hydra's and Lightning's spellings
 checks.py         checks the keys and the values
+defaults.py       fills in the defaults that depend on other keys
 datasets.py       finds the dataset blocks that read the same files
 targets.py        builds an object from a `_target_` block
 saved.py          writes a run's config, and compares it with another

@@ -16,7 +16,7 @@ from .datasets import shared_arguments
 from .habits import translate_blocks
 from .limits import MAX_BYTES, MAX_DEPTH, check_references
 from .parsing import Key, as_numbers, parse, parse_override
-from .saved import HEADER, escape
+from .saved import HEADER, escape, from_stored
 from .schema import Config, TrainerConfig
 
 MAX_FILES = 100
@@ -43,6 +43,7 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
 
 def restore_config(saved: dict[str, Any], overrides: Sequence[str] = ()) -> Config:
     """Rebuilds a checkpoint's config, without its hardware settings and its limits on the data."""
+    saved = from_stored(saved)
     dropped = [field.name for field in fields(TrainerConfig) if "training_only" in field.metadata]
     trainer = {key: value for key, value in saved["trainer"].items() if key not in dropped}
     values = _override(escape({**saved, "trainer": trainer}), overrides)
@@ -92,8 +93,10 @@ def _read(path: Path, files: dict[Path, dict[str, Any]], children: tuple[Path, .
     values = parse(text, str(path), by_hand=not text.startswith(HEADER))
     if not isinstance(values, dict):
         raise InputError(f"{path} must hold `key: value` lines.")
-    if text.startswith(HEADER) and _has_moved(path, values):
-        values["run_dir"] = escape(str(path.parent))
+    if text.startswith(HEADER):
+        values = from_stored(values)
+        if _has_moved(path, values):
+            values["run_dir"] = escape(str(path.parent))
     trainer = values.get("trainer")
     if isinstance(trainer, dict) and trainer.get("max_epochs") not in (None, -1):
         trainer.setdefault("max_steps", None)  # an inherited limit must not cut the epochs short

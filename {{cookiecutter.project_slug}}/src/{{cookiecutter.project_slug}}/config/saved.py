@@ -12,8 +12,19 @@ from .schema import Config
 HEADER = b"# The resolved config of this run.\n"
 
 
+def to_stored(config: Config) -> dict[str, Any]:
+    """The config as checkpoints, config.yaml and loggers get it."""
+    return asdict(config)
+
+
+def from_stored(saved: dict[str, Any]) -> dict[str, Any]:
+    """Adds the keys whose absence from an earlier release's config does not mean their default."""
+    trainer = {"sync_batchnorm": False} | saved.get("trainer", {})
+    return {"rules_version": 1} | saved | {"trainer": trainer}
+
+
 def to_yaml(config: Config) -> bytes:
-    return HEADER + yaml.safe_dump(escape(asdict(config)), encoding="utf-8", sort_keys=False)
+    return HEADER + yaml.safe_dump(escape(to_stored(config)), encoding="utf-8", sort_keys=False)
 
 
 def escape(value: Any) -> Any:
@@ -38,7 +49,7 @@ def changes(saved: dict[str, Any], config: Config) -> dict[str, tuple[Any, Any]]
     """Returns (old, new) for each key that makes `config` a different experiment than `saved`."""
     # A metric may come and go, but under one name it must stay the same.
     metrics = metrics_by_name(saved.get("metrics")).keys() & metrics_by_name(config.metrics).keys()
-    old, new = _experiment(saved, metrics), _experiment(asdict(config), metrics)
+    old, new = _experiment(from_stored(saved), metrics), _experiment(to_stored(config), metrics)
     return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from omegaconf import MISSING
 
 Block = dict[str, Any]
+RULES_VERSION = 2  # goes up when a changed default would alter the result of a stored run
 PRECISIONS = ("32-true", "16-mixed", "bf16-mixed", "64-true", "bf16-true", "32", "64")
 
 
@@ -48,6 +49,13 @@ class DataConfig:
         None,
         "The share of the files in `data.train.root` to hold out for validation, such as 0.1. "
         "`data.val` then reads that folder too.",
+        computed_default="`0.1` if only `data.val` still reads the shipped samples",
+    )
+    inferred: Block | None = key(
+        None,
+        "What `train` has found out about the training set, such as its bit depth. It is stored "
+        "with the run, for validation, `evaluate` and `predict`. Do not set it.",
+        may_change=True,
     )
 
 
@@ -129,7 +137,12 @@ class TrainerConfig:
         minimum=1,
         may_change=True,
     )
-    sync_batchnorm: bool = key(False, "Computes BatchNorm's statistics over all devices.")
+    sync_batchnorm: bool | None = key(
+        None,
+        "Whether BatchNorm normalises over all devices. `false` is faster, and makes the result "
+        "depend on their number.",
+        computed_default="`true`, unless `micro_batch_size` is set",
+    )
     tf32: bool | None = key(
         None,
         "Whether a GPU may round float32 to TF32. `false` keeps full float32. `true` allows it in "
@@ -262,11 +275,27 @@ class Config:
     init_strict: bool = key(
         True, "`false` loads only those weights of `init_from` that fit, and lists the others."
     )
+    train_loss_layers: bool | None = key(
+        None,
+        "Whether layers inside the loss are trained. `false` freezes them, as a perceptual loss "
+        "needs. A loss with layers that are not frozen needs one or the other.",
+    )
+    rules_version: int = key(
+        RULES_VERSION,
+        "Which release's defaults apply. A stored run keeps the number that it began with, so "
+        "there is no need to set it.",
+        minimum=1,
+    )
 
     def __post_init__(self) -> None:
         """Not keys: `load_config` sets these, so that a run can move to a sibling folder."""
         self.default_run_dir: str | None = None
         self.unresolved: dict[str, Any] = {}  # with `${run_dir}` still in it
+
+    @property
+    def has_first_rules(self) -> bool:
+        """Whether this is a run that began before the defaults in CHANGELOG.md changed."""
+        return self.rules_version == 1
 
     @property
     def has_default_run_dir(self) -> bool:

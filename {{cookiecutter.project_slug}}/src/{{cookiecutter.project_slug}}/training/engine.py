@@ -6,7 +6,6 @@ import math
 import time
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,13 +27,13 @@ from .devices.gpus import disable_nvml_check
 from .devices.group import Group, process_group
 from .devices.layout import Layout
 from .devices.strategies import choose_strategy, timeout_and_backend
-from .devices.sync_batchnorm import convert_batchnorm
 from .global_state import restoring_global_state
 from .lightning_internals import disable_replaced_features, validate_when
-from .loading.batches import BatchPlan, TrainingPlans, validation_plans
+from .loading.batches import TrainingPlans
 from .loading.loader import Loader
 from .loading.samples import Samples
 from .module import Experiment
+from .parts import Parts
 from .profiling import Profile
 from .records.atomic import reporting_a_full_disk
 from .records.identity import Identity
@@ -42,23 +41,13 @@ from .records.lock import FolderTaken
 from .records.report import Report, Result, tensorboard_logger
 from .records.run_folder import Position, RunFolder
 from .records.siblings import choose_folder
-from .scoring.monitoring import check_monitors, direction_warnings, monitor_mode
+from .scoring.monitoring import check_monitors, monitor_mode
 from .scoring.validation import Validation
 from .step.optimizers import with_run_length
-from .step.whole_batch import wants_whole_batch
 from .supervision.schedule import Schedule
 from .supervision.signals import handling_stop_signals
 from .supervision.stopping import Reason, StopRequests, TimeIsUp
 from .supervision.supervisor import Supervisor
-
-
-@dataclass
-class Parts:
-    """The objects that the config names, apart from the training set."""
-
-    objective: Objective
-    metrics: dict[str, Any]
-    val: Samples
 
 
 def fit(
@@ -76,12 +65,11 @@ def fit(
     if config.drop_last and len(train) < config.batch_size:
         raise InputError(f"drop_last leaves no batch: data.train has only {len(train)} samples.")
     config = with_run_length(config, Schedule(config, len(train)).last_step)
-    if config.trainer.sync_batchnorm:
-        convert_batchnorm(parts.objective, layout)
     seconds, backend = timeout_and_backend(config.trainer, layout)
     mode = monitor_mode(config, parts.metrics)
 
     with _quiet_lightning(), process_group(layout, seconds, backend) as group:
+        parts.prepare(config, layout, group, training=True)
         # Rank 0 alone looks at the disk, so that the ranks cannot disagree.
         identity = group.broadcast(Identity(config, len(train)) if layout.rank == 0 else None)
         taken: list[Path] = []
@@ -118,7 +106,6 @@ def _fit_in(
         callbacks, loggers = build_callbacks(config, layout), build_loggers(config)
         time_limit = take_time_limit(callbacks)
         check_monitors(config, parts.metrics, callbacks)
-        warning_texts = [*warning_texts, *direction_warnings(config, parts.metrics)]
         if config.trainer.profile_steps:
             callbacks.append(Profile(config.trainer.profile_steps, last_step, folder.path))
         module = Experiment(config, parts.objective, group, folder.monitor_mode)
@@ -160,7 +147,7 @@ def _fit_in(
         plans = TrainingPlans(config, layout, len(train), range(position.step, last_step))
         on_worker_death = partial(stops.request, Reason.WORKER_DIED)
         train_loader = Loader(train, plans, config, layout, on_worker_death)
-        val_plans = _val_plans(config, layout, parts)
+        val_plans = parts.val_plans(config, layout)
         val_loader = Loader(parts.val, val_plans, config, layout, on_worker_death)
         stack.callback(train_loader.close)
         stack.callback(val_loader.close)
@@ -202,7 +189,7 @@ def _claim(
 
 def _load_validation_set(config: Config, layout: Layout, group: Group, parts: Parts) -> None:
     """Loads the validation set once, so that a damaged file fails now and not after hours."""
-    plans, count = _val_plans(config, layout, parts), config.trainer.num_sanity_val_steps
+    plans, count = parts.val_plans(config, layout), config.trainer.num_sanity_val_steps
     loader = Loader(parts.val, plans if count == -1 else plans[:count], config, layout)
     explain_at = time.monotonic() + 5 if layout.rank == 0 else math.inf
     with contextlib.closing(loader), restoring_global_state():
@@ -219,19 +206,16 @@ def validate(config: Config, layout: Layout, parts: Parts, checkpoint: str) -> d
     """Returns the scores of a checkpoint's weights on `parts.val`."""
     seconds, backend = timeout_and_backend(config.trainer, layout)
     with _quiet_lightning(), process_group(layout, seconds, backend) as group:
+        parts.prepare(config, layout, group, training=False)
         module = Experiment(config, parts.objective, group)
         validation = Validation(parts.val, parts.metrics, group)
         strategy = choose_strategy(config.trainer, layout, parts.objective)
         trainer = _build_trainer(module, layout, strategy, [validation], enable_checkpointing=False)
         load_weights(parts.objective, checkpoint)
-        loader = Loader(parts.val, _val_plans(config, layout, parts), config, layout)
+        loader = Loader(parts.val, parts.val_plans(config, layout), config, layout)
         with contextlib.closing(loader):
             trainer.validate(module, loader, verbose=False)
     return validation.scores
-
-
-def _val_plans(config: Config, layout: Layout, parts: Parts) -> list[BatchPlan]:
-    return validation_plans(config, layout, len(parts.val), wants_whole_batch(parts.objective))
 
 
 class _AtomicCheckpointIO(TorchCheckpointIO):

@@ -1,7 +1,6 @@
 """The LightningModule, through which the Trainer reaches the objective and the step."""
 
 from collections.abc import Callable
-from dataclasses import asdict
 from typing import Any, Self
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..config import Config
+from ..config.saved import to_stored
 from ..objective import Objective
 from .checkpoints import FORMAT_VERSION, explaining_a_misfit
 from .devices.group import Group
@@ -143,7 +143,7 @@ class Experiment(LightningModule):
             return self.objective.load_state_dict(*args, **kwargs)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint.update(format_version=FORMAT_VERSION, config=asdict(self.config))
+        checkpoint.update(format_version=FORMAT_VERSION, config=to_stored(self.config))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         restart_loop_at(self.trainer, checkpoint)

@@ -5,6 +5,7 @@ metrics.py        tries the metrics on a validation batch
 split_probe.py    runs the objective whole and in micro-batches, for both
 """
 
+from .assembly import parts_for_evaluation, parts_for_training
 from .cautions import Caution, preflight
 
-__all__ = ["Caution", "preflight"]
+__all__ = ["Caution", "parts_for_evaluation", "parts_for_training", "preflight"]

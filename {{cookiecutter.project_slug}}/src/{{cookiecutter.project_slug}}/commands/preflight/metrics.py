@@ -15,8 +15,8 @@ from ...config.targets import LIBRARIES
 from ...errors import InputError
 from ...training.devices.group import Group
 from ...training.devices.layout import Layout
-from ...training.engine import Parts
 from ...training.global_state import restoring_global_state
+from ...training.parts import Parts
 from ...training.scoring.metric_scores import MetricScores
 from ...training.step.calling import Output
 from ..parts import build_objective

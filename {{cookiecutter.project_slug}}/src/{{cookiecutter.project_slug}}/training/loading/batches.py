@@ -147,7 +147,10 @@ def validation_plans(
 def _training_split(config: Config, layout: Layout) -> Split:
     trainer = config.trainer
     return Split(
-        layout, trainer.accumulate_grad_batches, config.micro_batch_size, trainer.sync_batchnorm
+        layout,
+        trainer.accumulate_grad_batches,
+        config.micro_batch_size,
+        bool(trainer.sync_batchnorm),
     )
 
 

@@ -18,6 +18,7 @@ class Samples:
     collate_function: Callable[[list[Any]], Any] | None = None  # the config's `data.collate`
     limit: int | None = None  # use only this many samples, spread evenly over the dataset
     fixed_seed: SeedKey | None = None  # in place of each epoch's, so that no sample ever changes
+    reseeds_own_generators: bool = True
 
     def __len__(self) -> int:
         return min(len(self.dataset), self.limit or len(self.dataset))

@@ -4,9 +4,12 @@ The run folder:
 run_folder.py         claims the folder, and finds the step to resume from
 identity.py           decides whether a stored run is the same experiment as this one
 siblings.py           picks a folder when the config sets no run_dir
+continuing.py         gives a command the defaults of the run that it continues
 stored.py             reads a stored run's config and step, without torch
 lock.py               keeps a second live run out
 provenance.py         records the command, packages and source of each start
+command_line.py       the command, for that record
+git_state.py          the commit and a patch of uncommitted changes, for that record
 atomic.py             writes a file completely or not at all
 
 The logs and the console:

@@ -1,40 +1,35 @@
 """Records the command, packages, git commit and source hashes of each start, in provenance.json."""
 
-import contextlib
-import functools
 import hashlib
 import json
 import os
 import platform
-import shlex
 import site
-import subprocess
 import sys
 import sysconfig
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from ...config import Config
 from ...errors import warn
 from .atomic import replacing
+from .command_line import command_line
+from .git_state import save_git_state
 from .stored import read_json
 
 PACKAGE = Path(__file__).parents[2]
 LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 
 
-def record_start(folder: Path, step: int) -> None:
+def record_start(folder: Path, config: Config, step: int) -> None:
     """Appends this start to provenance.json, and saves uncommitted changes as a patch."""
     starts, sources = read_starts(folder), _source_files()
-    commit, diff = _git_state(list(sources.values()))
-    diff_name = f"uncommitted-{len(starts) + 1}.diff" if diff else None
-    if diff_name:
-        with replacing(folder / diff_name) as file:
-            file.write(diff)
+    commit, diff_name = save_git_state(folder, len(starts) + 1, list(sources.values()))
     start = {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "step": step,
-        "command": _command(),
+        "command": command_line(config),
         "directory": os.getcwd(),
         "job": _job(),
         "git_commit": commit,
@@ -97,14 +92,6 @@ def _job() -> dict[str, str]:
     return job
 
 
-def _command() -> str:
-    """The command line, quoted for this system's shell."""
-    program, *arguments = sys.argv or [""]
-    as_module = Path(program) == PACKAGE / "__main__.py"
-    words = ["python", "-m", PACKAGE.name, *arguments] if as_module else [program, *arguments]
-    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
-
-
 def _source_files() -> dict[str, Path]:
     """Maps the user's imported Python files, by their path below `sys.path`, to full paths."""
     files = {}
@@ -134,28 +121,3 @@ def _packages() -> dict[str, str]:
             name, version, *_ = path.stem.split("-")
             versions.setdefault(name.lower(), version)
     return dict(sorted(versions.items()))
-
-
-def _git_state(sources: list[Path]) -> tuple[str | None, bytes]:
-    """Returns the commit, and a patch of all uncommitted changes and untracked source files."""
-    top = _git(PACKAGE, "rev-parse", "--show-toplevel") or _git(".", "rev-parse", "--show-toplevel")
-    if not top:
-        return None, b""
-    root = Path(os.fsdecode(top.removesuffix(b"\n")))
-    git = functools.partial(_git, root)
-    commit = git("rev-parse", "--quiet", "--verify", "HEAD").decode().strip()
-    as_patch = ["diff", "--no-color", "--no-ext-diff", "--src-prefix=a/", "--dst-prefix=b/"]
-    diff = git(*as_patch, commit or "--cached")
-    if inside := [path.resolve() for path in sources if path.resolve().is_relative_to(root)]:
-        untracked = git("ls-files", "-z", "--others", "--exclude-standard", "--", *inside)
-        for name in untracked.split(b"\0")[:-1]:
-            diff += git(*as_patch, "--no-index", "--", os.devnull, name)
-    return commit or None, diff
-
-
-def _git(folder: Path | str, *arguments: Any) -> bytes:
-    """Returns git's output, which is empty if there is no git or no repository."""
-    command = ["git", "--no-optional-locks", "--literal-pathspecs", "-C", folder, *arguments]
-    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-        return subprocess.run(command, capture_output=True, timeout=60).stdout
-    return b""

@@ -55,7 +55,7 @@ class RunFolder:
             if not position.finished:
                 with replacing(self.path / "config.yaml") as file:
                     file.write(to_yaml(self.config))
-                record_start(self.path, position.step)
+                record_start(self.path, self.config, position.step)
             yield position
         finally:
             lock.release()

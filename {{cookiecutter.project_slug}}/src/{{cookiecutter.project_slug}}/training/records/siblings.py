@@ -16,8 +16,7 @@ def choose_folder(default: Path, identity: Identity, taken: Collection[Path] = (
 
     `taken` are folders that looked free, but that another process has claimed since.
     """
-    siblings = sorted(default.parent.glob(f"{glob.escape(default.name)}+*"))
-    states = {folder: state for folder in (default, *siblings) if (state := read_state(folder))}
+    states = stored_siblings(default)
     same = [folder for folder, state in states.items() if not identity.differences(state)]
     if same:
         return max(same, key=has_results)
@@ -27,6 +26,12 @@ def choose_folder(default: Path, identity: Identity, taken: Collection[Path] = (
     numbered = (default.with_name(f"{name}+{number}") for number in itertools.count(2))
     candidates = itertools.chain([default, default.with_name(name)], numbered)
     return next(path for path in candidates if path not in taken and not has_results(path))
+
+
+def stored_siblings(default: Path) -> dict[Path, dict[str, Any]]:
+    """The state of the run in the default folder, and of each run beside it."""
+    siblings = sorted(default.parent.glob(f"{glob.escape(default.name)}+*"))
+    return {folder: state for folder in (default, *siblings) if (state := read_state(folder))}
 
 
 def safe_name(text: str) -> str:

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from lightning.pytorch import Callback
-from torchmetrics import MetricCollection
 
 from ...config import Config
 from ...errors import InputError, suggest
@@ -42,18 +41,10 @@ def monitor_mode(config: Config, metrics: dict[str, Any]) -> str:
     if config.checkpoint.mode != "auto":
         return config.checkpoint.mode
     score = config.checkpoint.monitor.removeprefix("val/")
+    if not config.has_first_rules:
+        _require_a_direction(score, metrics)
     return "max" if higher_is_better(score, metrics) else "min"
 
 
-def direction_warnings(config: Config, metrics: dict[str, Any]) -> list[str]:
-    """Warns if best.ckpt follows a metric that does not say which way is better."""
-    monitor = config.checkpoint.monitor
-    name = source_of(monitor.removeprefix("val/"), metrics)
-    if config.checkpoint.mode != "auto" or not name or isinstance(metrics[name], MetricCollection):
-        return []
-    if getattr(metrics[name], "higher_is_better", None) is not None:
-        return []
-    return [
-        f"best.ckpt will be the step with the lowest {monitor}. If that is right, set "
-        "checkpoint.mode=min. If not, set it to max, or give the metric `higher_is_better = True`."
-    ]
+def _require_a_direction(score: str, metrics: dict[str, Any]) -> None:
+    """To be written."""

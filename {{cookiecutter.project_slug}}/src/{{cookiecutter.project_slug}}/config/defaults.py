@@ -1,0 +1,13 @@
+"""Fills in the defaults that depend on other keys, or on the rules that a run began with."""
+
+import copy
+
+from .schema import Config
+
+
+def with_defaults(config: Config) -> Config:
+    """Returns a copy in which those keys are set, as the run will store them."""
+    config = copy.deepcopy(config)
+    if config.trainer.sync_batchnorm is None:
+        config.trainer.sync_batchnorm = False
+    return config

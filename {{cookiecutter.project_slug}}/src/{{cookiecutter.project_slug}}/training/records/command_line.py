@@ -1,0 +1,18 @@
+"""The command that started a run, as provenance.json records it."""
+
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+from ...config import Config
+
+PACKAGE = Path(__file__).parents[2]
+
+
+def command_line(config: Config) -> str:
+    """The command line, quoted for this system's shell."""
+    program, *arguments = sys.argv or [""]
+    as_module = Path(program) == PACKAGE / "__main__.py"
+    words = ["python", "-m", PACKAGE.name, *arguments] if as_module else [program, *arguments]
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)

@@ -195,7 +195,6 @@ def test_an_argument_of_the_wrong_kind(cli, typed, message):
 @pytest.mark.parametrize(
     ("typed", "warning"),
     [
-        ("data.train.root=MINE", "data.val.root is still"),
         ("data.train.root=MINE data.val.root=MINE", "data that the network has trained on"),
         ("data.train.root=. data.val.root=MINE", "data that the network has trained on"),
         ("data.train.noise=25", "white is 1. Did you mean 0.098?"),

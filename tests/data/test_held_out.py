@@ -8,6 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
+from demo.config import load_config
 from demo.data.denoise import NoisyPictures
 from demo_frames.data.frames import Clips
 from image_files import PHOTO, RAMP, WHITE_BLOB, flat, save, scaled
@@ -117,10 +118,11 @@ def test_a_dataset_that_cannot_be_split_is_refused(cli):
     assert "needs a keep_split method on Points" in cli("train", "data.val_share=0.1", status=2).err
 
 
-def test_validating_on_the_shipped_samples_is_reported(cli):
-    write_images("mine", range(2))
-    settings = [*own_config("denoise"), *QUICK, "data.train.root=mine", "data.val.crop=16"]
-    assert "hold a share out with data.val_share=0.1" in cli("train", *settings).err
+def test_a_tenth_is_held_out_in_place_of_the_shipped_samples(cli):
+    write_images("mine", range(20))
+    assert not cli("train", *own_config("denoise"), *QUICK, "data.train.root=mine").err
+    data = load_config("runs/default/config.yaml").data
+    assert (data.val_share, data.val["root"]) == (0.1, "mine")
 
 
 @pytest.mark.parametrize("share", [shutil.copy, lambda old, new: Path(new).symlink_to(old)])

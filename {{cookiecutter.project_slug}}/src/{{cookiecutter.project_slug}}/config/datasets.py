@@ -1,13 +1,32 @@
 """Relates the dataset blocks to each other: which of them read the same files."""
 
+import inspect
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from .schema import Block, DataConfig
+from .schema import Block, Config, DataConfig
+from .targets import locate
+
+DEFAULT_VAL_SHARE = 0.1
 
 # Arguments in which two datasets can differ, and still read the same files.
 AUGMENTATION = {"augment", "crop", "min_samples", "noise", "transform"}
+
+
+def hold_out_by_default(config: Config) -> None:
+    """Validates on a share of the user's data, if only `data.val` reads the shipped samples."""
+    data = config.data
+    if config.has_first_rules or config.trainer.overfit_batches or data.val_share is not None:
+        return
+    if not reads_shipped_samples(data.val) or reads_shipped_samples(data.train):
+        return
+    if data.val.get("_target_") != data.train.get("_target_"):  # the user's own class
+        takes = inspect.signature(locate(data.train, "data.train")).parameters
+        kept = {name: data.val[name] for name in data.val if name in AUGMENTATION & takes.keys()}
+        data.val = {name: data.train[name] for name in data.train if name != "min_samples"} | kept
+    data.val_share = DEFAULT_VAL_SHARE
+    data.val |= shared_arguments(data)
 
 
 def shared_arguments(data: DataConfig) -> dict[str, Any]:
@@ -37,9 +56,10 @@ def is_part_of(part: Block, whole: Block) -> bool:
 
 
 def reads_shipped_samples(block: Block) -> bool:
-    folders = root_of(block).parents
-    in_samples = any(f.name == "samples" and (f / "SOURCES.md").exists() for f in folders)
-    return in_samples or block.get("root") == "samples/val"  # the default, even if it is deleted
+    folders = [root_of(block), *root_of(block).parents]
+    shipped = [f for f in folders if f.match("samples/train") or f.match("samples/val")]
+    is_default = block.get("root") in ("samples/train", "samples/val")  # even if it is deleted
+    return is_default or any(f.with_name("SOURCES.md").exists() for f in shipped)
 
 
 def root_of(block: Block) -> Path:

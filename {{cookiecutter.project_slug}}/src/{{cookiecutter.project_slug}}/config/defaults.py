@@ -2,12 +2,14 @@
 
 import copy
 
+from .datasets import hold_out_by_default
 from .schema import Config
 
 
 def with_defaults(config: Config) -> Config:
     """Returns a copy in which those keys are set, as the run will store them."""
     config = copy.deepcopy(config)
+    hold_out_by_default(config)
     if config.trainer.sync_batchnorm is None:
         config.trainer.sync_batchnorm = False
     return config

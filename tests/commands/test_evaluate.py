@@ -34,7 +34,9 @@ def test_evaluate_needs_only_the_checkpoint(trained, cli, task):
 
 def test_an_override_of_the_training_set_is_pointed_to_the_validation_set(cli):
     cli("train", SHORT)
-    assert "Did you mean data.val.count?" in cli("evaluate", LAST, "data.train.count=3").err
+    error = cli("evaluate", LAST, "data.train.count=3", status=2).err
+    assert "Did you mean data.val.count?" in error
+    assert not cli("evaluate", LAST, "data.train.count=41").err  # as it was trained
 
 
 def test_a_test_set_is_read_as_the_validation_set_is(cli):
@@ -42,5 +44,4 @@ def test_a_test_set_is_read_as_the_validation_set_is(cli):
     assert "data.test.root=FOLDER" in cli("evaluate", LAST, "--split=test", status=2).err
     on_test = cli("evaluate", LAST, "--json", "--split=test", "data.test.count=5").out
     assert json.loads(on_test)["samples"] == 5
-    assert "files of data.val" in cli("evaluate", LAST, "--split=test", "data.test.count=7").err
     assert on_test == cli("evaluate", LAST, "--json", "data.val.count=5").out

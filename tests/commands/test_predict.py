@@ -118,3 +118,17 @@ def test_predict_writes_a_csv_in_which_names_stay_text(cli):
     assert Path("a-1.csv").read_text() == corrected
     Path("mine.csv").write_text("file,label\n")
     assert "would be overwritten" in cli("predict", LAST, "in", "--out=mine.csv", status=2).err
+
+
+def test_no_cell_of_the_csv_is_a_formula(cli, monkeypatch):
+    texts = ["=1+1", " @SUM(A1)", "-2+3", "+cmd|x", Path("=a")]
+    row = {f"text {n}": text for n, text in enumerate(texts)}
+    row |= {"=name": -1.5, "numpy": np.float32(-2), "tensor": torch.tensor(-3), "sign": "-"}
+    monkeypatch.setattr("mine.PointFiles.to_row", staticmethod(lambda prediction: row))
+    Path("in").mkdir()
+    Path("in/a").write_text("1")
+    cli("train", SHORT, "data.val={_target_: mine.PointFiles, folder: in}")
+    cli("predict", LAST, "in", "--out=a.csv")
+    names, cells = csv.reader(Path("a.csv").read_text().splitlines(), quoting=csv.QUOTE_NONNUMERIC)
+    assert "'=name" in names
+    assert cells == ["a", *(f"'{text}" for text in texts), -1.5, -2, -3, "-"]

@@ -1,6 +1,5 @@
 """What users of Hydra and Lightning type is understood, or answered with what to write."""
 
-import shutil
 from dataclasses import asdict
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import torch
 
 from demo.config import build, load_config
 from demo.config.saved import flatten
-from rendering import own_config, project
+from rendering import own_config
 from running import assert_same_weights, checkpoint
 
 pytestmark = pytest.mark.usefixtures("workdir")
@@ -190,21 +189,3 @@ def test_a_saved_config_keeps_text_that_looks_like_python(cli):
 )
 def test_an_argument_of_the_wrong_kind(cli, typed, message):
     assert message in cli("train", *own_config("denoise"), typed, status=2).err
-
-
-@pytest.mark.parametrize(
-    ("typed", "warning"),
-    [
-        ("data.train.root=MINE data.val.root=MINE", "data that the network has trained on"),
-        ("data.train.root=. data.val.root=MINE", "data that the network has trained on"),
-        ("data.train.noise=25", "white is 1. Did you mean 0.098?"),
-        ("data.val.root=MINE", None),
-    ],
-)
-def test_settings_that_would_give_meaningless_scores(cli, typed, warning):
-    shutil.copytree(project("denoise") / "samples/val", "MINE")
-    printed = cli("train", *own_config("denoise"), *ONE_STEP, *typed.split()).err
-    if warning:
-        assert warning in printed
-    else:
-        assert not printed

@@ -61,15 +61,9 @@ def test_more_formats(tmp_path, extension):
 
 
 @pytest.mark.parametrize("scene", [RAMP, SCENE], ids=["grey", "colour"])
-def test_12_bits_in_16_are_reported_and_the_remedy_works(tmp_path, capsys, scene):
-    file = save(tmp_path / "a.tif", scaled(scene, 4095))
-    (warning,) = NoisyPictures(tmp_path).summarize_files().warnings
-    assert "almost black" in warning
-    assert "'data.train.value_range=[0,4095]'" in warning
-    read_picture(file)  # as `predict` does
-    assert "'data.val.value_range=[0,4095]'" in capsys.readouterr().err
-
-    assert NoisyPictures(tmp_path, value_range=[0, 4095]).summarize_files().warnings == []
+def test_12_bits_in_16_need_a_value_range_outside_a_run(tmp_path, scene):
+    with pytest.raises(ValueError, match=r"'data\.train\.value_range=\[0,4095\]'"):
+        read_picture(save(tmp_path / "a.tif", scaled(scene, 4095)))
     assert_shows(whole_images(tmp_path, value_range=[0, 4095])[0], scene, within=1 / 4095)
 
 

@@ -1,17 +1,22 @@
-"""`data.val_share` splits one folder, and `train` reports what it found and what overlaps."""
+"""`data.val_share` splits one folder, and no score is of files that were trained on."""
 
+import os
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 
+from demo.commands.data_report import prepare_data
 from demo.config import load_config
+from demo.config.defaults import with_defaults
 from demo.data.denoise import NoisyPictures
+from demo.data.listing import files_of
+from demo.data.pictures import read_picture
+from demo.training.global_state import restoring_global_state
 from demo_frames.data.frames import Clips
-from image_files import PHOTO, RAMP, WHITE_BLOB, flat, save, scaled
+from image_files import PHOTO, WHITE_BLOB, flat, save
 from rendering import SLUGS, own_config, project
 from running import LAST, summary
 
@@ -83,22 +88,67 @@ def train(cli, task, *settings, status=0):
     )
 
 
+@restoring_global_state()
+def sides(*settings, task="denoise"):
+    """The files that `train` would train on, and those that it would validate on."""
+    file, *roots = own_config(task)
+    config = load_config(file.removeprefix("--config="), [*roots, *settings])
+    _, train_set, val_set, _ = prepare_data(with_defaults(config), rank=1)
+    return files_of(train_set.dataset), files_of(val_set.dataset)
+
+
+def contents(files):
+    return {Path(file).read_bytes() for file in files}
+
+
 @pytest.mark.parametrize("task", SLUGS)
-def test_one_folder_trains_and_is_evaluated_on_its_share(cli, task):
+def test_one_folder_trains_and_is_evaluated_on_a_tenth_wherever_it_moves(cli, task):
+    def scored(*settings):
+        printed = cli("evaluate", LAST, *settings, package=SLUGS[task])
+        assert not printed.err
+        return printed.out
+
     write_images("mine", range(20), masks=task == "segment")
-    printed = train(cli, task, "data.train.root=mine", "data.val_share=0.25")
-    assert "warning" not in printed.err
+    printed = train(cli, task, "data.train.root=mine")
+    assert not printed.err
     lines = [line.split() for line in printed.out.splitlines() if line.startswith("data.")]
     trained, held_out = (int(words[1]) for words in lines)
     assert trained + held_out == 20
+    stored = load_config("run/config.yaml").data
+    assert (stored.val_share, stored.val["root"]) == (0.1, "mine")
     samples = held_out - 4 if task == "frames" else held_out
     assert summary()["val"]["samples"] == samples
-    assert cli("evaluate", LAST, package=SLUGS[task]).out.startswith(f"samples {samples},")
+    assert (expected := scored()).startswith(f"samples {samples},")
     assert "already" in cli("train", "--config=run/config.yaml", package=SLUGS[task]).out
 
-    shutil.copytree("mine", "moved")
-    moved = cli("evaluate", LAST, "data.val.root=moved", package=SLUGS[task])
-    assert "all of moved is scored" in moved.err
+    os.rename("mine", "moved")
+    assert scored("data.val.root=moved") == scored("data.train.root=moved") == expected
+    write_images("mine again", range(20, 40), masks=task == "segment")
+    for file in Path("mine again").rglob("*.png"):  # the old names, with other contents
+        file.rename(file.with_stem(str(int(file.stem) - 20)))
+    assert scored("data.val.root=mine again").startswith(
+        f"samples {16 if task == 'frames' else 20},"
+    )
+
+
+def test_evaluate_refuses_training_files(cli):
+    write_images("mine", range(40))
+    trained, held_out = sides("data.train.root=mine")
+    train(cli, "denoise", "data.train.root=mine")
+    write_images("test", [50])
+    shutil.copy(held_out[0], "test")
+    as_test = ["evaluate", LAST, "--split=test", "data.test.root=test"]
+    assert cli(*as_test).out.startswith("samples 2,")
+    shutil.copy(trained[1], "test/copy.png")
+    assert "test/copy.png is in the training set" in cli(*as_test, status=2).err
+    assert "not held out" in cli("train", "--config=run/config.yaml", as_test[-1], status=2).err
+
+    Path("archive").mkdir()
+    os.rename("mine", "archive/mine")
+    assert "not held out" in cli(*as_test, "data.test.root=archive", status=2).err
+    other_names = ["evaluate", LAST, "data.val.root=archive"]
+    assert "set data.val_share=null" in cli(*other_names, status=2).err
+    assert cli(*other_names, "data.val_share=null").out.startswith("samples 40,")
 
 
 @pytest.mark.parametrize(
@@ -118,21 +168,91 @@ def test_a_dataset_that_cannot_be_split_is_refused(cli):
     assert "needs a keep_split method on Points" in cli("train", "data.val_share=0.1", status=2).err
 
 
-def test_a_tenth_is_held_out_in_place_of_the_shipped_samples(cli):
+def test_a_single_image_is_refused_with_a_remedy_that_works(workdir):
+    write_images("mine", [0])
+    with pytest.raises(ValueError, match=r"Set data\.val\.root instead"):
+        sides("data.train.root=mine")
+    trained, held_out = sides("data.train.root=mine", f"data.val.root={workdir}/mine/")
+    assert len(trained) == len(held_out) == 1
+
+
+class Plain(torch.utils.data.Dataset):
+    """Has none of the optional methods."""
+
+    def __init__(self, root, noise=0, augment=True):
+        self.samples = [(file, 0) for file in sorted(Path(root).rglob("*.png"))]
+
+    def __len__(self):
+        return len(self.samples)
+
+    def __getitem__(self, index):
+        return (read_picture(self.samples[index][0]),) * 2
+
+
+def test_a_dataset_of_ones_own_is_held_out_too(workdir, monkeypatch):
+    monkeypatch.setattr("mine.Plain", Plain, raising=False)
     write_images("mine", range(20))
-    assert not cli("train", *own_config("denoise"), *QUICK, "data.train.root=mine").err
-    data = load_config("runs/default/config.yaml").data
-    assert (data.val_share, data.val["root"]) == (0.1, "mine")
+    own = "data.train={_target_: mine.Plain, root: mine, noise: 0}"
+    trained, held_out = sides(own, "data.train.root=mine")
+    assert set(held_out) == set(sides("data.train.root=mine")[1])
+    assert len(trained) == 20 - len(held_out)
+
+    write_images("mine/val", [30])
+    nested = ["data.val._target_=mine.Plain", "data.val.root=mine/val"]
+    assert [len(side) for side in sides(own, "data.train.root=mine", *nested)] == [20, 1]
+    monkeypatch.setattr("demo.commands.held_out.files_of", lambda dataset: [])
+    with pytest.raises(ValueError, match="Plain does not list its files"):
+        sides(own, "data.train.root=mine", *nested)
 
 
-@pytest.mark.parametrize("share", [shutil.copy, lambda old, new: Path(new).symlink_to(old)])
-def test_copies_and_links_of_training_files_are_reported(cli, workdir, share):
-    write_images("train", range(3))
-    write_images("val", range(3, 5))
-    share(workdir / "train/images/1.png", "val/renamed.png")
-    printed = train(cli, "denoise", "data.train.root=train", "data.val.root=val").err
-    assert "1 validation file(s) are also trained on" in printed
-    assert "val/renamed.png is the same as train/images/1.png" in printed
+@pytest.mark.parametrize("task", SLUGS)
+@pytest.mark.parametrize("share", [shutil.copy, os.symlink, os.link])
+def test_copies_and_links_of_validation_files_are_left_out(workdir, task, share):
+    write_images("train", [*range(6), *range(7, 12)], masks=task == "segment")
+    write_images("val", range(20, 25), masks=task == "segment")
+    share(workdir / "val/images/22.png", "train/images/6.png")
+    if task == "segment":
+        save("train/masks/6.png", WHITE_BLOB)
+    trained, held_out = sides("data.train.root=train", "data.val.root=val", task=task)
+    assert [len(trained), len(held_out)] == [11, 5]
+    assert not contents(trained) & contents(held_out)
+
+
+def test_no_sample_spans_a_frame_that_is_left_out(tmp_path):
+    touch(tmp_path, [f"{frame}.png" for frame in range(12)])
+    (clips := Clips(tmp_path)).leave_out({str(tmp_path / "6.png")})
+    assert [Path(clips.frames[start]).stem for start in clips.starts] == ["0", "1", "7"]
+
+
+def test_a_validation_folder_inside_the_training_folder_is_left_out(cli):
+    write_images("mine", range(3))
+    write_images("mine/val", range(3, 5))
+    printed = train(cli, "denoise", "data.train.root=mine", "data.val.root=mine/val")
+    assert "data.train: 3 images" in printed.out
+    assert "Left out of training: 2 images" in printed.out
+    assert not printed.err
+    shutil.copytree("mine", "copy")
+    with pytest.raises(ValueError, match="nothing is left to train on"):
+        sides("data.train.root=mine", "data.val.root=copy")
+
+
+@pytest.mark.parametrize("count", [2, 30])
+def test_copies_stay_on_one_side(workdir, count):
+    for number in range(count):  # of one size, and different only near their ends
+        for name in (f"a/{number}", f"backup/copy of {number}"):
+            save(f"mine/{name}.bmp", np.vstack([flat(number)[:1], *[PHOTO] * 9]))
+    trained, held_out = sides("data.train.root=mine", "data.val_share=0.3")
+    assert len(trained) + len(held_out) == 2 * count
+    assert held_out
+    assert not contents(trained) & contents(held_out)
+
+
+def test_a_run_of_the_first_rules_keeps_its_samples(workdir):
+    write_images("mine", range(3))
+    write_images("mine/val", range(3, 5))
+    old = ["rules_version=1", "data.train.root=mine", "data.train.noise=25"]
+    assert [len(side) for side in sides(*old, "data.val.root=mine/val")] == [5, 2]
+    assert "samples" in sides(*old)[1][0]
 
 
 def test_train_says_what_it_found(cli):
@@ -151,17 +271,11 @@ def test_train_says_what_it_found(cli):
     assert "warning" not in printed.err
 
 
-def test_a_value_range_reaches_validation_and_predict(cli):
-    for number in range(2):
-        save(f"mine/{number}.tif", scaled(RAMP, 4095 - number))
-    settings = ["data.train.root=mine", "data.val_share=0.5"]
-    assert "reads almost black" in train(cli, "denoise", *settings).err
-    assert "reads almost black" in cli("evaluate", LAST).err
-
-    fixed = train(cli, "denoise", *settings, "data.train.value_range=[0,4095]", "--fresh")
-    assert "almost black" not in fixed.err
-    cli("predict", LAST, "mine", "--out=out")
-    assert np.asarray(Image.open("out/0.png")).mean() == pytest.approx(127, abs=20)
+def test_noise_in_grey_levels_is_refused_until_its_scale_is_given(tmp_path):
+    touch(tmp_path, ["a.png"])
+    with pytest.raises(ValueError, match=r"data\.train\.noise=25/255\. .* write 25/1"):
+        NoisyPictures(tmp_path, noise=25)
+    assert [NoisyPictures(tmp_path, noise).noise for noise in ("51/255", "2/1")] == [0.2, 2]
 
 
 class Drawn(NoisyPictures):

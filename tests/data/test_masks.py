@@ -9,6 +9,7 @@ from PIL import Image
 
 from demo_segment.data.segment import MaskedPictures
 from image_files import BLOB, PHOTO, RIM, WHITE_BLOB, exif, save, save_pair
+from rendering import own_config
 
 BLACK = np.zeros_like(WHITE_BLOB)
 WHITE_RGB = np.dstack([WHITE_BLOB] * 3)
@@ -27,8 +28,24 @@ def classes(root, **arguments):
     return mask.numpy()
 
 
-def advised_map(text):
-    return yaml.safe_load(re.search(r"class_map=(\{.*?\})'", str(text))[1])
+def refusal_of(root, **arguments):
+    """What `train` says before its first step."""
+    with pytest.raises(ValueError, match=r"data\.train\.") as refusal:
+        dataset(root, **arguments).check_files(is_training=True)
+    return str(refusal.value)
+
+
+def choices(text):
+    return [yaml.safe_load(found) for found in re.findall(r"class_map=(\{.*?\})'", text)]
+
+
+def advised_map(refusal):
+    return choices(str(refusal))[0]
+
+
+def accepted(root, **arguments):
+    dataset(root, **arguments).check_files(is_training=True)
+    return classes(root, **arguments)
 
 
 def palette(indices, colours):
@@ -62,8 +79,7 @@ FOREGROUNDS = {
 def test_one_class_needs_no_setting(tmp_path, name):
     values, options = FOREGROUNDS[name]
     save_pair(tmp_path, values, f"a.{name.rpartition('.')[2]}", **options)
-    assert np.array_equal(classes(tmp_path), BLOB)
-    assert dataset(tmp_path).summarize_files().warnings == []
+    assert np.array_equal(accepted(tmp_path), BLOB)
 
 
 @pytest.mark.parametrize(
@@ -98,13 +114,32 @@ def test_a_class_map_for_black_and_white_fits_one_bit_files(tmp_path, image, cla
     assert np.array_equal(classes(tmp_path, class_map=class_map), BLOB)
 
 
-def test_a_renumbered_palette(tmp_path, capsys):
+def test_a_renumbered_palette(tmp_path):
     save_pair(tmp_path / "grey", palette(2 - TWO_CLASSES, [254] * 3 + [127] * 3 + [0] * 3))
     found = classes(tmp_path / "grey", classes=2, class_map={0: 0, 127: 1, 254: 2})
     assert np.array_equal(found, TWO_CLASSES)
     save_pair(tmp_path / "colour", palette(2 - TWO_CLASSES, COLOURS[::-1].flatten().tolist()))
-    classes(tmp_path / "colour", classes=2)
-    assert "black is not index 0" in capsys.readouterr().err
+    by_colour, by_index = choices(refusal_of(tmp_path / "colour", classes=2))
+    found = accepted(tmp_path / "colour", classes=2, class_map=by_colour)
+    assert np.array_equal(found, np.array([0, 2, 1])[TWO_CLASSES])
+    found = accepted(tmp_path / "colour", classes=2, class_map=by_index)
+    assert np.array_equal(found, 2 - TWO_CLASSES)
+
+
+def test_transparency_and_colours_that_disagree(tmp_path):
+    save_pair(tmp_path, np.dstack([RIM.astype(np.uint8) * 255] * 3 + [WHITE_BLOB]))
+    by_alpha, by_colour = choices(refusal_of(tmp_path))
+    assert np.array_equal(accepted(tmp_path, class_map=by_alpha), BLOB)
+    assert np.array_equal(accepted(tmp_path, class_map=by_colour), RIM)
+    assert np.array_equal(classes(tmp_path, class_map={"transparent": "ignore"}), BLOB - 1)
+    save_pair(tmp_path, np.dstack([WHITE_RGB, BLACK]))
+    assert not classes(tmp_path, class_map=by_alpha).any()
+
+
+def test_a_region_of_a_jpeg_that_fits_no_class(tmp_path):
+    save_pair(tmp_path, np.uint8([0, 255, 128])[TWO_CLASSES], "a.jpg", quality=100)
+    found = accepted(tmp_path, class_map=advised_map(refusal_of(tmp_path)))
+    assert np.array_equal(found, IGNORED_RIM)
 
 
 def test_ignore_255_is_white_in_a_colour_mask(tmp_path):
@@ -144,38 +179,66 @@ def test_unknown_labels_get_advice_that_works(tmp_path, values, count, expected)
     assert np.array_equal(found, expected)
 
 
-def test_a_trimap_gets_advice_that_works(tmp_path):
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_trimap_gets_advice_that_works(tmp_path, count):
     save_pair(tmp_path, TRIMAP)
-    (warning,) = dataset(tmp_path, classes=3).summarize_files().warnings
-    assert "0, the background, never occurs" in warning
-    assert np.array_equal(classes(tmp_path, class_map=advised_map(warning)), IGNORED_RIM)
+    as_trimap, *as_numbered = choices(refusal_of(tmp_path, classes=count))
+    assert np.array_equal(accepted(tmp_path, classes=count, class_map=as_trimap), IGNORED_RIM)
+    for class_map in as_numbered:
+        assert np.array_equal(accepted(tmp_path, classes=count, class_map=class_map), TRIMAP)
 
 
-def test_ignoring_the_foreground_is_reported(tmp_path):
+def test_masks_without_foreground(tmp_path):
     save_pair(tmp_path, WHITE_BLOB)
-    (warning,) = dataset(tmp_path, ignore=255).summarize_files().warnings
-    assert "no foreground. If 255 is the foreground, set data.train.ignore=null" in warning
+    assert "If 255 is the foreground, set data.train.ignore=null" in refusal_of(
+        tmp_path, ignore=255
+    )
+    text = refusal_of(tmp_path, class_map={1: 1, "other": 0})
+    assert not accepted(tmp_path, class_map=advised_map(text)).any()
+
+
+def test_every_mask_counts(tmp_path):
+    def save_tiny(name, value):
+        save(tmp_path / f"images/{name}.png", PHOTO[:1, :2])
+        save(tmp_path / f"masks/{name}.png", np.uint8([[0, value]]))
+
+    for number in range(400):
+        save_tiny(number, 0)
+    dataset(tmp_path).check_files(is_training=False)
+    save_tiny(0, 1)
+    accepted(tmp_path)
+    save_tiny(1, 255)
+    assert "some masks mark the foreground with 1" in refusal_of(tmp_path)
 
 
 def test_a_mask_with_only_void_pixels_is_not_taken_for_foreground_silently(tmp_path):
     save_pair(tmp_path, RIM.astype(np.uint8) * 255)
     save_pair(tmp_path, BLOB.astype(np.uint8), "b.png", "b.png")
-    (warning,) = dataset(tmp_path).summarize_files().warnings
-    assert "If 255 means void, set data.train.ignore=255" in warning
+    assert "If 255 means void, set data.train.ignore=255" in (text := refusal_of(tmp_path))
+    assert np.array_equal(accepted(tmp_path, class_map=advised_map(text)), RIM)
 
     save_pair(tmp_path, IGNORED_RIM.astype(np.uint8), "b.png", "b.png")  # 0, 1 and 255
     with pytest.raises(ValueError, match=r"holds the value 255.* name the value as `ignore`"):
         dataset(tmp_path).summarize_files()
-    assert np.array_equal(classes(tmp_path, ignore=255), -1 * RIM)
+    assert np.array_equal(accepted(tmp_path, ignore=255), -1 * RIM)
 
 
-def test_an_image_that_its_exif_tag_turns_away_from_its_mask(tmp_path, capsys):
+def test_an_image_that_its_exif_tag_turns_away_from_its_mask(tmp_path):
     save(tmp_path / "images/a.jpg", WHITE_RGB, exif=exif(3), quality=95)
     save(tmp_path / "masks/a.png", WHITE_BLOB)
-    classes(tmp_path)
-    assert "layout.turn_masks=true" in capsys.readouterr().err
+    assert "layout.turn_masks=true" in refusal_of(tmp_path)
+    assert np.array_equal(accepted(tmp_path, layout={"turn_masks": False}), BLOB)
     image, (mask, *_) = dataset(tmp_path, layout={"turn_masks": True})[0]
     assert np.array_equal(image[0] > 0.5, mask)
+
+
+def test_train_refuses_doubtful_masks_but_not_under_the_first_rules(cli):
+    save_pair("mine", TRIMAP)
+    settings = ["data.train.root=mine", "data.val.root=mine", "model={classes: 3, width: 4}"]
+    command = ["train", *own_config("segment"), *settings, "trainer.max_steps=1", "batch_size=2"]
+    assert "For trimaps" in cli(*command, package="demo_segment", status=2).err
+    save("mine/images/a.png", PHOTO, exif=exif(3))
+    assert "turn_masks" in cli(*command, "rules_version=1", package="demo_segment").err
 
 
 def test_stacks_are_paired_page_by_page(tmp_path):

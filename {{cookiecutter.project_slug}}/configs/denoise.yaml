@@ -13,10 +13,10 @@ data:
     noise: 0.1
     crop: 64
     min_samples: 256  # a few images are repeated to fill an epoch
-    value_range: null  # black and white in files of over 8 bits, such as [0, 4095]
+    value_range: null  # black and white in files of over 8 bits; null infers their depth
   val:
     _target_: {{ cookiecutter.project_slug }}.data.denoise.NoisyPictures
-    root: samples/val
+    root: samples/val  # if only data.train.root is yours, a tenth of that is held out
     noise: ${data.train.noise}
     crop: 512  # at most, from the middle; null for whole images
     augment: false

@@ -11,10 +11,10 @@ data:
     _target_: {{ cookiecutter.project_slug }}.data.frames.Clips
     root: samples/train  # a folder of clips, each a folder of frames
     crop: 64
-    value_range: null  # black and white in files of over 8 bits, such as [0, 4095]
+    value_range: null  # black and white in files of over 8 bits; null infers their depth
   val:
     _target_: {{ cookiecutter.project_slug }}.data.frames.Clips
-    root: samples/val
+    root: samples/val  # if only data.train.root is yours, a tenth of that is held out
     crop: 512  # at most, from the middle; null for whole frames
     augment: false
     value_range: ${oc.select:data.train.value_range,null}  # data.train's, if it has one

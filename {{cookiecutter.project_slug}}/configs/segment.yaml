@@ -14,12 +14,12 @@ data:
     ignore: null  # a mask value that counts for no class, often 255
     crop: 64
     min_samples: 256  # a few images are repeated to fill an epoch
-    value_range: null  # black and white in files of over 8 bits, such as [0, 4095]
+    value_range: null  # black and white in files of over 8 bits; null infers their depth
     class_map: null  # from mask values or colours to classes: see docs/data.md
     layout: null  # other folders and name suffixes
   val:
     _target_: {{ cookiecutter.project_slug }}.data.segment.MaskedPictures
-    root: samples/val
+    root: samples/val  # if only data.train.root is yours, a tenth of that is held out
     classes: ${model.classes}
     ignore: ${data.train.ignore}
     crop: null  # whole images

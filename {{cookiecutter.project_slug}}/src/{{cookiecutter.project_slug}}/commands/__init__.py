@@ -6,7 +6,9 @@ The other files support them:
 parts.py             builds the datasets, objective and metrics that a config names
 trained.py           loads the config and the network of a checkpoint
 preflight/           tests the objective and the metrics before the first step
-held_out.py          warns when validation or test data is not held out
+data_report.py       builds and checks the two datasets of `train`, and prints what they found
+held_out.py          keeps validation and test files apart from training files
+moved_data.py        keeps a run's split when its data has moved, for `evaluate`
 rehearsal.py         runs a command on virtual GPUs, for `--virtual-gpus`
 checked_phase.py     wraps one phase of the objective, for `check`
 export_formats.py    writes safetensors, torch.export and ONNX files, for `export`

@@ -1,50 +1,62 @@
-"""Shows what the datasets found, if they have a `summarize_files` method."""
+"""Builds and checks the training and validation sets, and shows what they found."""
 
+import copy
 from typing import Any
 
 from ..config import Config
+from ..config.datasets import is_split, named_root
+from ..data import run_rules
+from ..data.listing import call_optional, check_files, files_of
+from ..data.marks import find_marked, mark_files
+from ..data.summary import count
 from ..training.global_state import restoring_global_state
 from ..training.loading.samples import Samples
-from .held_out import validation_set_warnings
+from .held_out import check_test_set, stored_marks, without_validation_files
 from .parts import build_samples
 
 
 def prepare_data(config: Config, rank: int) -> tuple[Config, Samples, Samples, list[str]]:
     """Builds the training and validation sets. Returns them, the config to store, and warnings."""
-    train_set, val_set = build_samples(config, "train"), build_samples(config, "val")
-    warnings = report_data(config, train_set.dataset, val_set.dataset) if rank == 0 else []
+    config = copy.deepcopy(config)
+    data, is_overfitting = config.data, config.trainer.overfit_batches
+    train_set = build_samples(config, "train")
+    marks = stored_marks(config)
+    if marks and not any(find_marked(marks, files_of(train_set.dataset))):  # it is other data
+        data.inferred = None
+        return prepare_data(config, rank)
+    val_set, left_out = build_samples(config, "val"), 0
+    if not is_overfitting:
+        train_set.dataset, left_out = without_validation_files(
+            config, train_set.dataset, val_set.dataset
+        )
+    if data.inferred is None and not config.has_first_rules:
+        marks = mark_files(files_of(train_set.dataset), named_root(data.train))
+        if marks or run_rules.bits():
+            data.inferred = {"bits": run_rules.bits(), "trained_on": marks}
+
+    with restoring_global_state():
+        check_test_set(config, train_set.dataset)
+        check_files(train_set.dataset, is_training=True)
+        if not is_overfitting and not is_split(data, "val"):
+            check_files(val_set.dataset, is_training=False)
+    if rank != 0:
+        return config, train_set, val_set, []
+    datasets = {"train": train_set.dataset} | ({} if is_overfitting else {"val": val_set.dataset})
+    warnings = _report(datasets)
+    if left_out:
+        print(f"Left out of training: {count(left_out, 'image')} that validation has too")
     return config, train_set, val_set, warnings
 
 
-def report_data(config: Config, train_set: Any, val_set: Any) -> list[str]:
-    """Prints a few lines on each dataset, and returns the warnings about the two."""
-    datasets = {"train": train_set, "val": None if config.trainer.overfit_batches else val_set}
+@restoring_global_state()
+def _report(datasets: dict[str, Any]) -> list[str]:
+    """Prints a few lines on each dataset, and returns their warnings."""
     printed: list[str] = []
-    warnings, images = [], {}
+    warnings = []
     for split, dataset in datasets.items():
-        if summary := _summary_of(dataset):
+        if summary := call_optional(dataset, "summarize_files"):
             lines = summary.lines[:1] + [line for line in summary.lines[1:] if line not in printed]
             print(f"data.{split}: " + "\n  ".join(lines), flush=True)
             printed += lines
             warnings += [f"data.{split}: {text}" for text in summary.warnings]
-            images[split] = summary.images
-    return warnings + validation_set_warnings(
-        config, images.get("train", ()), images.get("val", ())
-    )
-
-
-def dataset_warnings(dataset: Any) -> list[str]:
-    summary = _summary_of(dataset)
-    return summary.warnings if summary else []
-
-
-@restoring_global_state()
-def _summary_of(dataset: Any) -> Any:
-    if not hasattr(dataset, "summarize_files"):
-        return None
-    try:
-        return dataset.summarize_files()
-    except Exception:
-        if "summarize_files" in vars(type(dataset)):
-            raise
-        return None  # a subclass may keep other files than the method that it inherits expects
+    return warnings

@@ -2,18 +2,23 @@
 
 import json
 from collections.abc import Sequence
+from typing import Any
 
 from ..config import Config
-from ..errors import InputError, warn
+from ..config.parsing import parse_override
+from ..data import run_rules
+from ..data.listing import check_files
+from ..errors import InputError
+from ..training.checkpoints import read_checkpoint
 from ..training.devices.launch import launch
 from ..training.devices.layout import Layout, plan
 from ..training.global_state import restoring_global_state
 from ..training.numerics import cuda_numerics
 from ..training.records.logs import describe, strict_json
 from . import Outcome
-from .data_report import dataset_warnings
-from .held_out import evaluation_warnings
-from .parts import build_samples
+from .held_out import check_test_set
+from .moved_data import follow_moved_data
+from .parts import apply_run_rules, build_samples
 from .rehearsal import rehearse
 from .trained import read_config
 
@@ -31,18 +36,32 @@ def evaluate(
     if split not in ("val", "test"):
         raise InputError(f"the split must be val or test, not {split}.")
     config = read_config(checkpoint, overrides, trust)
-    for text in evaluation_warnings(config, split):
-        warn(text)
-    keys = {override.partition("=")[0].lstrip("+") for override in overrides}
-    for key in keys:
-        if key.startswith("data.train.") and (meant := key.replace("train", split, 1)) not in keys:
-            warn(f"{key} has no effect here. Did you mean {meant}?")
+    config.data.inferred = config.data.inferred or {}  # nothing is inferred after training
+    apply_run_rules(config)
+    stored = read_checkpoint(checkpoint)["config"]["data"]
+    follow_moved_data(config, stored)
+    _refuse_settings_without_effect(config, stored, overrides, split)
+    if split == "test":
+        check_test_set(config)
     with rehearse(virtual_gpus, config):
         layout = plan(config.trainer)
         scores = launch(_evaluate_rank, layout, config, checkpoint, split, virtual_gpus)
     if scores is None:
         return Outcome(None)
     return Outcome(json.dumps(strict_json(scores)) if as_json else describe(scores))
+
+
+def _refuse_settings_without_effect(
+    config: Config, stored: dict[str, Any], overrides: Sequence[str], split: str
+) -> None:
+    """Refuses a changed argument of the training set that was meant for the scored one."""
+    keys = {parse_override(override)[0][:3] for override in overrides}
+    for name in sorted(key[2] for key in keys if key[:2] == ("data", "train") and key[2:]):
+        is_changed = config.data.train.get(name) != stored["train"].get(name)
+        locates_data = name == "root" and (split == "test" or config.data.val != stored["val"])
+        if is_changed and not locates_data and ("data", split, name) not in keys:
+            text = f"data.train.{name} has no effect here. Did you mean data.{split}.{name}?"
+            run_rules.refuse(name, text)
 
 
 def _evaluate_rank(
@@ -52,7 +71,7 @@ def _evaluate_rank(
     from .preflight import parts_for_evaluation
 
     with rehearse(virtual_gpus, config), cuda_numerics(config.trainer):
-        parts = parts_for_evaluation(config, layout, build_samples(config, split))
-        for text in dataset_warnings(parts.val.dataset) if layout.rank == 0 else []:
-            warn(text)
+        samples = build_samples(config, split)
+        check_files(samples.dataset, is_training=False)
+        parts = parts_for_evaluation(config, layout, samples)
         return validate(config, layout, parts, checkpoint)

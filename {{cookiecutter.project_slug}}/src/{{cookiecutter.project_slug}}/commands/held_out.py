@@ -1,88 +1,92 @@
-"""Warns where the scores would not be of the held-out data that the user has in mind."""
+"""Keeps validation files out of training, and training files out of the scores."""
 
+import contextlib
 import functools
-import hashlib
 import os
-import time
 from collections.abc import Sequence
+from typing import Any
 
 from ..config import Config
-from ..config.datasets import is_part_of, is_split, reads_shipped_samples
+from ..config.datasets import is_part_of, root_of
+from ..data import run_rules
+from ..data.copies import shared_images
+from ..data.listing import files_of, without
+from ..data.marks import find_marked
+from ..errors import InputError
+from .parts import build_dataset
 
-Image = tuple[str, int]  # a file, and a page or frame in it
-MAX_SECONDS = 3  # for comparing files, so that a large dataset does not delay the start
 
-
-def validation_set_warnings(
-    config: Config, train_images: Sequence[Image] = (), val_images: Sequence[Image] = ()
-) -> list[str]:
+def without_validation_files(config: Config, train_set: Any, val_set: Any) -> tuple[Any, int]:
+    """The training set without the files that validation has too, and the number of those."""
     train, val = config.data.train, config.data.val
-    if config.trainer.overfit_batches:
-        return []
-    if train.get("root") and val.get("root") and not config.data.val_share:
-        if is_part_of(val, train):
-            return [
-                f"data.val.root={val['root']} is part of data.train.root, so the scores are of "
-                "data that the network has trained on. Keep the validation files in a separate "
-                "folder, or hold a share out with data.val_share=0.1."
-            ]
-        if reads_shipped_samples(val) and not reads_shipped_samples(train):
-            return [
-                f"data.val.root is still {val['root']}, so the scores are of the shipped samples. "
-                "Set it to a folder of your own, or hold a share out with data.val_share=0.1."
-            ]
-    if shared := _shared_images(train_images, val_images):
-        val_file, train_file = next(iter(shared.items()))
-        return [
-            f"at least {len(shared)} validation file(s) are also trained on, which flatters the "
-            f"scores. For example, {val_file} is the same as {train_file}."
-        ]
-    return []
+    train_files, val_files = files_of(train_set), files_of(val_set)
+    if not (train_files and val_files):
+        if is_part_of(val, train) and root_of(val) != root_of(train):
+            run_rules.refuse(
+                "validation inside training",
+                f"data.val.root={val['root']} lies inside data.train.root, and "
+                f"{type(train_set).__name__} does not list its files, so they would be trained on. "
+                "Move that folder out, or see list_images in docs/data.md.",
+            )
+        return train_set, 0
+    if config.has_first_rules or _are_the_same_folder(train_files, val_files):
+        return train_set, 0
+    if not (shared := shared_images(train_files, val_files)):
+        return train_set, 0
+    if len(train_set := without(train_set, shared.keys())) == 0:
+        example, original = next(iter(shared.items()))
+        raise InputError(
+            f"nothing is left to train on without the validation files: {example} is the same as "
+            f"{original}, for example. Set data.val.root to other files, or to the training folder "
+            "itself if you mean to validate on that."
+        )
+    return train_set, len(shared)
 
 
-def evaluation_warnings(config: Config, split: str) -> list[str]:
-    data = config.data
-    if split == "test":
-        return [
-            f"data.test reads the files of data.{other}. Give data.test.root its own folder."
-            for other in ("train", "val")
-            if data.test and is_part_of(data.test, getattr(data, other))
-        ]
-    if data.val_share and not is_split(data, "val"):
-        return [
-            f"all of {data.val['root']} is scored. If it is the training folder, moved, set "
-            "data.train.root to it too, so that data.val_share applies."
-        ]
-    return []
+def check_test_set(config: Config, train_set: Any = None) -> None:
+    """Refuses a test set that holds training files. One that cannot be read yet is let through."""
+    test, train = config.data.test, config.data.train
+    if test is None:
+        return
+    files: list[str] = []
+    if train_set is None or files_of(train_set):
+        with contextlib.suppress(InputError, OSError):
+            files = files_of(build_dataset(config, "test"))
+    if files:
+        found = find_trained_files(config, files, train_set)
+    else:
+        paths = [v for v in test.values() if isinstance(v, str) and os.path.exists(v)]
+        found = paths if is_part_of(test, train) else []
+    if found:
+        run_rules.refuse(
+            "test set",
+            f"the test set is not held out: {found[0]} is in the training set too. Remove such "
+            "files from it, or set data.test.root to another folder.",
+        )
 
 
-def _shared_images(train: Sequence[Image], val: Sequence[Image]) -> dict[str, str]:
-    """Maps validation files to training files with the same bytes: links and copies.
-
-    Only files of equal size are read.
-    """
-    deadline = time.monotonic() + MAX_SECONDS
-    size_of, digest_of = functools.cache(os.path.getsize), functools.cache(_digest)
-    val_by_size: dict[tuple[int, int], list[str]] = {}
-    for file, page in val:
-        val_by_size.setdefault((size_of(file), page), []).append(file)
-
-    val_by_digest: dict[tuple[bytes, int], str] = {}
-    val_set = set(val)
-    shared = {file: file for file, page in train if (file, page) in val_set}
-    for file, page in train:
-        if time.monotonic() > deadline:
-            break
-        if (candidates := val_by_size.get((size_of(file), page))) is not None:
-            while candidates and time.monotonic() < deadline:
-                val_by_digest[digest_of(candidates[-1]), page] = candidates[-1]
-                candidates.pop()
-            if twin := val_by_digest.get((digest_of(file), page)):
-                shared.setdefault(twin, file)
-    return shared
+def find_trained_files(config: Config, files: Sequence[str], train_set: Any = None) -> list[str]:
+    """Those of `files` that the run trains on. With its data gone, only those that it marked."""
+    if train_set is None:
+        if marked := list(find_marked(stored_marks(config), files)):
+            return marked
+        try:
+            datasets = [build_dataset(config, split) for split in ("train", "val")]
+        except (InputError, OSError):
+            return []
+        train_set, _ = without_validation_files(config, *datasets)
+    return list(shared_images(files, files_of(train_set)))
 
 
-def _digest(file: str) -> bytes:
-    """Reads at most 64 MB, since a stack or a video can be huge."""
-    with open(file, "rb") as stream:
-        return hashlib.blake2b(stream.read(64_000_000)).digest()
+def stored_marks(config: Config) -> list[str]:
+    return (config.data.inferred or {}).get("trained_on", [])
+
+
+def _are_the_same_folder(files: Sequence[str], others: Sequence[str]) -> bool:
+    """Whether both lists name the very same files, and not copies of them or links to them."""
+    real_folder = functools.cache(os.path.realpath)
+
+    def places(paths: Sequence[str]) -> set[tuple[str, str]]:
+        return {(real_folder(folder), name) for folder, name in map(os.path.split, paths)}
+
+    return len(files) == len(others) and places(files) == places(others)

@@ -7,8 +7,12 @@ from typing import Any
 from torch import nn
 
 from ..config import Config, build
-from ..config.datasets import is_split
+from ..config.datasets import is_split, named_root
 from ..config.saved import metrics_by_name
+from ..data import run_rules
+from ..data.depth import infer_bits
+from ..data.listing import one_side
+from ..data.pictures import noting_images
 from ..errors import InputError
 from ..objective import Objective
 from ..training.loading.samples import Samples
@@ -22,20 +26,40 @@ def build_dataset(config: Config, split: str) -> Any:
             f"the config has no {key}. Give {key}.root=FOLDER to read it as data.val is read, "
             f"or a block: {key}={{_target_: ...}}."
         )
+    if config.data.inferred is not None or config.has_first_rules:
+        apply_run_rules(config)
+        dataset = _build_whole(config, block, key)
+    elif split == "train":
+        dataset = _build_and_infer_depth(config)
+    else:  # it is read with the depth of the training set, which was built before
+        dataset = _build_whole(config, block, key)
+    if (val_share := config.data.val_share) and is_split(config.data, split):
+        dataset = one_side(dataset, named_root(block), split, val_share)
+    if len(dataset) == 0:
+        folder = f" Check {key}.root={block['root']}." if "root" in block else ""
+        raise InputError(f"{key} is empty.{folder}")
+    return dataset
+
+
+def apply_run_rules(config: Config) -> None:
+    """From now on, images and masks are read as in the run that has this config."""
+    run_rules.apply((config.data.inferred or {}).get("bits"), config.has_first_rules)
+
+
+def _build_and_infer_depth(config: Config) -> Any:
+    build_whole = partial(_build_whole, config, config.data.train, "data.train")
+    with noting_images() as noted:
+        run_rules.apply(bits=16)  # so that no image is refused while the depth is being found
+        bits = infer_bits(dataset := build_whole(), noted)
+    run_rules.apply(bits)
+    return dataset if bits in (None, 16) else build_whole()  # again, as it may keep what it read
+
+
+def _build_whole(config: Config, block: Any, key: str) -> Any:
     seed_all(config.seed, key)
     dataset = _build_now(block, key)
     if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
         raise InputError(f"{key} must be a map-style dataset, with __len__ and __getitem__.")
-    if is_split(config.data, split):
-        if not hasattr(dataset, "keep_split"):
-            raise InputError(
-                f"data.val_share needs a keep_split method on {type(dataset).__name__}: "
-                "see docs/data.md."
-            )
-        dataset.keep_split(split, config.data.val_share)
-    if len(dataset) == 0:
-        folder = f" Check {key}.root={block['root']}." if "root" in block else ""
-        raise InputError(f"{key} is empty.{folder}")
     return dataset
 
 

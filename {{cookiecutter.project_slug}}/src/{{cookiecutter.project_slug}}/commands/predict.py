@@ -1,6 +1,7 @@
 import csv
 import inspect
 import io
+import numbers
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -9,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image, PngImagePlugin
-from torch import Tensor
+from PIL import Image
 
 from ..config import Config, locate
+from ..data.pictures import noting_images
+from ..data.writing import write_png
 from ..errors import InputError, warn
 from ..training.devices.launch import launch
 from ..training.devices.layout import Layout, plan
@@ -20,9 +22,11 @@ from ..training.global_state import restoring_global_state
 from ..training.numerics import cuda_numerics
 from ..training.records.atomic import replacing, reporting_os_errors, unused_name
 from . import Outcome
+from .parts import apply_run_rules
 from .trained import load_network, read_config
 
 SIGNATURE = "devicesafe prediction"  # marks the only files that predict may replace
+FORMULA = re.compile(r"\s*(?![+-]?[\d.]*\Z)[=+\-@]")  # but not a sign alone, or on a number
 
 
 @restoring_global_state()
@@ -31,6 +35,7 @@ def predict(
 ) -> Outcome:
     """Writes images with the dataset's `to_image`, or else a CSV with its `to_row`."""
     config = read_config(checkpoint, overrides, trust)
+    apply_run_rules(config)
     task = locate(config.data.val, "data.val")
     to_file = str(out).lower().endswith(".csv")
     as_rows = hasattr(task, "to_row") and (to_file or not hasattr(task, "to_image"))
@@ -54,7 +59,7 @@ def predict(
     return Outcome(f"Wrote {len(inputs)} row(s) to {table}")
 
 
-def _method(config: Config, name: str) -> Callable[[Any], Any]:
+def _method(config: Config, name: str) -> Callable[..., Any]:
     """A static method of the dataset. Further arguments, such as `classes`, come from data.val."""
     method = getattr(locate(config.data.val, "data.val"), name)
     _, *others = inspect.signature(method).parameters.values()
@@ -92,8 +97,8 @@ def _write_rows(
             row = to_row(run_network(files))
             if not isinstance(row, dict) or not row or "file" in row:
                 raise InputError('to_row must give a dict of columns, none of them called "file".')
-            values = {name: v.tolist() if isinstance(v, Tensor) else v for name, v in row.items()}
-            rows.append({"file": _as_text(files[-1].relative_to(root)), **values})
+            cells = {_as_cell(name): _as_cell(value) for name, value in row.items()}
+            rows.append({"file": _as_text(files[-1].relative_to(root)), **cells})
     columns = dict.fromkeys(name for row in rows for name in row)
     writer = csv.DictWriter(text := io.StringIO(), columns, quoting=csv.QUOTE_NONNUMERIC)
     writer.writeheader()
@@ -104,6 +109,14 @@ def _write_rows(
             warn(f"the earlier {table} is now {table.rename(unused_name(table))}.")
     with replacing(table) as file:
         file.write(content)
+
+
+def _as_cell(value: Any) -> Any:
+    """Keeps numbers. Puts ' before text that a spreadsheet would run as a formula."""
+    value = value.tolist() if hasattr(value, "tolist") else value  # tensors and arrays
+    if value is None or isinstance(value, numbers.Number):
+        return value
+    return f"'{value}" if FORMULA.match(str(value)) else str(value)
 
 
 def _as_text(file: Path) -> str:
@@ -142,12 +155,13 @@ def _predict_rank(
 ) -> int:
     to_image = _method(config, "to_image")
     run_network = _predictor(layout, config, checkpoint)
-    signature = PngImagePlugin.PngInfo()
-    signature.add_text("Software", SIGNATURE)
+    takes_depth = "like" in inspect.signature(to_image).parameters
     with torch.inference_mode(), cuda_numerics(config.trainer):
         for files, output in jobs[layout.rank :: layout.processes]:
-            image = to_image(run_network(files))
+            with noting_images() as inputs:
+                prediction = run_network(files)
+            image = to_image(prediction, **{"like": inputs[-1]} if takes_depth and inputs else {})
             with replacing(output) as file:
-                image.save(file, "PNG", pnginfo=signature)
-            del image  # free it before the next input is read
+                write_png(image, file, software=SIGNATURE)
+            del prediction, image  # free them before the next input is read
     return len(jobs)

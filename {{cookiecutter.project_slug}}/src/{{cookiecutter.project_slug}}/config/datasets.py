@@ -22,8 +22,10 @@ def hold_out_by_default(config: Config) -> None:
     if not reads_shipped_samples(data.val) or reads_shipped_samples(data.train):
         return
     if data.val.get("_target_") != data.train.get("_target_"):  # the user's own class
-        takes = inspect.signature(locate(data.train, "data.train")).parameters
-        kept = {name: data.val[name] for name in data.val if name in AUGMENTATION & takes.keys()}
+        known = inspect.signature(locate(data.train, "data.train")).parameters
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in known.values())
+        taken = AUGMENTATION if takes_any else AUGMENTATION & known.keys()
+        kept = {name: data.val[name] for name in data.val if name in taken}
         data.val = {name: data.train[name] for name in data.train if name != "min_samples"} | kept
     data.val_share = DEFAULT_VAL_SHARE
     data.val |= shared_arguments(data)
@@ -63,4 +65,9 @@ def reads_shipped_samples(block: Block) -> bool:
 
 
 def root_of(block: Block) -> Path:
-    return Path(str(block.get("root"))).expanduser().resolve()
+    return named_root(block).resolve()
+
+
+def named_root(block: Block) -> Path:
+    """The folder as a dataset's paths begin with it."""
+    return Path(str(block.get("root"))).expanduser()

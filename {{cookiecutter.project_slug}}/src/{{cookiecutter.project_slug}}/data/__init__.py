@@ -5,5 +5,7 @@ preview(input, prediction, target)    batches of images, to be saved side by sid
 find_inputs, read_input               static; what `predict` reads
 to_image or to_row                    static; what `predict` writes: images or a CSV
 keep_split(split, val_share)          drops all but the "train" or "val" part, for `data.val_share`
+list_images() and leave_out(images)   the paths that it reads; drops those that validation has too
+check_files(is_training)              raises an InputError if the files look misread
 summarize_files()                     a `summary.Summary` of the files, printed before training
 """

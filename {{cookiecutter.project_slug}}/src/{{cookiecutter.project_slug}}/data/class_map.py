@@ -1,34 +1,48 @@
 """Gives each label in a mask file its class: by the user's `class_map`, or as it stands."""
 
-import os
 import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from ..errors import InputError, warn_once
+from ..errors import InputError
+from . import run_rules
 
 IGNORED = -1
 JPEG_ERROR = 32  # how far a lossy file may move a value inside a region
+FOR_TRIMAPS = "For trimaps, set 'data.train.class_map={1: 1, 2: 0, 3: ignore}'."
 
 
 class ClassMap:
     """Maps labels to 0 for the background, 1 to `classes`, or IGNORED.
 
-    A key of `rules` is a value (3), a range (128-255), a colour ("#ff0000") or "other".
-    It maps to a class or to "ignore".
+    A key of `rules` is a value (3), a range (128-255), a colour ("#ff0000"), "transparent" or
+    "other". It maps to a class or to "ignore". `transparent: colour` disregards transparency.
     """
 
     def __init__(self, classes: int, ignore: int | None, rules: Mapping[Any, Any] | None) -> None:
         if not 1 <= classes <= 255:
             raise InputError(f"classes must be from 1 to 255, not {classes}.")
         self.classes, self.ignore = classes, ignore
-        self.rules = {str(key): self._parse_class(key, to) for key, to in (rules or {}).items()}
-        self.other = self.rules.pop("other", None)
+        parsed = {str(key): self._parse_class(key, to) for key, to in (rules or {}).items()}
+        self.other, self.transparent = parsed.pop("other", None), parsed.pop("transparent", None)
+        self.rules: dict[str, int] = parsed
         self.keys = [_parse_key(key) for key in self.rules]
-        if self.other is not None and not self.rules:
+        if self.other is not None and not self.rules and self.transparent in (None, "colour"):
             raise InputError("class_map needs a key beside `other`, such as {0: 0, other: 1}.")
+
+    @property
+    def is_given(self) -> bool:
+        """Whether the user has said what the labels mean."""
+        return bool(self.rules) or self.other is not None
+
+    @property
+    def mapped_to(self) -> set[int]:
+        """The classes that the masks are expected to hold."""
+        if not self.is_given:
+            return set(range(self.classes + 1))
+        return {*self.rules.values(), self.other, self.transparent} - {None, "colour", IGNORED}
 
     def classes_of(self, path: str, facts: dict[str, Any]) -> np.ndarray:
         """The class of each of the mask's `facts["labels"]`."""
@@ -37,6 +51,8 @@ class ClassMap:
         ignored = labels == (None if self.ignore is None else self.ignore * as_colour)
         if self.rules:
             found = self._apply_rules(path, facts, ignored)
+        elif self.other is not None:
+            found = np.full(len(labels), self.other)
         else:
             found = self._without_rules(path, facts, labels, set(labels[~ignored].tolist()))
         return np.where(ignored, IGNORED, found).astype(np.int64)
@@ -50,7 +66,7 @@ class ClassMap:
                 rules = {f"#{colour:06x}": number for number, colour in enumerate(colours)}
                 return ClassMap(1, self.ignore, rules).classes_of(path, facts)
             example = ", ".join(f'"#{colour:06x}": {n}' for n, colour in enumerate(colours))
-            raise InputError(f"{path} is in colour. Give each its class: {_as_override(example)}")
+            raise InputError(f"{path} is in colour. Give each its class: {as_override(example)}")
         if self.classes == 1 and (used <= {0, 255} or used <= {0, 65535}):  # black and white
             return labels != 0
         if not (wrong := used - set(range(self.classes + 1))):
@@ -61,14 +77,16 @@ class ClassMap:
             raise InputError(
                 f"{path} is a JPEG or the like, which blurs class numbers: save masks as PNG. "
                 "If its greys lie far apart, give each its class: "
-                + _as_override("0: 0, 128: 1, 255: 2")
+                + as_override("0: 0, 128: 1, 255: 2")
             )
         if len(used) > 4 and max(used) in range(250, 256) and used & set(range(240, 250)):
             advice = "It looks like blurred black and white, so threshold it: "
-            advice += _as_override("0-127: 0, 128-255: 1")
+            advice += as_override("0-127: 0, 128-255: 1")
+        elif used == {1, 2, 3}:
+            advice = f"Raise `classes`, or give each value its class. {FOR_TRIMAPS}"
         else:
             advice = "Raise `classes`, name the value as `ignore`, or give each value its class. "
-            advice += f"For instance masks: {_as_override('0: 0, other: 1')}"
+            advice += f"For instance masks: {as_override('0: 0, other: 1')}"
         problem = f"{path} holds the value {max(wrong)}, but the classes are 0 to {self.classes}."
         raise InputError(f"{problem} {advice}")
 
@@ -88,11 +106,21 @@ class ClassMap:
         if not facts["lossy"] or np.isinf(distances[commonest]).all():
             raise InputError(f"{path} holds {name}, which class_map lacks. Add it, or `other`.")
         if counts[commonest] > counts.sum() / 200:  # more than the blur along borders
-            text = f"{path} has a region of {name}, which takes the nearest class. Set class_map."
-            warn_once(("region", os.path.dirname(path)), text)
+            key = f'"#{label:06x}"' if facts["in_colour"] else label
+            rules = {f'"{k}"' if "#" in k else k: to for k, to in self.rules.items()} | {
+                key: "ignore"
+            }
+            example = ", ".join(f"{k}: {to}" for k, to in rules.items())
+            run_rules.refuse(
+                "region",
+                f"{path} has a region of {name}, which is far from every class. Give it a class, "
+                f"or ignore it: {as_override(example)}",
+            )
         return found
 
-    def _parse_class(self, key: Any, value: Any) -> int:
+    def _parse_class(self, key: Any, value: Any) -> Any:
+        if key == "transparent" and value in ("colour", "color"):
+            return "colour"
         if value in ("ignore", IGNORED):
             return IGNORED
         if type(value) is not int or not 0 <= value <= self.classes:
@@ -112,7 +140,7 @@ def _parse_key(key: str) -> tuple[bool, int, int]:
         return False, int(match[1]), int(match[2] or match[1])
     raise InputError(
         f"class_map cannot have the key {key}. "
-        'Give a value (3), a range (1-9), a colour ("#ff0000") or other.'
+        'Give a value (3), a range (1-9), a colour ("#ff0000"), transparent or other.'
     )
 
 
@@ -156,5 +184,5 @@ def _distances(facts: dict[str, Any], keys: np.ndarray) -> np.ndarray:
     return np.where(is_colour, by_colour, by_value)
 
 
-def _as_override(rules: str) -> str:
+def as_override(rules: str) -> str:
     return f"'data.train.class_map={{{rules}}}'"

@@ -1,43 +1,45 @@
 import math
+from collections.abc import Collection
 from pathlib import Path
 
 import torch
-from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from ..errors import InputError, warn
-from . import pictures
+from ..errors import InputError
+from . import run_rules
 from .crops import Crop
 from .folders import find_images
-from .pictures import ValueRange, load_pixels, read_picture
+from .pictures import Pixels, ValueRange, load_pixels, read_picture
 from .splits import split_images
 from .summary import Summary, describe_skipped, summarize_images
+from .writing import Picture, to_image_like
 
 
 class NoisyPictures(Dataset):
     """Pairs of (noisy, clean) crops of the images under `root`.
 
+    `noise` is a standard deviation where white is 1, or a fraction such as "25/255".
     A few images are repeated, with other crops and noise, until an epoch has `min_samples`.
     """
 
     def __init__(
         self,
         root: str,
-        noise: float = 0.1,
+        noise: float | str = 0.1,
         crop: int | None = 64,
         augment: bool = True,
         min_samples: int = 1,
         value_range: ValueRange = None,
     ) -> None:
-        if noise < 0:
-            raise InputError(f"noise must be at least 0, not {noise}.")
-        if noise > 1:
-            warn(f"noise={noise} drowns the image: white is 1. Did you mean {noise / 255:.3g}?")
-        self.root, self.noise, self.crop = Path(root).expanduser(), noise, Crop(crop, augment)
+        self.root, self.crop = Path(root).expanduser(), Crop(crop, augment)
+        self.noise = _parse_noise(noise)
         self.min_samples, self.value_range = min_samples, value_range
-        self.files = self.all_files = find_images(root)
-        self.repeats = max(1, math.ceil(min_samples / len(self.files)))
+        self.all_files = find_images(root)
+        self._use(self.all_files)
+
+    def _use(self, files: list[str]) -> None:
+        self.files, self.repeats = files, max(1, math.ceil(self.min_samples / (len(files) or 1)))
 
     def __len__(self) -> int:
         return len(self.files) * self.repeats
@@ -53,8 +55,13 @@ class NoisyPictures(Dataset):
     # The remaining methods are optional. `__init__.py` says what calls each.
 
     def keep_split(self, split: str, val_share: float) -> None:
-        self.files = split_images(self.all_files, self.root, split, val_share)
-        self.repeats = max(1, math.ceil(self.min_samples / len(self.files)))
+        self._use(split_images(self.all_files, self.root, split, val_share))
+
+    def list_images(self) -> list[str]:
+        return self.files
+
+    def leave_out(self, images: Collection[str]) -> None:
+        self._use([file for file in self.files if file not in images])
 
     def summarize_files(self) -> Summary:
         summary = summarize_images(self.root, self.files, self.value_range)
@@ -78,5 +85,24 @@ class NoisyPictures(Dataset):
         return read_picture(files[0], value_range)
 
     @staticmethod
-    def to_image(prediction: Tensor) -> Image.Image:
-        return pictures.to_image(prediction[0])
+    def to_image(prediction: Tensor, *, like: Pixels | None = None) -> Picture:
+        return to_image_like(prediction[0], like)
+
+
+def _parse_noise(noise: float | str) -> float:
+    amount, _, white = str(noise).partition("/")
+    try:
+        level = float(amount) / float(white or 1)
+    except (ValueError, ZeroDivisionError):
+        raise InputError(
+            f"noise must be a number, or a fraction like 25/255, not {noise}."
+        ) from None
+    if not 0 <= level < math.inf:
+        raise InputError(f"noise must be at least 0, not {noise}.")
+    if level > 1 and not white:
+        run_rules.refuse(
+            "noise",
+            f"noise={noise} would drown the image, since white is 1. For grey levels, set "
+            f"data.train.noise={noise}/255. If you do mean that much, write {noise}/1.",
+        )
+    return level

@@ -1,19 +1,19 @@
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import torch
-from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
 from ..errors import InputError
-from . import pictures
 from .clips import WINDOW, describe_clips, find_clips
 from .crops import Crop
 from .decoding.formats import VIDEOS as VIDEOS
-from .pictures import ValueRange, load_pixels, read_picture
+from .pictures import Pixels, ValueRange, load_pixels, read_picture
 from .splits import split_groups
 from .summary import Summary, describe_skipped, summarize_images
+from .writing import Picture, to_image_like
 
 
 class Clips(Dataset):
@@ -43,6 +43,20 @@ class Clips(Dataset):
 
     def keep_split(self, split: str, val_share: float) -> None:
         self.clips = split_groups(self.all_clips, split, val_share, shortest=WINDOW)
+        self.frames, self.starts = _join(self.clips)
+
+    def list_images(self) -> list[str]:
+        return self.frames
+
+    def leave_out(self, images: Collection[str]) -> None:
+        """A frame that is left out cuts its clip in two."""
+        pieces = {}
+        for name, clip in self.clips.items():
+            runs = itertools.groupby(clip, lambda frame: frame in images)
+            for number, piece in enumerate(list(run) for is_left, run in runs if not is_left):
+                if len(piece) >= WINDOW:
+                    pieces[f"{name}, part {number + 1}" if number else name] = piece
+        self.clips = pieces
         self.frames, self.starts = _join(self.clips)
 
     def summarize_files(self) -> Summary:
@@ -76,8 +90,8 @@ class Clips(Dataset):
         return frames
 
     @staticmethod
-    def to_image(prediction: Tensor) -> Image.Image:
-        return pictures.to_image(prediction[0])
+    def to_image(prediction: Tensor, *, like: Pixels | None = None) -> Picture:
+        return to_image_like(prediction[0], like)
 
 
 def _join(clips: dict[str, list[str]]) -> tuple[list[str], list[int]]:

@@ -1,24 +1,28 @@
 """Reads masks as class numbers, and derives the other targets from them."""
 
-import os
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import ExifTags, Image
 from torch import Tensor
 
-from ..errors import InputError, warn_once
-from . import pictures
+from ..errors import InputError
+from . import pictures, run_rules
 from .class_map import IGNORED as IGNORED
-from .class_map import ClassMap
+from .class_map import ClassMap, as_override
 from .decoding import cache
 from .decoding.cache import Decoded
-from .decoding.labels import decode_labels
+from .decoding.formats import file_and_page
+from .decoding.labels import TRANSPARENT, decode_labels, decode_visible_labels
 from .decoding.raster import UPRIGHT, turn_upright
 
 REACH = 8  # pixels on each side of a border that a distance map tells apart
+# A colour for each class, with black for the background.
+PALETTE = torch.arange(256)[:, None] * torch.tensor([241, 167, 73]) % 256
 
 
 @dataclass
@@ -43,7 +47,17 @@ def read_mask(path: str | Path, classes: int, ignore: int | None = None) -> Tens
 
 def load_mask(path: str, class_map: ClassMap) -> Mask:
     """Reads a mask through the cache."""
-    return _as_mask(path, cache.load(decode_labels, path, pictures.MAX_PIXELS), class_map)
+    by_alpha = class_map.transparent not in (None, "colour")
+    decode = decode_visible_labels if by_alpha else decode_labels
+    return _as_mask(path, cache.load(decode, path, pictures.MAX_PIXELS), class_map)
+
+
+def may_be_turned(path: str) -> bool:
+    """Whether an image has an EXIF rotation. It reads only the header."""
+    with contextlib.suppress(Exception), Image.open(file_and_page(path)[0]) as image:
+        # The base class's method, since that of a PNG would decode the pixels.
+        return Image.Image.getexif(image).get(ExifTags.Base.Orientation, UPRIGHT) != UPRIGHT
+    return True  # decoding it will tell
 
 
 def align(mask: Mask, image: pictures.Pixels, files: tuple[str, str], turn: bool | None) -> Mask:
@@ -68,24 +82,35 @@ def align(mask: Mask, image: pictures.Pixels, files: tuple[str, str], turn: bool
         )
     # A quarter turn of an oblong image is settled by the sizes.
     if advice and (image.facts["orientation"] <= 4 or labels.shape[0] == labels.shape[1]):
-        warn_once(("turned", os.path.dirname(image_file)), advice.strip())
+        run_rules.refuse("turned", advice.strip())
     return Mask(labels, mask.facts, mask.classes)
 
 
 def _as_mask(path: str, decoded: Decoded, class_map: ClassMap) -> Mask:
-    if decoded.facts["alpha_unused"]:
-        warn_once(
-            ("alpha", os.path.dirname(path)),
-            f"{path} is read by its colours, also where it is transparent. If its alpha channel "
-            "is the mask, save that channel alone.",
+    facts = decoded.facts
+    if facts["alpha_unused"] and class_map.transparent is None:
+        run_rules.refuse(
+            "alpha",
+            f"the colours of {path} and its transparency show different shapes. If the "
+            f"transparency is the mask, set {as_override('transparent: 0, other: 1')}. If the "
+            f"colours are, set {as_override('transparent: colour')}",
         )
-    if decoded.facts["palette_in_doubt"] and not class_map.rules:
-        warn_once(
-            ("palette", os.path.dirname(path)),
-            f"{path} is read by its palette indices, but black is not index 0. If its colours "
-            "mark the classes, give each colour its class in class_map.",
+    if facts["palette_in_doubt"] and not class_map.is_given:
+        colours = enumerate(sorted(facts["colours"]))
+        by_colour = ", ".join(f'"#{colour:06x}": {number}' for number, colour in colours)
+        by_index = ", ".join(f"{label}: {label}" for label in facts["labels"])
+        run_rules.refuse(
+            "palette",
+            f"black is not index 0 in the palette of {path}. If its colours mark the classes, give "
+            f"each its class: {as_override(by_colour)}. If its indices do, set "
+            + as_override(by_index),
         )
-    return Mask(decoded.array, decoded.facts, class_map.classes_of(path, decoded.facts))
+    classes = class_map.classes_of(path, facts) if facts["labels"] else np.empty(0, np.int64)
+    if facts["transparent"]:  # these pixels have a label and a class of their own
+        first = {"labels": TRANSPARENT, "colours": 0, "counts": facts["transparent"]}
+        facts = facts | {name: [value, *facts[name]] for name, value in first.items()}
+        classes = np.insert(classes, 0, class_map.transparent)
+    return Mask(decoded.array, facts, classes)
 
 
 def distance_maps(mask: Tensor, classes: int) -> Tensor:

@@ -3,9 +3,9 @@
 A dataset calls `load_pixels`, crops the array, and then converts only the crop to a tensor.
 """
 
-import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,13 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from ..errors import InputError, warn_once
+from ..errors import InputError
+from . import run_rules
 from .decoding import cache, formats, pillow
 from .decoding.images import decode_image
 
 MAX_PIXELS = 64_000_000
+DEPTHS = (8, 10, 12, 14, 16)  # the bits that a 16-bit file may use
 
 # The values of black and white in files of more than 8 bits, such as [0, 4095] for a 12-bit camera.
 ValueRange = Sequence[float] | None
@@ -32,6 +34,7 @@ class Pixels:
     facts: dict[str, Any]  # such as its "lowest" and "highest" value
     black: float
     white: float
+    has_given_range: bool = False
 
     def to_tensor(self, crop: np.ndarray) -> Tensor:
         """Converts to RGB [3, H, W], from 0 to 1."""
@@ -41,10 +44,32 @@ class Pixels:
         image /= self.white - self.black
         return torch.from_numpy(image.clip(0, 1, out=image))
 
+    def without_values(self) -> "Pixels":
+        """Keeps the dtype, the channels and the facts, and frees the memory."""
+        facts = self.facts | {"size": (self.array.shape[1], self.array.shape[0])}
+        return replace(self, array=self.array[:0, :0].copy(), facts=facts)
+
     @property
-    def uses_few_bits(self) -> bool:
-        """Whether it fills under a quarter of its range, as 12 bits stored in 16 do."""
-        return self.array.dtype != np.uint8 and self.facts["highest"] < self.facts["maximum"] / 4
+    def has_unstated_depth(self) -> bool:
+        """Whether it may hold fewer bits than it seems to, as 12 bits stored in 16 do."""
+        return not self.has_given_range and self.facts["maximum"] == 65535
+
+    @property
+    def bits_needed(self) -> int:
+        return next(bits for bits in DEPTHS if self.facts["highest"] < 2**bits)
+
+
+_noted: list[list[Pixels]] = []
+
+
+@contextlib.contextmanager
+def noting_images() -> Iterator[list[Pixels]]:
+    """Yields a list that gets each image that is read in the block, without its values."""
+    _noted.append([])
+    try:
+        yield _noted[-1]
+    finally:
+        _noted.pop()
 
 
 def load_pixels(path: str | Path, value_range: ValueRange = None) -> Pixels:
@@ -55,8 +80,6 @@ def load_pixels(path: str | Path, value_range: ValueRange = None) -> Pixels:
 def read_picture(path: str | Path, value_range: ValueRange = None) -> Tensor:
     """A whole image as RGB [3, H, W], from 0 to 1. It does not use the cache."""
     image = _as_pixels(path, decode_image(str(path), MAX_PIXELS), value_range)
-    if value_range is None and image.uses_few_bits:
-        warn_once(("few bits", os.path.dirname(path)), explain_few_bits(str(path), [image]))
     return image.to_tensor(image.array)
 
 
@@ -75,37 +98,44 @@ def to_image(picture: Tensor) -> Image.Image:
     return Image.fromarray(torch.stack(channels, dim=-1).cpu().numpy())
 
 
-def explain_few_bits(where: str, images: Sequence[Pixels]) -> str:
-    highest, first = max(image.facts["highest"] for image in images), images[0]
-    is_float = first.array.dtype.kind == "f"
-    likely_white = highest if is_float else 2 ** max(int(highest).bit_length(), 8) - 1
-    return (
-        f"{where} reads almost {'white' if first.facts['inverted'] else 'black'}: the values "
-        f"reach only {highest:g} of {first.facts['maximum']}. {_advise(0, likely_white or 1)}"
-    )
-
-
-def _as_pixels(path: str | Path, image: cache.Decoded, value_range: ValueRange) -> Pixels:
-    facts = image.facts
+def _as_pixels(path: str | Path, decoded: cache.Decoded, value_range: ValueRange) -> Pixels:
+    facts = decoded.facts
+    image = Pixels(decoded.array, facts, 0.0, facts["maximum"], value_range is not None)
     match value_range:
         case None if facts["lowest"] < 0 or facts["highest"] > facts["maximum"]:
             advice = _advise(min(facts["lowest"], 0), max(facts["highest"], 1))
             raise InputError(f"{path} has values outside 0 to {facts['maximum']}. {advice}")
         case None:
-            low, high = 0.0, facts["maximum"]
+            low, high = 0.0, _white_of_run(path, image) if image.has_unstated_depth else image.white
         case [int() | float(), int() | float()] if value_range[0] < value_range[1]:
             low, high = (0, facts["maximum"]) if image.array.dtype == np.uint8 else value_range
         case _:
             raise InputError(
                 f"value_range must be [black, white], such as [0,4095], not {value_range}."
             )
-    black, white = (high, low) if facts["inverted"] else (low, high)
-    return Pixels(image.array, facts, black, white)
+    image.black, image.white = (high, low) if facts["inverted"] else (low, high)
+    for noted in _noted:
+        noted.append(image.without_values())
+    return image
+
+
+def _white_of_run(path: str | Path, image: Pixels) -> int:
+    """White at the depth of the training set. It refuses an image that would be misread."""
+    bits, highest = run_rules.bits(), image.facts["highest"]
+    if bits is None and image.bits_needed < 16 and highest > 0:
+        problem = (
+            f"reach only {highest} of 65535, so it may be dark or have {image.bits_needed} bits"
+        )
+    elif bits is not None and image.bits_needed > bits:
+        problem = f"reach {highest}, but the training set has {bits} bits"
+    else:
+        return 2 ** (bits or 16) - 1
+    raise InputError(f"the values of {path} {problem}. {_advise(0, 2**image.bits_needed - 1)}")
 
 
 def _advise(black: float, white: float) -> str:
     values = f"[{black:g},{white:g}]"
     return (
-        f"Give the values of black and white: 'data.train.value_range={values}' "
+        f"Give the values of black and white as value_range: 'data.train.value_range={values}' "
         f"'data.val.value_range={values}'"
     )

@@ -1,5 +1,5 @@
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import torch
@@ -10,15 +10,12 @@ from torch.utils.data import Dataset
 from .class_map import ClassMap
 from .crops import Crop
 from .folders import find_images
-from .mask_summary import add_class_shares
-from .masks import Mask, align, distance_maps, load_mask
+from .mask_summary import check_masks, describe_class_shares
+from .masks import PALETTE, Mask, align, distance_maps, load_mask
 from .pairs import Layout, find_pairs
 from .pictures import Pixels, ValueRange, load_pixels, read_picture
 from .splits import split_images
 from .summary import Summary, describe_skipped, spread, summarize_images
-
-# A colour for each class, with black for the background.
-PALETTE = torch.arange(256)[:, None] * torch.tensor([241, 167, 73]) % 256
 
 
 class MaskedPictures(Dataset):
@@ -45,8 +42,11 @@ class MaskedPictures(Dataset):
         self.classes, self.ignore, self.crop = classes, ignore, Crop(crop, augment)
         self.min_samples, self.value_range = min_samples, value_range
         self.class_map = ClassMap(classes, ignore, class_map)
-        self.pairs = self.all_pairs = find_pairs(self.root, self.layout, names)
-        self.repeats = max(1, math.ceil(min_samples / len(self.pairs)))
+        self.all_pairs = find_pairs(self.root, self.layout, names)
+        self._use(self.all_pairs)
+
+    def _use(self, pairs: list[tuple[str, str]]) -> None:
+        self.pairs, self.repeats = pairs, max(1, math.ceil(self.min_samples / (len(pairs) or 1)))
 
     def __len__(self) -> int:
         return len(self.pairs) * self.repeats
@@ -65,14 +65,22 @@ class MaskedPictures(Dataset):
     # The remaining methods are optional. `__init__.py` says what calls each.
 
     def keep_split(self, split: str, val_share: float) -> None:
-        masks = dict(self.all_pairs)
-        images = split_images(list(masks), self.root, split, val_share)
-        self.pairs = [(image, masks[image]) for image in images]
-        self.repeats = max(1, math.ceil(self.min_samples / len(self.pairs)))
+        kept = set(split_images(list(dict(self.all_pairs)), self.root, split, val_share))
+        self._use([pair for pair in self.all_pairs if pair[0] in kept])
+
+    def list_images(self) -> list[str]:
+        return [image for image, _ in self.pairs]
+
+    def leave_out(self, images: Collection[str]) -> None:
+        self._use([pair for pair in self.pairs if pair[0] not in images])
+
+    def check_files(self, is_training: bool) -> None:
+        check_masks(self.all_pairs, self.class_map, self.layout, self.value_range, is_training)
 
     def summarize_files(self) -> Summary:
-        summary = summarize_images(self.root, list(dict(self.pairs)), self.value_range)
-        add_class_shares(summary, (self._load(p)[1] for p in spread(self.pairs)), self.class_map)
+        summary = summarize_images(self.root, self.list_images(), self.value_range)
+        masks = (self._load(pair)[1] for pair in spread(self.pairs))
+        summary.lines.append(describe_class_shares(masks, self.class_map))
         used = [file for pair in self.all_pairs for file in pair]
         summary.lines += describe_skipped(self.layout.folders(self.root), used)
         return summary

@@ -1,6 +1,7 @@
 """Holds out a share of one folder for validation, as `data.val_share` asks.
 
 A hash of its name decides where a file goes, so that it stays there when others are added.
+Copies go where the first of their names goes.
 """
 
 import hashlib
@@ -9,6 +10,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ..errors import InputError
+from . import run_rules
+from .copies import originals
+from .decoding.formats import file_and_page
 from .folders import relative_name
 
 
@@ -28,15 +32,31 @@ def split_groups(
     Whole groups are held out, since neighbouring frames are nearly copies. With too few groups for
     that, the end of each one is held out, in parts of at least `shortest` images.
     """
-    held_out = {name for name in groups if _position(name) < val_share}
-    cuts = {name: 0 if name in held_out else len(images) for name, images in groups.items()}
-    if len(held_out) in (0, len(groups)):
-        cuts = _cut_few_groups(groups, val_share, shortest)
+    first_name = _first_names(groups)
+    distinct = {name: images for name, images in groups.items() if first_name[name] == name}
+    held_out = {name for name in distinct if _position(name) < val_share}
+    cuts = {name: 0 if name in held_out else len(images) for name, images in distinct.items()}
+    if len(held_out) in (0, len(distinct)):
+        cuts = _cut_few_groups(distinct, val_share, shortest)
+    cuts = {name: cuts[first_name[name]] for name in groups}
     parts = {
         name: images[: cuts[name]] if split == "train" else images[cuts[name] :]
         for name, images in groups.items()
     }
     return {name: images for name, images in parts.items() if images}
+
+
+def _first_names(groups: Mapping[str, list[str]]) -> dict[str, str]:
+    """Maps each group's name to the first name of a group with the same contents."""
+    if run_rules.has_first_rules():
+        return {name: name for name in groups}
+    places = {name: [file_and_page(image) for image in groups[name]] for name in sorted(groups)}
+    original = originals({file for pages in places.values() for file, _ in pages})
+    first: dict[tuple, str] = {}
+    return {
+        name: first.setdefault(tuple((original[file], page) for file, page in pages), name)
+        for name, pages in places.items()
+    }
 
 
 def _cut_few_groups(
@@ -50,7 +70,10 @@ def _cut_few_groups(
         cuts[name] = max(length - held_out, shortest)
     if not long_groups:
         if len(groups) < 2:
-            raise InputError("data.val_share needs at least two images, or ten frames, to split.")
+            raise InputError(
+                "holding out data.val_share needs at least two images that differ, or ten frames. "
+                "Set data.val.root instead. It can be the training folder, to validate on that."
+            )
         cuts[min(groups, key=_position)] = 0
     return cuts
 

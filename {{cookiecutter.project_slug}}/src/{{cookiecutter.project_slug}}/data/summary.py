@@ -4,7 +4,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,7 +13,7 @@ import numpy as np
 from .decoding.cache import current_cache
 from .decoding.formats import file_and_page
 from .folders import walk
-from .pictures import Pixels, ValueRange, explain_few_bits, load_pixels
+from .pictures import Pixels, ValueRange, load_pixels
 
 Item = TypeVar("Item")
 
@@ -25,13 +25,11 @@ MAX_INSPECTED, MAX_SECONDS = 200, 3
 class Summary:
     lines: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    # Each image's file and page, to find those that training and validation share.
-    images: Sequence[tuple[str, int]] = ()
 
 
 def summarize_images(root: Path, images: Sequence[str], value_range: ValueRange) -> Summary:
     """Counts the images, and gives the sizes and values of a spread of them."""
-    inspected = [_without_pixels(load_pixels(path, value_range)) for path in spread(images)]
+    inspected = [load_pixels(path, value_range).without_values() for path in spread(images)]
     sizes = sorted({each.facts["size"] for each in inspected}, key=np.prod)
     extremes = sizes[:1] + sizes[1:][-1:]
     line = f"{count(len(images), 'image')} in {root}"
@@ -39,13 +37,10 @@ def summarize_images(root: Path, images: Sequence[str], value_range: ValueRange)
         line += f", of which {len(inspected)} were inspected"
     line += ": " + " to ".join(f"{width} x {height}" for width, height in extremes) + " pixels"
 
-    summary = Summary([line], images=[file_and_page(path) for path in images])
+    summary = Summary([line])
     for dtype in sorted({each.array.dtype.name for each in inspected}):
         alike = [each for each in inspected if each.array.dtype.name == dtype]
         summary.lines.append(f"{dtype} {_describe_values(alike)}")
-        faint = [each for each in alike if each.uses_few_bits]
-        if value_range is None and len(faint) >= len(alike) / 2:
-            summary.warnings.append(explain_few_bits(str(root), faint))
     if cache := current_cache():
         summary.lines.append(f"cached in {cache.folder}, up to {cache.budget / 1e9:g} GB")
     return summary
@@ -83,9 +78,3 @@ def _describe_values(images: Sequence[Pixels]) -> str:
     text = f"values from {min(values):g} to {max(values):g}"
     text += f", read as {min(read):.2g} to {max(read):.2g}"
     return text if min(read) >= 0 and max(read) <= 1 else f"{text} and clipped to 0 to 1"
-
-
-def _without_pixels(image: Pixels) -> Pixels:
-    """Keeps the size, the dtype and the facts, and frees the memory."""
-    facts = image.facts | {"size": (image.array.shape[1], image.array.shape[0])}
-    return replace(image, array=np.empty(0, image.array.dtype), facts=facts)

@@ -11,6 +11,7 @@ from .images import palette_colours, white_of
 from .raster import Raster, turn_upright
 
 JPEG_TINT = 24  # how far the channels of a grey pixel may drift apart in a lossy file
+TRANSPARENT = -(2**31)  # a label below all others
 
 
 def decode_labels(path: str, max_pixels: int) -> Decoded:
@@ -18,21 +19,36 @@ def decode_labels(path: str, max_pixels: int) -> Decoded:
 
     The facts list the labels that occur, with each one's colour and number of pixels.
     """
+    return _decode(path, read_raster(path, max_pixels), hidden=None)
+
+
+def decode_visible_labels(path: str, max_pixels: int) -> Decoded:
+    """The same, but a pixel that is mostly transparent has the label TRANSPARENT."""
     raster = read_raster(path, max_pixels)
+    if raster.alpha is None:
+        return _decode(path, raster, hidden=None)
+    hidden = raster.alpha <= raster.alpha.max() / 2
+    values = raster.values if raster.palette is not None else raster.values * ~hidden[..., None]
+    return _decode(path, replace(raster, values=values), hidden)
+
+
+def _decode(path: str, raster: Raster, hidden: np.ndarray | None) -> Decoded:
     if raster.palette is not None and _means_its_colours(raster, raster.palette):
         colours = palette_colours(raster.palette, raster.values[..., 0])
         if raster.alpha is not None:
             colours[raster.alpha == 0] = 0
         raster = replace(raster, values=colours, palette=None)
     values, alpha_unused = _integers(path, raster.values), False
-    if raster.palette is None:
+    if raster.palette is None and hidden is None:
         values, alpha_unused = _apply_alpha(raster, values)
     in_colour = values.shape[2] == 3 and np.ptp(values, axis=2).max() > JPEG_TINT * raster.lossy
     if in_colour:
         labels = _pack(values >> 8 if values.dtype == np.uint16 else values)
     else:
         labels = values[..., values.shape[2] // 2]
-    found, counts = np.unique(labels, return_counts=True)
+    found, counts = np.unique(labels if hidden is None else labels[~hidden], return_counts=True)
+    if hidden is not None:
+        labels = np.where(hidden, TRANSPARENT, labels.astype(np.int32))
     colours = found if in_colour else _pack(_colours_of(found, raster))
 
     facts = {
@@ -42,6 +58,7 @@ def decode_labels(path: str, max_pixels: int) -> Decoded:
         "in_colour": bool(in_colour),
         "lossy": raster.lossy,
         "orientation": raster.orientation,
+        "transparent": 0 if hidden is None else int(hidden.sum()),  # not among the labels
         "alpha_unused": alpha_unused,
         # An optimiser keeps only the colours that occur, in an order of its own.
         "palette_in_doubt": raster.palette is not None
@@ -71,7 +88,9 @@ def _colours_of(labels: np.ndarray, raster: Raster) -> np.ndarray:
     """How a viewer shows each label."""
     if raster.palette is not None:
         return palette_colours(raster.palette, labels)
-    is_on_or_off = raster.values.dtype == bool or (labels.max() == 1 and not raster.values.any())
+    is_on_or_off = raster.values.dtype == bool or (
+        labels.max(initial=0) == 1 and not raster.values.any()
+    )
     greys = labels.astype(np.int64) * (255 if is_on_or_off else 1)
     return np.stack([greys.clip(0, 255)] * 3, axis=-1)
 

@@ -111,14 +111,6 @@ def test_a_dataset_of_ones_own_gets_the_depth(workdir, monkeypatch, dataset):
         read_picture("train/1.tif")
 
 
-def test_a_stored_config_on_other_data_infers_again(cli):
-    for root, white in (("train", 4095), ("val", 1000), ("other", 1023)):
-        save(f"{root}/a.tif", scaled(RAMP, white))
-    train(cli)
-    cli("train", "--config=run/config.yaml", "data.train.root=other", "run_dir=second")
-    assert load_config("second/config.yaml").data.inferred["bits"] == 10
-
-
 @pytest.mark.exhaustive
 def test_ranks_and_workers_read_alike(cli):
     save("train/a.tif", scaled(RAMP, 4095))

@@ -273,7 +273,7 @@ def test_train_says_what_it_found(cli):
 
 def test_noise_in_grey_levels_is_refused_until_its_scale_is_given(tmp_path):
     touch(tmp_path, ["a.png"])
-    with pytest.raises(ValueError, match=r"data\.train\.noise=25/255\. .* write 25/1"):
+    with pytest.raises(ValueError, match=r"data\.train\.noise=25/255 .* write 25/1"):
         NoisyPictures(tmp_path, noise=25)
     assert [NoisyPictures(tmp_path, noise).noise for noise in ("51/255", "2/1")] == [0.2, 2]
 

@@ -7,11 +7,11 @@ from ..config import Config
 from ..config.datasets import is_split, named_root
 from ..data import run_rules
 from ..data.listing import call_optional, check_files, files_of
-from ..data.marks import find_marked, mark_files
+from ..data.marks import mark_files
 from ..data.summary import count
 from ..training.global_state import restoring_global_state
 from ..training.loading.samples import Samples
-from .held_out import check_test_set, stored_marks, without_validation_files
+from .held_out import check_test_set, without_validation_files
 from .parts import build_samples
 
 
@@ -20,10 +20,6 @@ def prepare_data(config: Config, rank: int) -> tuple[Config, Samples, Samples, l
     config = copy.deepcopy(config)
     data, is_overfitting = config.data, config.trainer.overfit_batches
     train_set = build_samples(config, "train")
-    marks = stored_marks(config)
-    if marks and not any(find_marked(marks, files_of(train_set.dataset))):  # it is other data
-        data.inferred = None
-        return prepare_data(config, rank)
     val_set, left_out = build_samples(config, "val"), 0
     if not is_overfitting:
         train_set.dataset, left_out = without_validation_files(

@@ -103,6 +103,7 @@ def _parse_noise(noise: float | str) -> float:
         run_rules.refuse(
             "noise",
             f"noise={noise} would drown the image, since white is 1. For grey levels, set "
-            f"data.train.noise={noise}/255. If you do mean that much, write {noise}/1.",
+            f"data.train.noise={noise}/255 (that is {level / 255:.3g}). If you do mean that much, "
+            f"write {noise}/1 instead.",
         )
     return level

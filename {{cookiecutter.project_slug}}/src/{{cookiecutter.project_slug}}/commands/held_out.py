@@ -70,11 +70,9 @@ def find_trained_files(config: Config, files: Sequence[str], train_set: Any = No
     if train_set is None:
         if marked := list(find_marked(stored_marks(config), files)):
             return marked
-        try:
-            datasets = [build_dataset(config, split) for split in ("train", "val")]
-        except (InputError, OSError):
-            return []
-        train_set, _ = without_validation_files(config, *datasets)
+        with contextlib.suppress(InputError, OSError):
+            train_set = build_dataset(config, "train")
+            train_set, _ = without_validation_files(config, train_set, build_dataset(config, "val"))
     return list(shared_images(files, files_of(train_set)))
 
 

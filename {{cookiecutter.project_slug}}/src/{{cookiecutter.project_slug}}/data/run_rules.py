@@ -16,6 +16,8 @@ class Ambiguous(InputError):
 
 
 def apply(bits: int | None, first_rules: bool = False) -> None:
+    if bits not in (None, *range(1, 17)):
+        raise InputError(f"data.inferred.bits must be from 1 to 16, not {bits}.")
     os.environ[BITS] = str(16 if first_rules else bits or "")
     os.environ[FIRST_RULES] = "1" if first_rules else ""
 

@@ -11,6 +11,7 @@ import torch
 
 from demo.commands.train import train
 from demo.config import load_config
+from demo.errors import Terminated
 from demo.training import engine
 from demo.training.records.lock import lock_folder
 from running import (
@@ -175,26 +176,14 @@ def own_model(workdir, monkeypatch):
     sys.modules.pop("own", None)
 
 
-def test_changed_source_is_named(cli, own_model):
-    command = ["train", own_model(3)]
-    cli(*command, SHORT)
-    assert not cli(*command, SHORT).err
-    own_model("1 + 2")
-    for again in (cli(*command, SHORT), cli(*command), cli(*command)):
-        assert "source has changed since the run in run: own.py." in again.err
-    assert "already finished" in again.out
-    assert "own.py" in cli("evaluate", "run/checkpoints/last.ckpt").err
-    assert "source changed" in cli("runs", ".").out
-    assert not cli(*command, SHORT, "--fresh").err
-
-
 def test_weights_that_no_longer_fit_the_source(workdir, own_model, capsys):
     def config(*settings):
         return load_config("configs/default.yaml", [ON_CPU, *settings])
 
     sys.path.insert(0, str(workdir))
     try:
-        train(config(own_model(3), SHORT))
+        with pytest.raises(Terminated):
+            train(config(own_model(3), fault("SIGTERM", 3)))
         with pytest.raises(ValueError, match=r"do not fit the model.* Add --fresh"):
             train(config(own_model(4)))
     finally:
@@ -244,7 +233,7 @@ def test_the_data_and_the_run_folder_may_move(cli):
     Path("run").rename("moved")
     continued = cli("train", data.replace("here", "there"), "run_dir=moved")
     assert "Continuing from step 8" in continued.out
-    assert "there is assumed to hold the files that were in here" in continued.err
+    assert not continued.err
     assert_same_weights("moved", "whole")
 
 
@@ -264,7 +253,7 @@ def test_other_data_of_the_same_size_is_another_experiment(cli):
     shutil.rmtree("clean")
     assert cli("train", NO_RUN_DIR, SHORT, noisy).out.endswith("runs/default+folder=noisy\n")
     shutil.copytree("noisy", "clean")
-    assert "contents of clean have changed" in cli("train", NO_RUN_DIR, SHORT, data).err
+    assert "folder=noisy has already finished" in cli("train", NO_RUN_DIR, SHORT, data).out
 
 
 def test_a_released_run_in_the_default_folder_is_found_listed_and_spared(cli):

@@ -57,7 +57,8 @@ def test_a_grid_stops_continues_and_is_ranked(cli):
     assert [(run["steps"], run["finished"]) for run in listed(cli, "run")] == [(4, False)]
     assert "Continuing from step 4" in cli(*grid).out
     runs = listed(cli, "run")
-    assert [list(run) for run in runs] == [["run_dir", "steps", "finished", "settings", "val"]] * 4
+    keys = ["run_dir", "steps", "finished", "settings", "val", "best"]
+    assert [list(run) for run in runs] == [keys] * 4
     for each in runs:
         assert (each["steps"], each["finished"]) == (9, True)
         assert each["val"] == summary(each["run_dir"])["val"]
@@ -180,6 +181,50 @@ def test_runs_follows_the_direction_and_puts_quick_looks_last(cli):
     assert "quick look" in cli("runs").out.splitlines()[3]
     assert "no folder nowhere" in cli("runs", "nowhere", status=2).err
     assert listed(cli, "configs") == []
+
+
+def best(cli, *arguments):
+    return Path(cli("runs", "--best", *arguments).out.strip()).parents[1].name
+
+
+def test_runs_are_ranked_by_their_best_step(cli):
+    spike = "scheduler={_target_: torch.optim.lr_scheduler.MultiStepLR, milestones: [4], gamma: 40}"
+    often = ["train", "trainer.max_steps=6", "trainer.val_check_interval=2"]
+    cli(*often, spike, "run_dir=runs/spike")
+    cli(*often, "optimizer.lr=1e-3", "run_dir=runs/mediocre")
+    first, second = listed(cli)
+    assert first["val"]["loss"] > second["val"]["loss"]
+    assert first["best"] == summary("runs/spike")["best"]
+    assert first["best"]["step"] == checkpoint("runs/spike", "best")["global_step"] == 4
+    assert first["best"]["val"]["loss"] == checkpoint("runs/spike")["best"]
+    assert best(cli) == "spike"
+    assert "best at step 4" in cli("runs").out.splitlines()[1]
+
+
+def test_unlike_losses_are_ranked_by_a_common_metric_or_not_at_all(cli):
+    small = ["optimizer.lr=1e-5", "loss={_target_: torch.nn.HuberLoss, delta: 0.01}"]
+    for folder, metrics in (("runs", R2[:1]), ("bare", [])):
+        cli("train", SHORT, *metrics, f"run_dir={folder}/good")
+        cli("train", SHORT, *metrics, *small, f"run_dir={folder}/a_small_loss")
+    assert best(cli) == "good"
+    assert "Ranked by r2, since loss is not the same score" in cli("runs").out
+    assert "cannot be ranked" in cli("runs", "bare", "--best", status=2).err
+    assert "cannot be ranked" in cli("runs", "bare").out
+    cli("train", SHORT, *R2[:1], "data.val.count=9", "run_dir=runs/other_data")
+    assert "validated on different data" in cli("runs", "--best", status=2).err
+
+
+def test_released_runs_are_ranked_with_new_ones(cli, workdir):
+    releases = Path(__file__).parents[1] / "releases"
+    shutil.copytree(releases / "2/runs/finished", "runs/finished")
+    shutil.copytree(releases / "2/runs/warned", "runs/warned")  # with another loss
+    config = f"--config={releases}/2/configs/finished.yaml"
+    cli("train", config, "optimizer.lr=1e-5", "run_dir=runs/a_new_one")
+    runs = listed(cli)
+    errors = [run["best"]["val"]["mae"] for run in runs]
+    assert errors == sorted(errors)
+    assert best(cli) == "warned"
+    assert runs[1]["best"] == {"step": 6, "val": summary("runs/finished")["val"]}
 
 
 def test_runs_imports_no_torch(cli):

@@ -3,9 +3,10 @@
 import contextlib
 import logging
 import math
+import threading
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -38,12 +39,13 @@ from .profiling import Profile
 from .records.atomic import reporting_a_full_disk
 from .records.identity import Identity
 from .records.lock import FolderTaken
+from .records.provenance import is_restart
 from .records.report import Report, Result, tensorboard_logger
-from .records.run_folder import Position, RunFolder
+from .records.run_folder import RunFolder
 from .records.siblings import choose_folder
+from .records.stored import read_state
 from .scoring.monitoring import check_monitors, monitor_mode
 from .scoring.validation import Validation
-from .step.optimizers import with_run_length
 from .supervision.schedule import Schedule
 from .supervision.signals import handling_stop_signals
 from .supervision.stopping import Reason, StopRequests, TimeIsUp
@@ -64,35 +66,64 @@ def fit(
     """
     if config.drop_last and len(train) < config.batch_size:
         raise InputError(f"drop_last leaves no batch: data.train has only {len(train)} samples.")
-    config = with_run_length(config, Schedule(config, len(train)).last_step)
     seconds, backend = timeout_and_backend(config.trainer, layout)
     mode = monitor_mode(config, parts.metrics)
 
     with _quiet_lightning(), process_group(layout, seconds, backend) as group:
         parts.prepare(config, layout, group, training=True)
-        # Rank 0 alone looks at the disk, so that the ranks cannot disagree.
-        identity = group.broadcast(Identity(config, len(train)) if layout.rank == 0 else None)
-        taken: list[Path] = []
+        identity, taken = Identity(config, train, parts.val), list[Path]()
         while True:
-            path = Path(config.run_dir)
-            if config.has_default_run_dir:
-                path = group.broadcast(
-                    choose_folder(path, identity, taken) if layout.rank == 0 else None
-                )
-            config_in_path = (
-                config if path == Path(config.run_dir) else in_folder(config, str(path))
-            )
-            folder = RunFolder(Schedule(config_in_path, len(train)), identity, fresh, mode)
+            # Rank 0 alone looks at the disk, so that the ranks cannot disagree.
+            choose = partial(_choose, identity, taken, fresh, mode)
+            folder = _on_rank_0(choose, layout, group)
             try:
-                return _fit_in(folder, layout, group, parts, train, warning_texts)
+                return _fit_in(folder, identity, layout, group, parts, train, warning_texts)
             except FolderTaken:  # by a process that has chosen it at the same time
-                if path in taken or not config.has_default_run_dir:
+                if folder.path in taken or not folder.config.has_default_run_dir:
                     raise
-                taken.append(path)
+                taken.append(folder.path)
+
+
+def _choose(identity: Identity, taken: list[Path], fresh: bool, mode: str) -> RunFolder:
+    """Hashes the code and the data, and picks the run's folder."""
+    stored, path = identity.stored, Path(identity.config.run_dir).expanduser()
+    default = path
+    if identity.config.has_default_run_dir:
+        path = choose_folder(default, identity, taken)
+    state = None if fresh and not is_restart(path) else read_state(path)
+    schedule = identity.schedule(state or {})
+    if path != default:
+        schedule = Schedule(in_folder(schedule.config, str(path)), schedule.samples)
+    return RunFolder(schedule, stored, fresh, mode)
+
+
+def _on_rank_0(function: Callable[[], Any], layout: Layout, group: Group) -> Any:
+    """Gives every rank rank 0's result or InputError. Its signs of life prevent a timeout."""
+    answer, done = None, threading.Event()
+
+    def keep_in_touch() -> None:
+        while not group.any([layout.rank == 0 and done.wait(0.25)])[0]:
+            pass
+
+    if layout.rank > 0:
+        keep_in_touch()
+    else:
+        (thread := threading.Thread(target=keep_in_touch, daemon=True)).start()
+        try:
+            answer = function()
+        except InputError as refusal:
+            answer = refusal
+        finally:
+            done.set()
+            thread.join()
+    if isinstance(answer := group.broadcast(answer), InputError):
+        raise answer
+    return answer
 
 
 def _fit_in(
     folder: RunFolder,
+    identity: Identity,
     layout: Layout,
     group: Group,
     parts: Parts,
@@ -130,9 +161,10 @@ def _fit_in(
             warning_texts = [*warning_texts, *_load_initial_weights(config, parts.objective)]
 
         stack.enter_context(reporting_a_full_disk(folder.path))
-        position = _claim(folder, layout, group, stack)
+        group.barrier()  # --fresh may move the file that another rank is reading as init_from
+        position = _on_rank_0(lambda: stack.enter_context(folder.claim(identity)), layout, group)
         if position.finished:
-            return Result.of_finished_run(folder, position.step) if layout.rank == 0 else None
+            return Result.of_finished_run(folder, position) if layout.rank == 0 else None
         if position.step == 0:
             _load_validation_set(config, layout, group, parts)
         stack.enter_context(handling_stop_signals(stops.on_signal))
@@ -144,11 +176,12 @@ def _fit_in(
             stack.enter_context(report.opened(warning_texts, show_bar))
         supervisor.start_at(position, report)
 
+        if position.step >= last_step:  # only a validation is left, which Lightning would skip
+            last_step = trainer.fit_loop.epoch_loop.max_steps = position.step + 1
         plans = TrainingPlans(config, layout, len(train), range(position.step, last_step))
-        on_worker_death = partial(stops.request, Reason.WORKER_DIED)
-        train_loader = Loader(train, plans, config, layout, on_worker_death)
-        val_plans = parts.val_plans(config, layout)
-        val_loader = Loader(parts.val, val_plans, config, layout, on_worker_death)
+        on_errors = partial(stops.request, Reason.WORKER_DIED), group, supervisor.save_after_failure
+        train_loader = Loader(train, plans, config, layout, *on_errors)
+        val_loader = Loader(parts.val, parts.val_plans(config, layout), config, layout, *on_errors)
         stack.callback(train_loader.close)
         stack.callback(val_loader.close)
         try:
@@ -171,30 +204,13 @@ def _load_initial_weights(config: Config, objective: Objective) -> list[str]:
     return []
 
 
-def _claim(
-    folder: RunFolder, layout: Layout, group: Group, stack: contextlib.ExitStack
-) -> Position:
-    """Locks the folder on rank 0 until `stack` closes, and broadcasts the position or the error."""
-    group.barrier()  # --fresh may move the file that another rank is reading as init_from
-    answer: Position | InputError | None = None
-    if layout.rank == 0:
-        try:
-            answer = stack.enter_context(folder.claim())
-        except InputError as refusal:
-            answer = refusal
-    if isinstance(position := group.broadcast(answer), InputError):
-        raise position
-    return position
-
-
 def _load_validation_set(config: Config, layout: Layout, group: Group, parts: Parts) -> None:
     """Loads the validation set once, so that a damaged file fails now and not after hours."""
     plans, count = parts.val_plans(config, layout), config.trainer.num_sanity_val_steps
-    loader = Loader(parts.val, plans if count == -1 else plans[:count], config, layout)
+    loader = Loader(parts.val, plans if count == -1 else plans[:count], config, layout, group=group)
     explain_at = time.monotonic() + 5 if layout.rank == 0 else math.inf
     with contextlib.closing(loader), restoring_global_state():
         for _batch in loader:
-            group.barrier()  # as in a validation, so that no rank waits long for another
             if time.monotonic() > explain_at:
                 print(
                     "Loading the validation set once. To load less: trainer.num_sanity_val_steps=2"
@@ -212,7 +228,7 @@ def validate(config: Config, layout: Layout, parts: Parts, checkpoint: str) -> d
         strategy = choose_strategy(config.trainer, layout, parts.objective)
         trainer = _build_trainer(module, layout, strategy, [validation], enable_checkpointing=False)
         load_weights(parts.objective, checkpoint)
-        loader = Loader(parts.val, parts.val_plans(config, layout), config, layout)
+        loader = Loader(parts.val, parts.val_plans(config, layout), config, layout, group=group)
         with contextlib.closing(loader):
             trainer.validate(module, loader, verbose=False)
     return validation.scores

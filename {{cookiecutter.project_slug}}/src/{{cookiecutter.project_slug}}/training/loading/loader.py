@@ -7,13 +7,14 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from torch.utils.data import DataLoader, Dataset
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from ...config import Config
-from ...errors import InputError
+from ...errors import Failure, InputError
+from ..devices.group import Group
 from ..devices.layout import Layout
 from ..seeding import SeedKey
 from ..supervision.signals import STOP_SIGNALS
@@ -64,7 +65,12 @@ class _Batches(Dataset):
     def __getitem__(self, plan: BatchPlan) -> Batch:
         def load(micro_batch: MicroBatch) -> MicroBatch:
             indices = [plan.indices[position] for position in micro_batch.positions]
-            input, target = self.samples.load(indices, plan.sample_seed)
+            try:
+                input, target = self.samples.load(indices, plan.sample_seed)
+            except Exception as error:
+                dataset = type(self.samples.dataset).__name__
+                error.add_note(f"It came from loading the samples {indices} of {dataset}.")
+                raise
             return replace(micro_batch, input=input, target=target)
 
         passes = [[load(part) for part in one_pass] for one_pass in plan.passes]
@@ -77,6 +83,9 @@ class Loader:
     When a worker fails, this process loads the batch itself. A bug in the dataset then raises here,
     with its own traceback. If the batch loads, the worker itself was the problem: `on_worker_death`
     is called, so that the run can finish its step and save.
+
+    If any rank of `group` cannot load a batch, they all call `on_failure` and then raise. That
+    saves the run, and returns the remedy for the message.
     """
 
     def __init__(
@@ -86,7 +95,10 @@ class Loader:
         config: Config,
         layout: Layout,
         on_worker_death: Callable[[], object] = lambda: None,
+        group: Group | None = None,
+        on_failure: Callable[[], str] = lambda: "",
     ) -> None:
+        self.group, self.on_failure = group or Group(), on_failure
         self.batches, self.plans, self.on_worker_death = _Batches(samples), plans, on_worker_death
         self.iterator: Any = None
         self.workers_failed = False
@@ -105,6 +117,34 @@ class Loader:
         return len(self.plans)
 
     def __iter__(self) -> Iterator[Batch]:
+        batches = self._load()
+        for _ in range(len(self)):
+            failure = None
+            try:
+                batch = next(batches)
+            except CannotPickle:
+                raise
+            except Exception as error:
+                failure = error
+            if self.group.any([failure is not None])[0]:
+                self._fail(failure)
+            yield batch
+
+    def _fail(self, error: Exception | None) -> NoReturn:
+        """Raises on every rank. An error in the user's code keeps its traceback."""
+        own = error
+        if error and not isinstance(error, Failure):
+            own = Failure(" ".join([f"{error!r}.", *getattr(error, "__notes__", [])]))
+        first = next(filter(None, self.group.all_gather(own and (type(own), str(own)))))
+        remedy = self.on_failure()
+        if error is own:
+            kind, message = first
+            raise kind(f"{message} {remedy}".rstrip()) from None
+        assert error
+        error.add_note(remedy)
+        raise error
+
+    def _load(self) -> Iterator[Batch]:
         loaded = 0
         if not self.workers_failed:
             try:

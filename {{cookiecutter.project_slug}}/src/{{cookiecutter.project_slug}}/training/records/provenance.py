@@ -4,9 +4,8 @@ import hashlib
 import json
 import os
 import platform
-import site
 import sys
-import sysconfig
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -16,13 +15,19 @@ from ...errors import warn
 from .atomic import replacing
 from .command_line import command_line
 from .git_state import save_git_state
-from .stored import read_json
+from .inputs import targets
+from .source import LIBRARIES, PACKAGE, Source
+from .stored import read_json, read_state
 
-PACKAGE = Path(__file__).parents[2]
-LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+# Earlier releases hashed whole files. The template has rewritten these since, so in such a run
+# their hashes cannot tell an edit from the update.
+REWRITTEN = {
+    f"{PACKAGE.name}/{name}.py"
+    for name in ("data/__init__", "data/denoise", "data/frames", "data/segment")
+}
 
 
-def record_start(folder: Path, config: Config, step: int) -> None:
+def record_start(folder: Path, config: Config, step: int, code: dict[str, Any]) -> None:
     """Appends this start to provenance.json, and saves uncommitted changes as a patch."""
     starts, sources = read_starts(folder), _source_files()
     commit, diff_name = save_git_state(folder, len(starts) + 1, list(sources.values()))
@@ -37,6 +42,7 @@ def record_start(folder: Path, config: Config, step: int) -> None:
         "python": platform.python_version(),
         "packages": _packages(),
         "source": {name: _hash(path) for name, path in sorted(sources.items())},
+        "code": code,
     }
     with replacing(folder / "provenance.json") as file:
         file.write(json.dumps([*starts, start], indent=2).encode() + b"\n")
@@ -47,28 +53,27 @@ def read_starts(folder: Path) -> list[dict[str, Any]]:
     return starts if isinstance(starts, list) else []
 
 
-def changed_source(folder: Path, step: int, seen: dict[str, Any] | None = None) -> list[str]:
-    """Lists the source files that have changed since they ran any of the first `step` steps.
+def code_at(folder: Path, step: int) -> dict[str, Any]:
+    """The record of the start that took the given step."""
+    return next((start for start in reversed(read_starts(folder)) if start["step"] < step), {})
 
-    `seen` caches the files' hashes. Pass the same dict when asking about many runs.
-    """
-    seen, changed = {} if seen is None else seen, set()
-    for start in reversed(read_starts(folder)):
-        if start["step"] >= step:
-            continue  # none of its steps were kept
-        step = start["step"]
-        for name, digest in start["source"].items():
-            if name not in seen:
-                places = (Path(root, name) for root in [str(PACKAGE.parent), *sys.path])
-                seen[name] = next(((p, _hash(p)) for p in places if p.is_file()), None)
-            if seen[name] and seen[name][1] != digest:
-                changed.add(seen[name][0].absolute())
-    here = Path.cwd()
-    return sorted(str(p.relative_to(here) if p.is_relative_to(here) else p) for p in changed)
+
+def edited_files(record: dict[str, Any], names: Iterable[str], source: Source) -> list[str]:
+    """Lists the files in which the named targets' code differs from a start's or a checkpoint's."""
+    edited: set[str] = set()
+    for name in names:
+        if "code" not in record:
+            hashes = record.get("source", {})
+            modules = [each for each in source.used_by(name) if each.file in hashes]
+            edited |= {m.file for m in modules if hashes[m.file] != _hash(m.path)} - REWRITTEN
+        elif (old := record["code"].get(name)) and (new := source.hashes(name)):
+            edited |= {file for file in old | new if old.get(file) != new.get(file)}
+    return sorted(edited)
 
 
 def warn_of_changed_source(folder: Path, step: int, remedy: str) -> None:
-    if files := changed_source(folder, step):
+    names = targets(state["config"]) if (state := read_state(folder)) else []
+    if files := edited_files(code_at(folder, step), names, Source()):
         warn(f"the source has changed since the run in {folder}: {', '.join(files)}. {remedy}")
 
 

@@ -15,7 +15,7 @@ from .atomic import replacing, reporting_os_errors
 from .hyperparameters import log_hyperparameters
 from .logs import MetricsFile, describe, strict_json, write_preview
 from .progress import ProgressBar
-from .run_folder import RunFolder
+from .run_folder import Position, RunFolder
 from .stored import read_json
 
 
@@ -25,12 +25,13 @@ class Result(NamedTuple):
     run_dir: str
 
     @classmethod
-    def of_finished_run(cls, folder: RunFolder, step: int) -> "Result":
+    def of_finished_run(cls, folder: RunFolder, position: Position) -> "Result":
+        summary = read_json(folder.summary)  # in which earlier releases had no `best`
         limit = "max_epochs" if folder.config.trainer.max_epochs else "max_steps"
         return cls(
-            f"The run in {folder.path} has already finished, at step {step}. "
+            f"The run in {folder.path} has already finished, at step {position.step}. "
             f"Raise trainer.{limit} to extend it, or add --fresh to train it again.",
-            read_json(folder.summary),
+            summary and {"best": position.best_validation} | summary,
             folder.config.run_dir,
         )
 
@@ -100,13 +101,14 @@ class Report:
             print(f"step {step}: {describe(self.validation.scores)}", flush=True)
         self.bar.update(step, f"loss {row['train/loss']:.4g}" if row else None)
 
-    def write_summary(self, step: int, speed: dict[str, float]) -> None:
+    def write_summary(self, step: int, speed: dict[str, float], best: dict | None) -> None:
         self.summary = {
             "steps": step,
             "strategy": self.layout.strategy,
             "devices": self.layout.total_devices,
             **speed,
             "val": strict_json(self.validation.scores),
+            "best": best,
         }
         if self.validation.baseline:
             self.summary["baseline"] = strict_json(self.validation.baseline)

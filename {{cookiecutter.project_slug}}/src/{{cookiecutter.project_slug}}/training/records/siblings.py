@@ -7,7 +7,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from .identity import Identity
+from .identity import EDITED, Differences, Identity
+from .provenance import is_restart
 from .stored import has_results, read_state
 
 
@@ -17,12 +18,16 @@ def choose_folder(default: Path, identity: Identity, taken: Collection[Path] = (
     `taken` are folders that looked free, but that another process has claimed since.
     """
     states = stored_siblings(default)
-    same = [folder for folder, state in states.items() if not identity.differences(state)]
+    same = [folder for folder, state in states.items() if not identity.differences(folder, state)]
+
+    def preference(folder: Path) -> tuple[bool, ...]:
+        return has_results(folder), is_restart(folder), not identity.edits(folder, states[folder])
+
     if same:
-        return max(same, key=has_results)
+        return max(same, key=preference)
     if default not in states:
         return default
-    name = f"{default.name}+{_label(identity.differences(states[default]))}"
+    name = f"{default.name}+{_label(identity.differences(default, states[default]))}"
     numbered = (default.with_name(f"{name}+{number}") for number in itertools.count(2))
     candidates = itertools.chain([default, default.with_name(name)], numbered)
     return next(path for path in candidates if path not in taken and not has_results(path))
@@ -39,10 +44,14 @@ def safe_name(text: str) -> str:
     return re.sub(r"[^\w.=-]+", "_", text, flags=re.ASCII).strip("_")
 
 
-def _label(differences: dict[str, tuple[Any, Any]]) -> str:
+def _label(differences: Differences) -> str:
     """Names a folder after the first three changed settings. The name need not be unique."""
-    if len(differences) > 1:  # the length follows from the other settings
-        differences.pop("training samples", None)
+    implied = {"training samples", "rules_version"}
+    if "rules_version" in differences:
+        implied.add("trainer.sync_batchnorm")
+    named = {key: pair for key, pair in differences.items() if key not in implied}
+    settings = {key: pair for key, pair in named.items() if pair[0] is not EDITED}
+    differences = settings or named or differences
     new_blocks = tuple(key.removesuffix("_target_") for key in differences if "._target_" in key)
     parts = []
     for key, (_, new) in differences.items():

@@ -1,5 +1,6 @@
 """Measures training throughput and the wait for data, leaving out validation and saving."""
 
+import math
 import time
 
 
@@ -24,5 +25,5 @@ class Stopwatch:
             total - since.get(name, 0) for name, total in self.totals.items()
         )
         self.last_read = dict(self.totals)
-        seconds = waiting + working
+        seconds = waiting + working or math.inf  # a start may have had only a validation left
         return {"samples_per_second": samples / seconds, "data_wait_share": waiting / seconds}

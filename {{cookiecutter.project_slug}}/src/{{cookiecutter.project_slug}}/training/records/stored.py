@@ -1,7 +1,9 @@
 """Reads what a run folder holds, without importing torch and without reading any weights."""
 
 import contextlib
+import csv
 import json
+import math
 import pickle
 import struct
 from collections import OrderedDict
@@ -19,17 +21,48 @@ def read_state(folder: Path) -> dict[str, Any] | None:
 
     If none is readable, the result holds only the run's `config`. It is None for any other folder.
     """
-    for name in ("last", "best"):
-        # `train` says what is wrong with a damaged checkpoint, once it needs the file.
-        with contextlib.suppress(Exception):
-            state = _read_without_tensors(folder / f"checkpoints/{name}.ckpt")
-            if "format_version" in state and isinstance(state["config"], dict):
-                return state
+    if state := read_checkpoint_state(folder, "last") or read_checkpoint_state(folder, "best"):
+        return state
     with contextlib.suppress(OSError, yaml.YAMLError):
-        if (text := (folder / "config.yaml").read_bytes()).startswith(HEADER):
-            config = yaml.load(text, FASTEST_LOADER)
+        if is_run_folder(folder):
+            config = yaml.load((folder / "config.yaml").read_bytes(), FASTEST_LOADER)
             return {"config": config} if isinstance(config, dict) else None
     return None
+
+
+def read_checkpoint_state(folder: Path, name: str) -> dict[str, Any] | None:
+    # `train` says what is wrong with a damaged checkpoint, once it needs the file.
+    with contextlib.suppress(Exception):
+        state = _read_without_tensors(folder / f"checkpoints/{name}.ckpt")
+        if "format_version" in state and isinstance(state["config"], dict):
+            return state
+    return None
+
+
+def is_run_folder(folder: Path) -> bool:
+    with contextlib.suppress(OSError), (folder / "config.yaml").open("rb") as file:
+        return file.read(len(HEADER)) == HEADER
+    return False
+
+
+def best_validation(folder: Path, best: dict[str, Any]) -> dict[str, Any]:
+    """The `step` and the `val` scores of best.ckpt. Earlier releases only logged the scores."""
+    step = best["global_step"]
+    return best.get("best_validation") or {"step": step, "val": logged_scores(folder, step)}
+
+
+def logged_scores(folder: Path, step: int) -> dict[str, Any]:
+    """Reads from metrics.csv the scores of the last validation up to `step`."""
+    scores = {}
+    with (
+        contextlib.suppress(OSError, ValueError, KeyError, csv.Error),
+        (folder / "metrics.csv").open(newline="", encoding="utf-8-sig") as file,
+    ):
+        for row in csv.DictReader(file):
+            if row.get("val/loss") and float(row["step"]) <= step:
+                names = [name for name in row if str(name).startswith("val/") and row[name]]
+                scores = {name.removeprefix("val/"): float(row[name]) for name in names}
+    return {name: value if math.isfinite(value) else None for name, value in scores.items()}
 
 
 def read_json(path: Path) -> Any:

@@ -30,8 +30,11 @@ class Reason(Enum):
 
     def error(self, step: int, fresh: bool) -> Failure:
         kind, cause = self.value
-        command = "the command without --fresh" if fresh else "the same command"
-        return kind(f"{cause}Stopped and saved at step {step}. Run {command} to continue.")
+        return kind(f"{cause}Stopped and saved at step {step}. Run {command(fresh)} to continue.")
+
+
+def command(fresh: bool) -> str:
+    return "the command without --fresh" if fresh else "the same command"
 
 
 REASONS = list(Reason)

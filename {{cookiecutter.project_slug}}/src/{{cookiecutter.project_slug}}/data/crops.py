@@ -15,6 +15,9 @@ class Crop:
 
     Without, the middle of the image, up to `size` on each side. None keeps the whole image.
     Pixels are copied and never interpolated, so masks keep their classes.
+
+    Images may be whole multiples of the smallest one, as in super-resolution. All then show the
+    same part of the scene, and `size` counts the pixels of the smallest.
     """
 
     size: int | None
@@ -26,29 +29,47 @@ class Crop:
 
     def __call__(self, *pictures: Tensor) -> list[Tensor]:
         """Cuts the same window from tensors [..., H, W]."""
-        rows, columns = self._choose_window(*pictures[0].shape[-2:])
-        return [picture[..., rows[:, None], columns] for picture in pictures]
+        windows = self._choose_windows([picture.shape[-2:] for picture in pictures])
+        return [
+            picture[..., rows[:, None], columns]
+            for picture, (rows, columns) in zip(pictures, windows, strict=True)
+        ]
 
     def cut_arrays(self, *arrays: np.ndarray) -> list[np.ndarray]:
         """Cuts the same window from arrays [H, W, ...], and reads no other pixel of them."""
-        rows, columns = self._choose_window(*arrays[0].shape[:2])
-        top, left = rows.min(), columns.min()
-        windows = [array[top : top + len(rows), left : left + len(columns)] for array in arrays]
-        return [window.take(rows - top, axis=0).take(columns - left, axis=1) for window in windows]
+        windows = self._choose_windows([array.shape[:2] for array in arrays])
+        crops = []
+        for array, (rows, columns) in zip(arrays, windows, strict=True):
+            top, left = rows[0], min(columns[0], columns[-1])
+            part = array[top : top + len(rows), left : left + len(columns)]
+            crops.append(part.take(rows - top, axis=0).take(columns - left, axis=1))
+        return crops
 
-    def _choose_window(self, height: int, width: int) -> tuple[np.ndarray, np.ndarray]:
-        rows, columns = self._choose_indices(height), self._choose_indices(width)
-        if self.augment and torch.rand(()).item() < 0.5:
-            columns = columns[::-1].copy()
-        return rows, columns
+    def _choose_windows(self, sizes: list[tuple[int, ...]]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The rows and the columns to keep of each image."""
+        height, width = min(sizes)
+        top, left = self._choose_start(height), self._choose_start(width)
+        is_flipped = self.augment and torch.rand(()).item() < 0.5
+        windows = {}
+        for size in set(sizes):
+            if size[0] % height or size[1] % width:
+                raise InputError(
+                    f"cannot crop images of {width} x {height} and {size[1]} x {size[0]} pixels "
+                    "alike: resize one, so that its sides are whole multiples of the other's."
+                )
+            rows = self._indices(top, height, scale=size[0] // height)
+            columns = self._indices(left, width, scale=size[1] // width)
+            windows[size] = rows, columns[::-1].copy() if is_flipped else columns
+        return [windows[size] for size in sizes]
 
-    def _choose_indices(self, length: int) -> np.ndarray:
-        """The rows or the columns to keep, out of `length`."""
+    def _choose_start(self, length: int) -> int:
+        spare = max(length - (self.size or length), 0)
+        return int(torch.randint(spare + 1, ())) if self.augment else spare // 2
+
+    def _indices(self, start: int, length: int, scale: int) -> np.ndarray:
+        """The rows or the columns to keep of an image that has `scale` times `length` of them."""
         size = self.size or length
-        spare = max(length - size, 0)
-        if not self.augment:
-            return np.arange(min(size, length)) + spare // 2
-        start = int(torch.randint(spare + 1, ()))
-        if size > length:  # a small image is mirrored to fill the crop
-            return np.pad(np.arange(length), (0, size - length), mode="symmetric")
-        return np.arange(start, start + size)
+        indices = np.arange(start * scale, (start + min(size, length)) * scale)
+        if self.augment and size > length:  # a small image is mirrored to fill the crop
+            return np.pad(indices, (0, (size - length) * scale), mode="symmetric")
+        return indices

@@ -1,5 +1,6 @@
 """Pairs each image with its mask, by name."""
 
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 from ..errors import InputError, suggest
 from .decoding.formats import pages_of
 from .folders import find_pictures, is_picture, relative_name, walk_all_links
+from .name_lists import Line, paths_meant, read_names
 
 # What may follow the shared part of a name without any setting. The first match counts.
 IMAGE_SUFFIXES: tuple[str, ...] = ("", "_leftImg8bit")
@@ -61,14 +63,18 @@ def find_pairs(root: Path, layout: Layout, names: str | None = None) -> list[tup
     if image_folder == mask_folder:
         images = {name: file for name, file in images.items() if not name.endswith(mask_suffixes)}
     images = {name: file for name, file in images.items() if name.endswith(image_suffixes)}
+    listed: dict[str, Line] = {}
     if names:
-        images = _listed(images, root / names, image_suffixes)
+        listed = read_names(root / names, images, image_suffixes, [image_folder, root])
+        images = {name: image for name, image in images.items() if name in listed}
 
     pairs: list[tuple[str, str]] = []
     for name, image in images.items():
         stems = [name.removesuffix(suffix) for suffix in image_suffixes]
         candidates = [stem + suffix for stem in stems for suffix in mask_suffixes]
         if mask := next((masks[each] for each in candidates if each in masks), None):
+            if name in listed:
+                _check_listed_mask(listed[name], image, mask, [mask_folder, root])
             pairs += _pair_pages(image, mask)
         elif not layout.skip_unlabelled:
             raise InputError(
@@ -90,28 +96,16 @@ def _by_name(files: Iterable[str], folder: Path) -> dict[str, str]:
     return named
 
 
-def _listed(images: dict[str, str], file: Path, suffixes: Iterable[str]) -> dict[str, str]:
-    """The images that a text file names, with or without their extension."""
-    try:
-        lines = [line.strip() for line in file.read_text(encoding="utf-8-sig").splitlines()]
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"cannot read the list of names {file} as UTF-8 text: {error}.") from None
-    listed = set()
-    for number, line in enumerate(lines, 1):
-        if line and not line.startswith("#"):
-            # Further columns, such as a class or the mask's path, may follow the name.
-            files = [
-                text if is_picture(text) else f"{text}.png" for text in (line, line.split()[0])
-            ]
-            names = [relative_name(each, Path()) + suffix for each in files for suffix in suffixes]
-            if not (found := [name for name in names if name in images]):
-                raise InputError(
-                    f"line {number} of {file} names {line!r}, which is not among the images."
-                )
-            listed.add(found[0])
-    if not listed:
-        raise InputError(f"{file} lists no image.")
-    return {name: image for name, image in images.items() if name in listed}
+def _check_listed_mask(line: Line, image: str, mask: str, folders: list[Path]) -> None:
+    """Masks are paired by name, so a list that gives the image another mask is refused."""
+    paths = [path for column in line.columns for path in paths_meant(column, folders)]
+    files = [path for path in paths if is_picture(path) and os.path.isfile(path)]
+    others = [file for file in files if not os.path.samefile(file, image)]
+    if others and not any(os.path.samefile(file, mask) for file in others):
+        raise InputError(
+            f"{line.place} pairs {image} with {others[0]}, but by name its mask is {mask}. "
+            "Set masks or mask_suffix in data.train.layout, or remove that column."
+        )
 
 
 def _pair_pages(image: str, mask: str) -> list[tuple[str, str]]:

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import shutil
+from functools import partialmethod
 from importlib import import_module
 from pathlib import Path
 
@@ -113,3 +114,45 @@ def test_export_explains_a_missing_input_format_or_package(cli, monkeypatch):
     assert ".safetensors, .pt2, .onnx" in cli("export", LAST, "--out=net.pt", status=2).err
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     assert 'pip install -e ".[export]"' in cli("export", LAST, "--out=a.onnx", status=2).err
+
+
+def assert_refused(cli, out, kept):
+    before = Path(kept).read_bytes()
+    assert f"your file {kept} would be" in cli("export", LAST, "--out", out, status=2).err
+    assert Path(kept).read_bytes() == before
+
+
+@pytest.mark.parametrize("suffix", ["safetensors", "pt2", pytest.param("onnx", marks=exhaustive)])
+def test_export_replaces_only_its_own_files(cli, monkeypatch, suffix):
+    def export_unmarked(out):  # as earlier releases do
+        with monkeypatch.context() as patch:
+            patch.setattr("demo.commands.export_formats.MARK", {}, raising=False)
+            cli("export", LAST, "--out", out)
+
+    cli("train", SHORT)
+    cli("export", LAST, f"--out=ours.{suffix}")
+    export_unmarked(f"other_weights.{suffix}")
+    Path(f"text.{suffix}").write_text("somebody's weights")
+    shutil.rmtree("run")
+    cli("train", SHORT, "seed=7")
+    export_unmarked(f"same_weights.{suffix}")
+
+    for name in ("ours", "same_weights"):
+        before = Path(f"{name}.{suffix}").read_bytes()
+        cli("export", LAST, f"--out={name}.{suffix}")
+        assert Path(f"{name}.{suffix}").read_bytes() != before
+    for name in ("other_weights", "text"):
+        assert_refused(cli, f"{name}.{suffix}", kept=f"{name}.{suffix}")
+
+
+@exhaustive
+def test_export_replaces_only_its_own_side_file(cli, monkeypatch):
+    save = torch.onnx.ONNXProgram.save
+    monkeypatch.setattr(torch.onnx.ONNXProgram, "save", partialmethod(save, external_data=True))
+    cli("train", SHORT, "model={_target_: mine.Net, width: 1000}")  # small weights stay inside
+    Path("net.onnx.data").write_text("somebody's weights")
+    assert_refused(cli, "net.onnx", kept="net.onnx.data")
+    assert not Path("net.onnx").exists()
+    os.remove("net.onnx.data")
+    for _ in range(2):
+        cli("export", LAST, "--out=net.onnx")

@@ -5,6 +5,7 @@ import copy
 import importlib.util
 import io
 import logging
+import os
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -22,6 +23,7 @@ from ..training.global_state import restoring_global_state
 from ..training.records.atomic import reporting_os_errors
 from . import Outcome
 from .export_formats import PACKAGES, tensors_in, write_onnx, write_pt2, write_safetensors
+from .export_marks import replaceable_files
 from .parts import build_samples
 from .trained import build_network, load_network, read_config
 
@@ -49,10 +51,20 @@ def export(
         else:
             write = write_onnx if suffix == ".onnx" else write_pt2
             report = _export_graph(write, network, _validation_input(config), draft)
-        with reporting_os_errors(path):
-            for file in Path(folder).iterdir():
-                file.replace(path.with_name(file.name))
+        _move_into_place(draft, path)
     return Outcome(f"Wrote {path}. {report}")
+
+
+def _move_into_place(draft: Path, path: Path) -> None:
+    """Moves the draft and any side file, if they replace only what export wrote."""
+    ours = replaceable_files(path, draft)
+    moves = {file: path.with_name(file.name) for file in draft.parent.iterdir()}
+    for target in moves.values():
+        if os.path.lexists(target) and target.name not in ours:
+            raise InputError(f"your file {target} would be overwritten: choose another --out.")
+    with reporting_os_errors(path):
+        for file, target in moves.items():
+            file.replace(target)
 
 
 def _export_weights(config: Config, network: nn.Module, path: Path) -> str:

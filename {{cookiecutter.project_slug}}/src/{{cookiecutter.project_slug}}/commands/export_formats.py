@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .export_marks import MARK
+
 # What each format needs beside torch.
 PACKAGES = {
     ".safetensors": ["safetensors"],
@@ -22,7 +24,7 @@ def write_safetensors(network: nn.Module, rebuilt: nn.Module, path: Path) -> Non
 
     # Copies, because the format refuses tied weights, which share their memory.
     weights = {name: weight.contiguous().clone() for name, weight in network.state_dict().items()}
-    path.write_bytes(save(weights, metadata={"format": "pt"}))  # save_file ignores the umask
+    path.write_bytes(save(weights, metadata={"format": "pt", **MARK}))  # save_file ignores umask
     rebuilt.load_state_dict(load_file(path))
 
 
@@ -35,7 +37,7 @@ def write_pt2(network: nn.Module, example: Any, dynamic_axes: Any, path: Path) -
     program = torch.export.export(network, (example,), dynamic_shapes=(shapes,))
     _require_no_limit(program)
     program.example_inputs = None  # or the file would hold a piece of the validation set
-    torch.export.save(program, path)
+    torch.export.save(program, path, extra_files=MARK)
     return torch.export.load(path).module()
 
 
@@ -55,6 +57,7 @@ def write_onnx(network: nn.Module, example: Any, dynamic_axes: Any, path: Path) 
     )
     assert program is not None
     _require_no_limit(program.exported_program)
+    program.model.metadata_props.update(MARK)
     program.save(path)  # above 2 GB, with the weights in a second file
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # its errors are raised too

@@ -4,6 +4,8 @@ import errno
 import os
 import shutil
 import sys
+import time
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,7 @@ from PIL import Image
 
 from demo.data import pictures
 from demo.data.decoding import budget, images
+from demo.data.decoding import cache as caching
 from demo.data.denoise import NoisyPictures
 from demo_frames.data.frames import Clips
 from demo_segment.data.segment import MaskedPictures
@@ -91,8 +94,88 @@ def test_an_entry_that_was_cut_short_is_replaced(tmp_path, cache, decoded, kept)
     assert len(decoded) == 2
 
 
+LARGE = np.tile(PHOTO, (4, 4, 1))
+
+
+def load_until_checked(file):
+    """A check counts once the file system's clock has moved on since the entry was written."""
+    load(file)
+    time.sleep(0.03)
+    load(file)
+
+
+@pytest.mark.parametrize("pixels", [PHOTO, LARGE], ids=["small", "large"])
+@pytest.mark.parametrize("offset", [0, 5000, -1000, -22, -6, -1])
+def test_one_damaged_bit_is_noticed(tmp_path, cache, decoded, pixels, offset):
+    load_until_checked(file := save(tmp_path / "a.png", pixels))
+    (entry,) = cache.glob("*.pixels")
+    content, old = bytearray(entry.read_bytes()), entry.stat()
+    content[offset] ^= 1
+    entry.write_bytes(content)
+    os.utime(entry, ns=(old.st_atime_ns, old.st_mtime_ns))
+    assert np.array_equal(load(file), pixels)
+    assert np.array_equal(load(file), pixels)
+    assert len(decoded) == 2
+
+
+@pytest.mark.parametrize(
+    ("clock", "later"), [("time", lambda now=time.time: now() + 3700), ("monotonic", lambda: 0)]
+)
+def test_a_large_entry_is_checked_once_until_an_hour_or_a_restart(
+    tmp_path, monkeypatch, clock, later
+):
+    load_until_checked(file := save(tmp_path / "a.png", LARGE))
+    checked, crc32 = [], zlib.crc32
+    monkeypatch.setattr(zlib, "crc32", lambda *args: checked.append(len(args[0])) or crc32(*args))
+    load(file)
+    assert not checked
+    monkeypatch.setattr(time, clock, later)
+    load(file)
+    assert sum(checked) > LARGE.nbytes
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no permission bits")
+def test_pixels_are_private_in_any_folder_and_with_any_umask(tmp_path, cache):
+    umask = os.umask(0)
+    try:
+        cache.mkdir()
+        (earlier := cache / "earlier.pixels").touch()
+        load(save(tmp_path / "a.png", PHOTO))
+        assert [entry.stat().st_mode & 0o777 for entry in cache.glob("*.pixels")] == [0o600] * 2
+        assert earlier.exists()
+        shutil.rmtree(cache)
+        load(tmp_path / "a.png")
+        assert cache.stat().st_mode & 0o777 == 0o700
+    finally:
+        os.umask(umask)
+
+
+@pytest.mark.skipif(sys.platform == "win32" or os.getuid() != 0, reason="only root can chown")
+def test_another_users_folder_and_entries_are_not_used(tmp_path, cache, decoded):
+    cache.mkdir()
+    os.chown(cache, 4321, 4321)
+    load(file := save(tmp_path / "a.png", PHOTO))
+    (entry,) = cache.glob("image-cache-0/*.pixels")
+    os.chown(entry, 4321, 4321)
+    load(file)
+    assert len(decoded) == 2
+
+
+def test_entries_that_nobody_uses_expire(tmp_path, cache):
+    for name in ("deleted.png", "used.png"):
+        load_until_checked(save(tmp_path / name, LARGE))
+    mine = save(cache / "mine.png", PHOTO)
+    for file in cache.iterdir():
+        os.utime(file, (time.time() - 8 * 24 * 3600,) * 2)
+    load(tmp_path / "used.png")
+    caching._open_cache.cache_clear()  # as in a new process
+    caching.current_cache()
+    assert len(list(cache.glob("*.pixels"))) == len(list(cache.glob("*.checked"))) == 1
+    assert mine.exists()
+
+
 LOAD_AND_COUNT = """
-import os, signal, sys, time
+import os, pathlib, signal, sys, time
 from demo.data import pictures
 from demo.data.decoding import images
 
@@ -104,8 +187,8 @@ def read_slowly(*arguments):  # so that a second process catches up with the fir
     return read_raster(*arguments)
 
 images.read_raster = read_slowly
-if "KILL" in os.environ:  # after the pixels are written, and before the footer
-    os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+if "KILL" in os.environ:  # before the entry is renamed into place
+    pathlib.Path.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 for file in sys.argv[1:]:
     pictures.load_pixels(file)
 """
@@ -130,11 +213,11 @@ def test_a_kill_in_the_middle_of_a_write(tmp_path, cache, decoded):
 
 
 def test_a_disk_that_fills_during_a_write(tmp_path, cache, monkeypatch, capsys):
-    def full(_descriptor):
+    def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     large = np.tile(PHOTO, (12, 12, 1))
-    monkeypatch.setattr(os, "fsync", full)
+    monkeypatch.setattr(os, "truncate", full)
     for name in ("a.png", "b.png"):
         assert np.array_equal(load(save(tmp_path / name, large)), large)
     assert capsys.readouterr().err.count("No space left on device") == 1

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from demo_frames.data.frames import Clips
-from image_files import flat, save, save_video
+from demo_frames.data.pictures import read_picture
+from image_files import PHOTO, assert_shows, flat, save, save_video
 
 
 def greys_of_samples(root):
@@ -101,4 +102,35 @@ def test_a_video_is_a_clip(tmp_path, name, codec):
 def test_a_damaged_video_is_named(tmp_path):
     (tmp_path / "a.mp4").write_bytes(b"not a video")
     with pytest.raises(ValueError, match=r"cannot read .*a\.mp4"):
+        Clips(tmp_path)
+
+
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("turns", range(4))
+def test_a_video_is_turned_and_mirrored_as_a_player_shows_it(tmp_path, turns, mirrored):
+    with av.open(str(tmp_path / "a.mov"), "w") as file:
+        stream = file.add_stream("png", rate=25, width=64, height=48, pix_fmt="rgb24")
+        stream.set_display_rotation(90 * turns, hflip=mirrored)
+        file.mux(stream.encode(av.VideoFrame.from_ndarray(PHOTO, format="rgb24")))
+        file.mux(stream.encode())
+    expected = np.rot90(PHOTO, turns)[:, :: -1 if mirrored else 1]
+    assert_shows(read_picture(tmp_path / "a.mov"), expected / 255)
+
+
+def test_bt709_colours(tmp_path):
+    planes = np.uint8([150, 83, 63])[:, None, None].repeat(16, 1).repeat(16, 2)  # Y, Cb and Cr
+    with av.open(str(tmp_path / "a.mkv"), "w") as file:
+        stream = file.add_stream("ffv1", rate=25, width=16, height=16, pix_fmt="yuv444p")
+        frame = av.VideoFrame.from_ndarray(planes, format="yuv444p")
+        stream.codec_context.colorspace = frame.colorspace = 1  # BT.709
+        file.mux(stream.encode(frame))
+        file.mux(stream.encode())
+    expected = np.full((16, 16, 3), (40, 200, 60)) / 255
+    assert_shows(read_picture(tmp_path / "a.mkv"), expected, within=2 / 255)
+
+
+def test_a_pyav_that_gives_wrong_colours_is_refused(tmp_path, monkeypatch):
+    save_video(tmp_path / "a.mp4", [flat(0)] * 6)
+    monkeypatch.setattr(av, "__version__", "16.1.0")
+    with pytest.raises(ValueError, match="needs a newer PyAV"):
         Clips(tmp_path)

@@ -11,7 +11,6 @@ import tifffile
 from PIL import Image
 
 from demo.data import folders
-from demo.data.decoding import formats
 from demo.data.denoise import NoisyPictures
 from demo.data.pictures import read_picture
 from image_files import HEIGHT, PHOTO, RAMP, SCENE, WIDTH, assert_shows, exif, flat, save, scaled
@@ -172,18 +171,47 @@ def test_a_stack_of_multichannel_images(tmp_path):
     assert_shows(second, SCENE[::-1])
 
 
-def test_heic_files_are_not_skipped_silently_without_the_extra(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(folders, "PICTURES", tuple(set(formats.IMAGES) - set(formats.HEIC)))
+def test_heic_files_are_refused_without_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
     (tmp_path / "a.heic").touch()
+    save(tmp_path / "b.jpg", PHOTO)
     install = re.escape('pip install -e ".[heic]"')
     with pytest.raises(ValueError, match=install):
-        NoisyPictures(tmp_path)
+        folders.find_images(tmp_path)
     with pytest.raises(ValueError, match=install):
         read_picture(tmp_path / "a.heic")
-    save(tmp_path / "b.jpg", PHOTO)
-    assert len(NoisyPictures(tmp_path)) == 1
-    assert "1 HEIC file(s)" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("extension", ["heic", "avif"])
+@pytest.mark.parametrize("bits", [10, 12])
+@pytest.mark.parametrize("mode", ["I;16", "RGB;16"])
+def test_deep_heic_and_avif_keep_their_bits(tmp_path, monkeypatch, extension, bits, mode):
+    file, white = tmp_path / f"a.{extension}", 2**bits - 1
+    values = scaled(RAMP if mode == "I;16" else SCENE, white)
+    if extension == "avif":
+        file.write_bytes(imagecodecs.avif_encode(values, level=100, bitspersample=bits, speed=10))
+    else:
+        monkeypatch.setattr(pillow_heif.options, "SAVE_HDR_TO_12_BIT", bits == 12)
+        image = pillow_heif.from_bytes(mode, (WIDTH, HEIGHT), (values << 16 - bits).tobytes())
+        lossless = {"chroma": 444, "matrix_coefficients": 0} if mode == "RGB;16" else {}
+        image.save(file, quality=-1, **lossless)
+    assert_shows(read_picture(file), values / white)
+
+
+@pytest.mark.parametrize("colours", ["jpeg", "CMYK", "LAB"])
+def test_a_thumbnail_before_a_tiffs_image_is_skipped(tmp_path, colours):
+    values, options = PHOTO, {"compression": "jpeg", "compressionargs": {"level": 95}}
+    if colours == "CMYK":
+        values, options = np.dstack([255 - PHOTO, PHOTO[..., 0] // 4]), {"photometric": "separated"}
+    elif colours == "LAB":
+        options = {"photometric": "cielab"}
+    with tifffile.TiffWriter(tmp_path / "a.tif") as file:
+        file.write(values[::4, ::4], subfiletype=1, **options)
+        file.write(values, **options)
+    (image,) = whole_images(tmp_path)
+    with Image.open(tmp_path / "a.tif") as expected:
+        expected.seek(1)
+        assert_shows(image, np.asarray(expected.convert("RGB")) / 255)
 
 
 def test_a_linked_folder_counts_once(tmp_path):

@@ -6,8 +6,8 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..errors import InputError, warn_once
-from .decoding.formats import HEIC, IMAGES, file_and_page, pages_of
+from ..errors import InputError
+from .decoding.formats import IMAGES, file_and_page, pages_of
 
 PICTURES = IMAGES  # the extensions that count as images
 SYSTEM_FOLDERS = ("__MACOSX", "@eaDir")
@@ -21,13 +21,7 @@ def find_images(root: str | Path) -> list[str]:
 def find_pictures(root: str | Path) -> list[str]:
     """The image files under `root`, as strings, which take a fraction of a `Path`'s memory."""
     root = Path(root).expanduser()
-    files = [file for folder in walk(root) for file in folder]
-    found = [file for file in files if is_picture(file)]
-    if heic := [file for file in files if file.lower().endswith(HEIC) and not is_picture(file)]:
-        text = f'{len(heic)} HEIC file(s) in {root} are skipped without: pip install -e ".[heic]"'
-        if not found:
-            raise InputError(text)
-        warn_once(text, text)
+    found = [file for folder in walk(root) for file in folder if is_picture(file)]
     if not found:
         raise InputError(f"there are no pictures ({' '.join(PICTURES)}) in {root}.")
     return found

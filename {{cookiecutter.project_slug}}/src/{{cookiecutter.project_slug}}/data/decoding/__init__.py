@@ -2,9 +2,10 @@
 
 formats.py    which files are images, and which reader each one needs
 raster.py     what the readers return: a file's values as they are stored
-pillow.py, tiff.py, video.py    the readers
+pillow.py, tiff.py, gif.py, video.py    the readers
+playback.py   gives a GIF's or a video's frames in any order
 images.py     a raster as grey or RGB pixels
 labels.py     a raster as one label per pixel, for masks
 cache.py      keeps decoded arrays in memory-mapped files
-budget.py     limits the cache's size
+budget.py     limits the cache's size, and expires its entries
 """

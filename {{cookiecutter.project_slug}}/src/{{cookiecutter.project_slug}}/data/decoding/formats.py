@@ -6,13 +6,12 @@ A TIFF stack, an animated GIF or a video is treated as a folder of numbered imag
 
 import contextlib
 import importlib
-import importlib.util
 import os
 from collections.abc import Iterator
 from types import ModuleType
 
 from ...errors import InputError
-from . import pillow
+from . import gif, pillow
 from .raster import Raster
 
 TIFF = (".tif", ".tiff")
@@ -21,7 +20,7 @@ IMAGES = (
     *(".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp", ".avif"),
     *(".ppm", ".pgm", ".pbm", ".pnm"),
     *TIFF,
-    *(HEIC if importlib.util.find_spec("pillow_heif") else ()),
+    *HEIC,
 )
 VIDEOS = (".mp4", ".mov", ".avi", ".mkv", ".webm", ".m4v", ".mpg", ".mpeg", ".wmv")
 STACKS = (*TIFF, ".gif", *VIDEOS)
@@ -32,10 +31,11 @@ EXTRAS = {"av": "[video]", "pillow_heif": "[heic]", "tifffile": "", "imagecodecs
 
 def pages_of(file: str) -> list[str]:
     """The path of each image in a file. For most files that is the file's own."""
-    if not file.lower().endswith(STACKS):
+    if not file.lower().endswith(STACKS + HEIC):
         return [file]
     with naming_the_file(file):
-        count = _reader(file).count_pages(file)
+        register_heic(file)  # so that a missing library shows before training
+        count = _reader(file).count_pages(file) if file.lower().endswith(STACKS) else 1
     return [file] if count <= 1 else [os.path.join(file, f"{page:06}") for page in range(count)]
 
 
@@ -90,7 +90,8 @@ def _reader(file: str) -> ModuleType:
     if file.lower().endswith(VIDEOS):
         return importlib.import_module(".video", __package__)
     with open(file, "rb") as stream:
-        if stream.read(4) in TIFF_SIGNATURES:
-            return importlib.import_module(".tiff", __package__)
+        signature = stream.read(4)
+    if signature in TIFF_SIGNATURES:
+        return importlib.import_module(".tiff", __package__)
     register_heic(file)
-    return pillow
+    return gif if signature == b"GIF8" else pillow

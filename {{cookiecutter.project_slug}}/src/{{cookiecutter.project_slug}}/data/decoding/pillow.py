@@ -4,6 +4,7 @@ import contextlib
 import re
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -47,8 +48,13 @@ def read(path: str, page: int, max_pixels: int) -> Raster:
     if (pnm := PNM_HEADER.match(header)) and int(pnm[4]) > 255:
         return _read_16_bit_pnm(path, pnm, max_pixels)
     with opened(path, max_pixels, page) as image:
+        # Pillow keeps only the upper 8 bits of these.
         if image.format == "PNG" and header[24] == 16 and image.mode in ("RGB", "RGBA", "LA"):
             raster = _read_16_bit_png(path)
+        elif image.format == "HEIF" and image.info["bit_depth"] > 8:
+            raster = _read_deep_heic(path)
+        elif image.format == "AVIF" and (bits := _avif_bits(header)) > 8:
+            raster = _read_deep_avif(path, bits)
         else:
             raster = _as_raster(image)
         raster.lossy = image.format in LOSSY or header[8:16] == b"WEBPVP8 "
@@ -57,8 +63,6 @@ def read(path: str, page: int, max_pixels: int) -> Raster:
 
 
 def _as_raster(image: Image.Image) -> Raster:
-    if image.format == "GIF":  # writers renumber a GIF's palette, so only its colours count
-        image = image.convert("RGBA")
     if image.mode in ("P", "PA"):
         palette = np.array(image.getpalette() or [], np.uint8).reshape(-1, 3)
         alpha = np.asarray(image.convert("RGBA"))[..., 3] if image.has_transparency_data else None
@@ -69,10 +73,30 @@ def _as_raster(image: Image.Image) -> Raster:
 
 
 def _read_16_bit_png(path: str) -> Raster:
-    """Pillow would keep only the upper 8 bits of each colour."""
     import imagecodecs
 
     return _split_alpha(imagecodecs.png_decode(Path(path).read_bytes()))
+
+
+def _read_deep_heic(path: str) -> Raster:
+    import pillow_heif
+
+    file = pillow_heif.open_heif(path, convert_hdr_to_8bit=False, hdr_to_16bit=False)
+    raster = _split_alpha(np.atleast_3d(np.array(file)))
+    return replace(raster, maximum=2 ** file.info["bit_depth"] - 1)
+
+
+def _avif_bits(header: bytes) -> int:
+    """Reads the flags high_bitdepth and twelve_bit from the codec's configuration box."""
+    flags = int.from_bytes(header.partition(b"av1C")[2][2:3])
+    return 12 if flags & 0x20 else 10 if flags & 0x40 else 8
+
+
+def _read_deep_avif(path: str, bits: int) -> Raster:
+    import imagecodecs
+
+    values = imagecodecs.avif_decode(Path(path).read_bytes(), index=0)
+    return replace(_split_alpha(np.atleast_3d(values)), maximum=2**bits - 1)
 
 
 def _read_16_bit_pnm(path: str, header: re.Match[bytes], max_pixels: int) -> Raster:

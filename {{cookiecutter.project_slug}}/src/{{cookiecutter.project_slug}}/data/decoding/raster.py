@@ -1,5 +1,6 @@
 """A file's values as they are stored, before they are taken for colours or for labels."""
 
+import os
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from ...errors import InputError
 
 UPRIGHT = 1  # the EXIF orientation of an image that needs no turning
+MAX_PAGES = 1_000_000  # of a stack or a GIF
 
 
 @dataclass
@@ -34,3 +36,14 @@ def turn_upright(array: np.ndarray, orientation: int) -> np.ndarray:
 def check_size(path: str, pixels: int, max_pixels: int) -> None:
     if pixels > max_pixels:
         raise InputError(f"{path} has more than {max_pixels:,} pixels: shrink it or tile it.")
+
+
+def check_pages(path: str, pages: int) -> None:
+    if pages > MAX_PAGES:
+        raise InputError(f"{path} claims more than {MAX_PAGES:,} pages: split it.")
+
+
+def version_of(path: str) -> tuple[int, ...]:
+    """What changes when a file does. `cp -p` and rsync restore the mtime, but not the ctime."""
+    status = os.stat(path)
+    return status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns

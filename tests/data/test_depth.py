@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import av
 import imagecodecs
 import numpy as np
 import pytest
@@ -15,6 +16,8 @@ from demo.commands.parts import build_dataset
 from demo.config import load_config
 from demo.data.pictures import load_pixels, read_picture
 from demo.training.global_state import restoring_global_state
+from demo_frames.commands.parts import build_dataset as build_clips
+from demo_frames.config import load_config as frames_config
 from image_files import RAMP, SCENE, flat, save, scaled
 from rendering import own_config, project
 from running import LAST, summary
@@ -82,6 +85,18 @@ def test_a_depth_that_the_training_set_does_not_show_needs_a_value_range(cli):
     assert "0 to 4095, read as 0 to 0.5" in train(cli, "data.train.value_range=[0,8190]").out
 
 
+def test_a_video_that_starts_dark(workdir):
+    with av.open("film.mkv", "w") as file:
+        stream = file.add_stream("ffv1", width=8, height=8, pix_fmt="gray16le")
+        for value in [100] * 6 + [4095]:
+            pixels = np.full((8, 8), value, np.uint16)
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="gray16le")))
+        file.mux(stream.encode())
+    config = frames_config(project("frames") / "configs/default.yaml", ["data.train.root=film.mkv"])
+    with restoring_global_state():
+        assert build_clips(config, "train")[2][1].max() == 1
+
+
 class Lazy(torch.utils.data.Dataset):
     def __init__(self, root):
         self.root = root
@@ -109,6 +124,14 @@ def test_a_dataset_of_ones_own_gets_the_depth(workdir, monkeypatch, dataset):
         assert [built[index][1].max().item() for index in range(3)] == pytest.approx([0.2, 1, 0])
     with pytest.raises(ValueError, match="may be dark or have 12 bits"):  # outside a run
         read_picture("train/1.tif")
+
+
+def test_a_stored_config_on_other_data_infers_again(cli):
+    for root, white in (("train", 4095), ("val", 1000), ("other", 1023)):
+        save(f"{root}/a.tif", scaled(RAMP, white))
+    train(cli)
+    cli("train", "--config=run/config.yaml", "data.train.root=other", "run_dir=second")
+    assert load_config("second/config.yaml").data.inferred["bits"] == 10
 
 
 @pytest.mark.exhaustive

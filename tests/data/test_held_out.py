@@ -255,6 +255,16 @@ def test_a_run_of_the_first_rules_keeps_its_samples(workdir):
     assert "samples" in sides(*old)[1][0]
 
 
+def test_a_run_of_the_first_rules_keeps_its_split_when_the_data_moves(cli):
+    write_images("mine", range(20))
+    train(cli, "denoise", "rules_version=1", "data.train.root=mine", "data.val_share=0.25")
+    os.rename("mine", "moved")
+    expected = f"samples {summary()['val']['samples']},"
+    assert cli("evaluate", LAST, "data.val.root=moved").out.startswith(expected)
+    write_images("new", range(20, 27))
+    assert cli("evaluate", LAST, "data.val.root=new").out.startswith("samples 7,")
+
+
 def test_train_says_what_it_found(cli):
     for root in ("train", "val"):
         write_images(root, range(2) if root == "train" else [2], masks=True)

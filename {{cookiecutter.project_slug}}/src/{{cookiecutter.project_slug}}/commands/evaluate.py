@@ -38,9 +38,10 @@ def evaluate(
     config = read_config(checkpoint, overrides, trust)
     config.data.inferred = config.data.inferred or {}  # nothing is inferred after training
     apply_run_rules(config)
-    stored = read_checkpoint(checkpoint)["config"]["data"]
-    follow_moved_data(config, stored)
-    _refuse_settings_without_effect(config, stored, overrides, split)
+    saved = read_checkpoint(checkpoint)
+    follow_moved_data(config, saved)
+    _refuse_settings_without_effect(config, saved["config"]["data"], overrides, split)
+    del saved  # it holds the weights
     if split == "test":
         check_test_set(config)
     with rehearse(virtual_gpus, config):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .decoding.formats import TIFF_SIGNATURES, file_and_page, naming_the_file
+from .decoding.formats import TIFF_SIGNATURES, VIDEOS, file_and_page, naming_the_file, pages_of
 from .listing import listed_images
 from .pictures import DEPTHS, Pixels, load_pixels
 
@@ -48,9 +48,11 @@ def _read_samples(dataset: Any) -> Iterator[Any]:
 
 
 def _may_be_deep(file: str) -> bool:
-    """Looks only at the header, so that a set of 8-bit images need not be decoded."""
+    """Looks only at the header or the first frame, so that 8-bit files need not be decoded."""
     if file.lower().endswith((".jpg", ".jpeg")):
         return False
+    if file.lower().endswith(VIDEOS):
+        return load_pixels(pages_of(file)[0]).has_unstated_depth
     with naming_the_file(file), open(file, "rb") as stream:
         header = stream.read(32)
         if header.startswith(TIFF_SIGNATURES):

@@ -54,10 +54,12 @@ def _label(differences: Differences) -> str:
     differences = settings or named or differences
     new_blocks = tuple(key.removesuffix("_target_") for key in differences if "._target_" in key)
     parts = []
-    for key, (_, new) in differences.items():
+    for key, (old, new) in differences.items():
         *block, name = key.split(".")
         if name == "_target_":
             name, new = block[-1], str(new).rpartition(".")[2]
+        elif old is EDITED:
+            new = Path(new).name
         elif key.startswith(new_blocks):
             continue
         parts.append(f"{safe_name(name)}={safe_name(str(new))[-40:]}")

@@ -176,8 +176,7 @@ class Source:
             module = ".".join(parts[:length])
             if module in self.modules:
                 return self.modules[module], parts[length:]
-            files = (file for path in _places(module) for file in _files(path) if file.is_file())
-            if path := next(files, None):
+            if path := next(filter(None, map(_file_at, _places(module))), None):
                 self.modules[module] = Module(module, path) if is_the_owners(path) else None
                 return self.modules[module], parts[length:]
         return None, []
@@ -201,8 +200,14 @@ def _places(module: str) -> list[Path]:
     return [Path(root, *below).absolute() for root in roots]
 
 
-def _files(place: Path) -> list[Path]:
-    return [place / "__init__.py", Path(f"{place}.py")]
+def _file_at(place: Path) -> Path | None:
+    for file, entry in (
+        (place / "__init__.py", place.name),
+        (Path(f"{place}.py"), f"{place.name}.py"),
+    ):
+        if file.is_file() and entry in os.listdir(place.parent):  # macOS would find UNet.py too
+            return file
+    return None
 
 
 def _is_comment(node: ast.stmt) -> bool:

@@ -154,6 +154,7 @@ OME = (
         ('{"shape": [2000000, 16, 16], "truncated": true}', "claims more than 1,000,000 pages"),
         ('{"shape": [9000, 16, 16], "truncated": true}', "too short for the pages"),
         ('{"shape": [9000, 16, 16]}', "too short for the pages"),
+        (OME.replace("2000", "2"), "too short for the pages"),
         (OME, "claims more than 1,000,000 pages"),
     ],
 )
@@ -161,6 +162,13 @@ def test_a_tiff_that_claims_pages_is_refused(tmp_path, description, message):
     save(tmp_path / "a.tif", PAGES[0], description=description, metadata=None)
     with pytest.raises(ValueError, match=message):
         find_images(tmp_path)
+
+
+def test_a_strip_that_is_larger_than_its_tiff_is_refused(tmp_path):
+    strip = save(tmp_path / "strip.jpg", np.zeros((1000, 1000), np.uint8)).read_bytes()
+    tifffile.imwrite(tmp_path / "a.tif", iter([strip]), shape=(16, 16), dtype="u1", compression=7)
+    with pytest.raises(ValueError, match="larger than its header says"):
+        decoded(str(tmp_path / "a.tif"))
 
 
 def test_a_gif_of_tiny_frames_on_a_huge_canvas_is_refused(tmp_path):

@@ -1,11 +1,10 @@
 """Reads GIF files with Pillow. Each frame is drawn over the one before it."""
 
-import warnings
-
 import numpy as np
 from PIL import Image, ImageSequence
 
 from ...errors import InputError
+from .pillow import ignoring_size
 from .playback import Frames, frame_of
 from .raster import Raster, check_pages, check_size
 
@@ -13,7 +12,7 @@ MAX_TOTAL_PIXELS = 10_000_000_000  # reaching the last frame decodes all the oth
 
 
 def count_pages(path: str) -> int:
-    with _ignoring_size(), Image.open(path) as image:
+    with ignoring_size(), Image.open(path) as image:
         count = getattr(image, "n_frames", 1)
         check_pages(path, count)
         if count * image.width * image.height > MAX_TOTAL_PIXELS:
@@ -22,7 +21,7 @@ def count_pages(path: str) -> int:
 
 
 def read(path: str, page: int, max_pixels: int) -> Raster:
-    with _ignoring_size():
+    with ignoring_size():
         frame = frame_of(path, page, key_frame=0, decode=lambda: _decode(path, max_pixels))
     check_size(path, frame.width * frame.height, max_pixels)
     values = np.asarray(
@@ -36,8 +35,3 @@ def _decode(path: str, max_pixels: int) -> Frames:
         for number, frame in enumerate(ImageSequence.Iterator(image)):
             check_size(path, frame.width * frame.height, max_pixels)  # a frame can enlarge it
             yield number, frame.copy()
-
-
-def _ignoring_size() -> warnings.catch_warnings:
-    """Our limits take the place of Pillow's."""
-    return warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning)

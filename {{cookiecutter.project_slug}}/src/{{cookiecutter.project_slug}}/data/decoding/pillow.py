@@ -22,7 +22,7 @@ def opened(path: str, max_pixels: int, page: int = 0) -> Iterator[Image.Image]:
     """Refuses a huge image before it is decoded, by our limit in place of Pillow's."""
     try:
         with (
-            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
+            ignoring_size(),
             open(path, "rb") as file,  # given a name, Pillow scrambles some rotated TIFFs
             Image.open(file) as image,
         ):
@@ -35,6 +35,10 @@ def opened(path: str, max_pixels: int, page: int = 0) -> Iterator[Image.Image]:
         raise ValueError("it is not in a known image format") from None
     except Image.DecompressionBombError:
         check_size(path, max_pixels + 1, max_pixels)
+
+
+def ignoring_size() -> warnings.catch_warnings:
+    return warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning)
 
 
 def count_pages(path: str) -> int:

@@ -2,7 +2,9 @@
 
 import bisect
 import contextlib
+import io
 import itertools
+import json
 import math
 import re
 import threading
@@ -11,7 +13,7 @@ from collections.abc import Iterator
 import numpy as np
 import tifffile
 from PIL import Image
-from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, TiffPageSeries
+from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, TIFF, TiffPageSeries
 
 from ...errors import InputError
 from . import pillow
@@ -29,14 +31,13 @@ class Contents:
     def __init__(self, path: str) -> None:
         self.version, self.lock = version_of(path), threading.Lock()
         with _open(path) as self.file:
-            series = self.file.series
+            series = _series(self.file)
             self.stacks = [each for each in series if not each.keyframe.is_reduced] or series[:1]
             # The number of each stack's first image, and then the number of images.
             self.starts = [0, *itertools.accumulate(map(_length, self.stacks))]
             check_pages(path, self.starts[-1])
-            for stack in self.stacks:
-                if stack.is_truncated and stack.nbytes > self.file.filehandle.size:
-                    raise EOFError("it is too short for the pages that it claims")
+            if any(_lacks_pages(stack, self.file) for stack in self.stacks):
+                raise EOFError("it is too short for the pages that it claims")
 
     @contextlib.contextmanager
     def reopened(self) -> Iterator[None]:
@@ -105,6 +106,22 @@ def _open(path: str) -> Iterator[tifffile.TiffFile]:
         yield file
 
 
+def _series(file: tifffile.TiffFile) -> list[TiffPageSeries]:
+    """Images that were appended one by one are a series each. tifffile would compare all pairs."""
+    appended = []
+    for page in (each.aspage() for each in file.pages):
+        if page.description != json.dumps({"shape": page.shape}) or page.subifds:
+            return file.series
+        appended.append(TiffPageSeries([page]))
+    return appended
+
+
+def _lacks_pages(stack: TiffPageSeries, file: tifffile.TiffFile) -> bool:
+    if stack.is_truncated:
+        return stack.nbytes > file.filehandle.size
+    return stack.kind in ("imagej", "ome", "shaped") and len(stack) > len(file.pages)
+
+
 def _pages_claimed(ome_xml: str) -> int:
     """tifffile makes a list of all these pages, whether the file has them or not."""
     images = re.findall(r"<(?:\w+:)?Pixels\s[^>]*", ome_xml)
@@ -135,6 +152,17 @@ def _check_limits(path: str, stack: TiffPageSeries, max_pixels: int) -> None:
     decoded = max(values, tags.size, math.prod(tags.chunks)) * stack.dtype.itemsize
     if decoded > (limit := BYTES_PER_PIXEL * max_pixels):
         raise InputError(f"{path} decodes to more than {limit:,} bytes: shrink it or tile it.")
+
+
+def _check_embedded_images(page: tifffile.TiffPage | tifffile.TiffFrame | None) -> None:
+    """A strip or a tile in a format such as JPEG decodes to the size in its own header."""
+    if page is None or page.keyframe is None or page.compression not in TIFF.IMAGE_COMPRESSIONS:
+        return
+    most = 16 * max(math.prod(page.chunks), 256)  # encoders pad it to whole blocks
+    for data, _ in page.parent.filehandle.read_segments(page.dataoffsets, page.databytecounts):
+        with contextlib.suppress(OSError), pillow.ignoring_size():
+            if math.prod(Image.open(io.BytesIO(data or b"")).size) > most:
+                raise ValueError("a strip or a tile is larger than its header says")
 
 
 def _has_alpha(tags: tifffile.TiffPage) -> bool:
@@ -172,6 +200,7 @@ def _values(stack: TiffPageSeries, index: int) -> np.ndarray:
         if stack.is_truncated:  # ImageJ describes only the first page of a stack over 4 GB
             page = stack.asarray(out="memmap").reshape(page_count, -1)[number]
         else:
+            _check_embedded_images(stack[number])
             page = stack.asarray(key=number)
         planar, _, height, width, interleaved = tags.shaped
         page = page.reshape(planar, height, width, interleaved)

@@ -24,6 +24,7 @@ def pytest_configure(config):
     sys.path[:0] = sources
     os.environ["PYTHONPATH"] = os.pathsep.join([*sources, str(SUPPORT)])
     os.environ["IMAGE_CACHE_DIR"] = str(folder / "image-cache")
+    os.environ["XDG_STATE_HOME"] = str(folder / "state")  # for the record of trained blocks
     os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side
     # make hands its variables down, and they would reach a generated project's own Makefile.
     for name in ("MAKEFLAGS", "ARGS", "PYTHON", "VENV"):

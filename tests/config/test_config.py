@@ -6,6 +6,7 @@ import pytest
 
 from demo.__main__ import SUMMARIES
 from demo.config import build, load_config
+from demo.config.defaults import with_defaults
 from demo.errors import InputError
 from running import imports_of, python, run
 
@@ -128,7 +129,7 @@ def test_layers_and_a_new_target():
 def test_a_runs_saved_config_reads_back_the_same(cli):
     settings = ["run_dir=007", "trainer.max_steps=1", "optimizer.lr=1e-5", "trainer.precision=32"]
     cli("train", *settings)
-    assert load_config("007/config.yaml") == load_config(DEFAULT, settings)
+    assert load_config("007/config.yaml") == with_defaults(load_config(DEFAULT, settings))
 
 
 def test_a_fault_in_the_users_code_keeps_its_traceback(cli):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from demo.config import build, load_config
+from demo.config.defaults import with_defaults
 from demo.config.saved import flatten
 from rendering import own_config
 from running import assert_same_weights, checkpoint
@@ -133,7 +134,7 @@ def test_a_hydra_config_trains_as_the_plain_one(cli):
         "model: {_convert_: all}\ncheckpoint: {monitor: val/loss}\n"
         + early_stopping("pytorch_lightning", "val/loss")
     )
-    assert "use lightning.pytorch" in cli("train", "--config", hydra).err
+    assert not cli("train", "--config", hydra).err
     assert checkpoint()["config"]["optimizer"] == {
         "_target_": "torch.optim.Adam",
         "betas": [0.8, 0.9],
@@ -175,7 +176,7 @@ def test_extends_takes_a_list(cli):
 def test_a_saved_config_keeps_text_that_looks_like_python(cli):
     settings = ["trainer.max_steps=1", "data.test={_target_: a.b, c: 'None', d: '(1, 2)'}"]
     cli("train", *settings)
-    assert load_config("run/config.yaml") == load_config(DEFAULT, settings)
+    assert load_config("run/config.yaml") == with_defaults(load_config(DEFAULT, settings))
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,7 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     )
     for parser in (evaluate, predict, export):
         parser.add_argument("checkpoint", help="such as runs/default/checkpoints/best.ckpt")
+        parser.add_argument("--trust", action="store_true", help="let the checkpoint run any code")
     evaluate.add_argument("--split", choices=["val", "test"], default="val", help="default: val")
     predict.add_argument("source", metavar="input", help="a file or a folder")
     predict.add_argument("--out", required=True, metavar="DIR", help="for the PNGs or the CSV")

@@ -4,13 +4,20 @@ import difflib
 import sys
 from collections.abc import Hashable, Iterable
 
+HIDDEN = "***"
+SHORTEST_SECRET = 6  # shorter text would also be found in unrelated words
+
 _warned: set[Hashable] = set()
+_concealed: dict[str, str] = {}  # what a message shows in place of each private text
 
 
 class Failure(Exception):
     """The run cannot go on, for a reason that a traceback would not help with."""
 
     status = 1
+
+    def __str__(self) -> str:
+        return _without_secrets(super().__str__())
 
 
 class InputError(Failure, ValueError):
@@ -32,7 +39,7 @@ class Terminated(Failure):
 
 
 def warn(text: str) -> None:
-    print(f"warning: {text}", file=sys.stderr, flush=True)
+    print(f"warning: {_without_secrets(text)}", file=sys.stderr, flush=True)
 
 
 def warn_once(topic: Hashable, text: str) -> None:
@@ -40,6 +47,24 @@ def warn_once(topic: Hashable, text: str) -> None:
     if topic not in _warned:
         _warned.add(topic)
         warn(text)
+
+
+def conceal(text: str, stand_in: str = HIDDEN) -> None:
+    """Keeps text out of this process's messages. Without a stand-in, it is a credential."""
+    if len(text) >= SHORTEST_SECRET and _concealed.get(text) != HIDDEN:
+        _concealed[text] = stand_in
+
+
+def credentials() -> list[str]:
+    return [text for text, stand_in in _concealed.items() if stand_in == HIDDEN]
+
+
+def _without_secrets(message: str) -> str:
+    for text in sorted(_concealed, key=len, reverse=True):
+        message = message.replace(text, _concealed[text]).replace(
+            repr(text)[1:-1], _concealed[text]
+        )
+    return message
 
 
 def suggest(word: str, options: Iterable[str], likeness: float = 0.6) -> str:

@@ -12,10 +12,13 @@ import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..config import Config, load_config
+from ..config import Config
+from ..config.credentials import censored
+from ..config.loading import ConfigFiles, make_config, read_config_files
+from ..config.nested import escape
 from ..config.parsing import parse_override
-from ..config.saved import escape
 from ..errors import Failure, InputError, warn
+from ..training.records.lock import FolderTaken
 from ..training.records.siblings import safe_name
 from . import Outcome
 from .runs import read_runs, table
@@ -30,29 +33,33 @@ def sweep(config: str, overrides: Sequence[str] = (), fresh: bool = False) -> Ou
             "sweep starts each run's ranks itself, so run it without torchrun, or as a single "
             "SLURM task. To use more nodes, submit a job array."
         )
-    grid = _grid(config, overrides)  # every config, so that a typo shows before any training
-    share = grid[_job_array_slice()]
-    from ..training.devices.launch import call_in_new_process
-
-    folders, failed = [], {}
-    for number, run in enumerate(share, 1):
-        print(f"Run {number} of {len(share)}: {run.run_dir}", flush=True)
+    files, grid = _grid(config, overrides)
+    share = list(grid.items())[_job_array_slice()]
+    folders, elsewhere, failed = [], [], {}
+    for number, (name, settings) in enumerate(share, 1):
         try:
+            run = _config_in(name, files, settings)
+            print(f"Run {number} of {len(share)}: {(name := run.run_dir)}", flush=True)
+            from ..training.devices.launch import call_in_new_process  # which imports torch
+
             folders.append(Path(call_in_new_process(_train, run, fresh)).expanduser())
+        except FolderTaken:
+            print("Another process is training it.", flush=True)
+            elsewhere.append(name)
         except Failure as error:
             if error.status > 128:  # a signal
                 raise
-            warn(f"{run.run_dir} has failed: {error}")
-            failed[run.run_dir] = error.status
+            warn(f"{name} has failed: {error}")
+            failed[name] = error.status
     lines = [table(read_runs(folders))] if folders else []
-    if failed:
-        lines += [f"{len(failed)} of {len(share)} runs failed: {', '.join(failed)}"]
-    status = 1 if failed and folders else min(failed.values(), default=0)
+    for names, state in ((elsewhere, "were left to another process"), (list(failed), "failed")):
+        lines += [f"{len(names)} of {len(share)} runs {state}: {', '.join(names)}"] if names else []
+    status = 1 if failed and (folders or elsewhere) else min(failed.values(), default=0)
     return Outcome("\n".join(lines) or "This task of the job array has no run.", status)
 
 
-def _grid(file: str, overrides: Sequence[str]) -> list[Config]:
-    """Returns the config of each combination, each with its own folder under run_dir."""
+def _grid(file: str, overrides: Sequence[str]) -> tuple[ConfigFiles, dict[str, Sequence[str]]]:
+    """Reads the files once, and returns each combination's settings by its folder's name."""
     choices = [_choices(override) for override in overrides]
     keys = [".".join(parse_override(options[0])[0]) for options in choices]
     swept = [index for index, options in enumerate(choices) if len(options) > 1]
@@ -64,13 +71,36 @@ def _grid(file: str, overrides: Sequence[str]) -> list[Config]:
         raise InputError("there is nothing to sweep. Give values such as optimizer.lr=1e-3,1e-4.")
     if (size := math.prod(map(len, choices))) > MAX_RUNS:
         raise InputError(f"the grid has {size:,} runs, and the limit is {MAX_RUNS:,}.")
-    grid = {}
-    for settings in itertools.product(*choices):
-        name = _folder_name([settings[index] for index in named])
-        run_dir = str(Path(load_config(file, settings).run_dir, name))
-        grid[run_dir] = config = load_config(file, [*settings, f"run_dir={escape(run_dir)}"])
-        config.default_run_dir = run_dir  # so an edited file gets a sibling folder
-    return list(grid.values())
+    files, first = read_config_files(file), [options[0] for options in choices]
+    make_config(files, first)
+    for index in swept:  # each value in one combination, so that a typo shows before any training
+        for option in _worth_checking(choices[index]):
+            make_config(files, [*first[:index], option, *first[index + 1 :]])
+    labels = {option: _label(option) for index in named for option in choices[index]}
+    return files, {
+        _folder_name([labels[settings[index]] for index in named]): settings
+        for settings in itertools.product(*choices)
+    }
+
+
+def _worth_checking(options: list[str]) -> list[str]:
+    """Picks the values that could be refused. Of numbers, those are the least and the greatest."""
+    values = {option: parse_override(option)[1] for option in options}
+    kinds: dict[type, list[str]] = {int: [], float: []}
+    others: list[str] = []
+    for option, value in values.items():
+        kinds.get(type(value), others).append(option)
+    fractions = [option for option in kinds[float] if not values[option].is_integer()]
+    groups = [sorted(group, key=values.__getitem__) for group in kinds.values() if group]
+    return [*others, *fractions[:1], *(group[end] for group in groups for end in (0, -1))]
+
+
+def _config_in(name: str, files: ConfigFiles, settings: Sequence[str]) -> Config:
+    """Makes one combination's config, in the folder `name` under its run_dir."""
+    run_dir = str(Path(make_config(files, settings).run_dir, name))
+    config = make_config(files, [*settings, f"run_dir={escape(run_dir)}"])
+    config.default_run_dir = run_dir  # so an edited file gets a sibling folder
+    return config
 
 
 def _choices(override: str) -> list[str]:
@@ -91,9 +121,14 @@ def _choices(override: str) -> list[str]:
     return [f"{key}{equals}{value}" for value in values]
 
 
-def _folder_name(settings: list[str]) -> str:
-    """Names a run's folder. Spelling (1e-3 or 0.001) and the order of keys do not change it."""
-    parts = sorted(f"{'.'.join(key)}={value}" for key, value in map(parse_override, settings))
+def _label(setting: str) -> str:
+    """Spells a setting in one way, whether it was typed as 1e-3 or as 0.001."""
+    key, value = parse_override(setting)
+    return censored(f"{'.'.join(key)}={value}")
+
+
+def _folder_name(labels: list[str]) -> str:
+    parts = sorted(labels)
     exact, name = "__".join(parts), "__".join(map(safe_name, parts))[:150]
     return name if name == exact else f"{name}-{zlib.crc32(os.fsencode(exact)):08x}"
 

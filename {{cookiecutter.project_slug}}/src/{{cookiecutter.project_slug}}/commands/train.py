@@ -1,6 +1,8 @@
 from typing import Any
 
 from ..config import Config
+from ..config.credentials import conceal_credentials
+from ..config.trust import remember_blocks
 from ..training.devices.launch import launch
 from ..training.devices.layout import Layout, check_batch_size, plan
 from ..training.global_state import restoring_global_state
@@ -42,8 +44,10 @@ def _train_rank(
     from ..training.engine import fit
     from .preflight import parts_for_training
 
+    conceal_credentials(config)  # this process may not be the one that has read them
     with rehearse(virtual_gpus, config), cuda_numerics(config.trainer):
         config, train_set, val_set, warnings = prepare_data(config, layout.rank)
         parts, cautions = parts_for_training(config, layout, train_set, val_set)
+        remember_blocks(config)
         result = fit(config, layout, parts, train_set, warnings + cautions, fresh)
     return tuple(result) if result else None

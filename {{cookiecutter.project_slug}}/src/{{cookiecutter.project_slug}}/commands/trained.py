@@ -15,7 +15,7 @@ from .parts import build_module
 def read_config(checkpoint: str | Path, overrides: Sequence[str], trust: bool = False) -> Config:
     """Returns the checkpoint's config, and warns if the source has changed since it trained."""
     saved = read_checkpoint(checkpoint)
-    config = restore_config(saved["config"], overrides)
+    config = restore_config(saved["config"], overrides, trust, checkpoint)
     run_folder = Path(checkpoint).expanduser().parent.parent
     remedy = "The weights were trained with the earlier code, so results may differ."
     warn_of_changed_source(run_folder, saved.get("global_step", 0), remedy)

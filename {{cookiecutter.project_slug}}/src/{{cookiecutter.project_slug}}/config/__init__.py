@@ -10,11 +10,17 @@ defaults.py       fills in the defaults that depend on other keys
 datasets.py       finds the dataset blocks that read the same files
 targets.py        builds an object from a `_target_` block
 saved.py          writes a run's config, and compares it with another
+restoring.py      rebuilds a checkpoint's config
+trust.py          decides which of a checkpoint's blocks may be built
+environment.py    finds text from `${oc.env:...}`, of which only the reference is stored
+credentials.py    recognises credentials by name, and removes a logger's own key
+nested.py         walks a config's nested values
 json_schema.py    describes the keys to editors
 key_table.py      describes the keys as a table, for the manual
 """
 
-from .loading import load_config, restore_config
+from .loading import load_config
+from .restoring import restore_config
 from .schema import Config
 from .targets import build, locate
 

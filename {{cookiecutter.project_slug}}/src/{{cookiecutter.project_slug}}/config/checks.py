@@ -8,6 +8,7 @@ from types import NoneType
 from typing import Any
 
 from ..errors import InputError, suggest
+from .environment import read_variable
 from .habits import advice_for, translate
 from .parsing import as_numbers, parse
 from .saved import flatten
@@ -85,7 +86,7 @@ def _from_environment(value: Any) -> Any:
     """Parses `${oc.env:NAME}` as if its value were typed here. OmegaConf refuses 1e3 and None."""
     reference = re.fullmatch(r"\$\{oc\.env:(\w+)(,[^{}]*)?\}", str(value))
     if reference and os.environ.get(reference[1]):
-        return parse(os.environ[reference[1]], f"${reference[1]}")
+        return parse(str(read_variable(reference[1])), f"${reference[1]}")
     return value
 
 

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from ..errors import InputError, warn
+from ..errors import InputError
 
 # Other spellings of a value, by key.
 ALIASES: dict[str, dict[str, Any]] = {
@@ -120,5 +120,4 @@ def translate_blocks(value: Any, key: str = "") -> Any:
     target = str(block.get("_target_"))
     if key.startswith("trainer.") and target.startswith("pytorch_lightning."):
         block["_target_"] = target.replace("pytorch_lightning", "lightning.pytorch", 1)
-        warn(f"{key}_target_ is read as {block['_target_']}: use lightning.pytorch throughout.")
     return block

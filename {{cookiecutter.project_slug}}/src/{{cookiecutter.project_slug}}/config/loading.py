@@ -2,55 +2,65 @@
 
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import fields, replace
+from dataclasses import asdict, fields, replace
 from functools import reduce
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from omegaconf import OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from ..errors import InputError
 from .checks import check_folders, check_keys, check_values, sweep_hint
+from .credentials import conceal_credentials
 from .datasets import shared_arguments
+from .environment import find_references, noting_variables
 from .habits import translate_blocks
 from .limits import MAX_BYTES, MAX_DEPTH, check_references
+from .nested import escape, is_block
 from .parsing import Key, as_numbers, parse, parse_override
-from .saved import HEADER, escape, from_stored
-from .schema import Config, TrainerConfig
+from .saved import HEADER, from_stored
+from .schema import Config
 
 MAX_FILES = 100
 
 
+class ConfigFiles(NamedTuple):
+    """A config file and those that it extends, as they were when they were read."""
+
+    name: str
+    contents: list[dict[str, Any]]
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return reduce(_merge, self.contents)
+
+
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     """Reads a config file and those that it extends. Any mistake raises an InputError."""
-    path = Path(path).expanduser()
+    return make_config(read_config_files(path), overrides)
+
+
+def read_config_files(path: str | Path) -> ConfigFiles:
     files: dict[Path, dict[str, Any]] = {}
-    _read(path, files)
-    values = translate_blocks(_override(reduce(_merge, files.values()), overrides))
+    _read(Path(path).expanduser(), files)
+    return ConfigFiles(Path(path).stem, list(files.values()))
+
+
+def make_config(files: ConfigFiles, overrides: Sequence[str] = ()) -> Config:
+    values = translate_blocks(override(files.values, overrides))
     if is_default := values.get("run_dir") is None:
-        values["run_dir"] = escape(f"runs/{path.stem}")
+        values["run_dir"] = escape(f"runs/{files.name}")
     check_references(values)
     referred_to = re.findall(r"\$\{\s*(?:oc\.select:\s*)?\.*([\w-]+)", f"{files}{overrides}")
     variables = (values.keys() & referred_to) - {field.name for field in fields(Config)}
-    check_folders(config := _resolve(values, variables))
+    check_folders(config := resolve(values, variables))
     if config.data.val_share:
+        references = config.references
         values = _merge(values, {"data": {"val": escape(shared_arguments(config.data))}})
-        config = _resolve(values, variables)
+        config = resolve(values, variables)
+        config.references |= references
     config.default_run_dir, config.unresolved = config.run_dir if is_default else None, values
-    return config
-
-
-def restore_config(saved: dict[str, Any], overrides: Sequence[str] = ()) -> Config:
-    """Rebuilds a checkpoint's config, without its hardware settings and its limits on the data."""
-    saved = from_stored(saved)
-    dropped = [field.name for field in fields(TrainerConfig) if "training_only" in field.metadata]
-    trainer = {key: value for key, value in saved["trainer"].items() if key not in dropped}
-    values = _override(escape({**saved, "trainer": trainer}), overrides)
-    if not overrides:
-        return _resolve(values)
-    check_references(values := translate_blocks(values))
-    check_folders(config := _resolve(values))
     return config
 
 
@@ -58,16 +68,18 @@ def in_folder(config: Config, run_dir: str) -> Config:
     """Copies the config with another run_dir, and updates `${run_dir}` in callbacks and loggers."""
     variables = config.unresolved.keys() - {field.name for field in fields(Config)}
     before, after = (
-        _resolve(config.unresolved | {"run_dir": escape(name)}, variables).trainer
+        resolve(config.unresolved | {"run_dir": escape(name)}, variables)
         for name in (config.run_dir, run_dir)
     )
     moved = {
-        key: getattr(after, key)
+        key: getattr(after.trainer, key)
         for key in ("callbacks", "loggers")
-        if getattr(before, key) == getattr(config.trainer, key)  # else Python code has changed it
+        # Otherwise Python code has changed it.
+        if getattr(before.trainer, key) == getattr(config.trainer, key)
     }
     relocated = replace(config, run_dir=run_dir, trainer=replace(config.trainer, **moved))
     relocated.default_run_dir = run_dir
+    relocated.references |= after.references
     return relocated
 
 
@@ -95,6 +107,7 @@ def _read(path: Path, files: dict[Path, dict[str, Any]], children: tuple[Path, .
         raise InputError(f"{path} must hold `key: value` lines.")
     if text.startswith(HEADER):
         values = from_stored(values)
+        values.pop("environment", None)
         if _has_moved(path, values):
             values["run_dir"] = escape(str(path.parent))
     trainer = values.get("trainer")
@@ -128,8 +141,8 @@ def _merge(old: Any, new: Any) -> Any:
     return old | {key: _merge(old.get(key), value) for key, value in new.items()}
 
 
-def _override(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
-    parsed = [parse_override(override) for override in overrides]
+def override(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    parsed = list(map(parse_override, overrides))
     if dict(parsed).get(("trainer", "max_epochs")) not in (None, -1):
         parsed.insert(0, (("trainer", "max_steps"), None))  # as in a file
     # A new target clears its block, so it goes before its arguments.
@@ -142,12 +155,12 @@ def _override(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any
     return values
 
 
-def _is_argument(override: tuple[Key, Any]) -> bool:
-    key, value = override
-    return key[-1] != "_target_" and not (isinstance(value, dict) and "_target_" in value)
+def _is_argument(setting: tuple[Key, Any]) -> bool:
+    key, value = setting
+    return key[-1] != "_target_" and not is_block(value)
 
 
-def _resolve(values: dict[str, Any], variables: Collection[str] = ()) -> Config:
+def resolve(values: dict[str, Any], variables: Collection[str] = ()) -> Config:
     """Resolves `${...}`, checks the values, and builds the Config.
 
     `variables` are the user's own top-level keys, which exist only for `${...}` to refer to.
@@ -157,12 +170,12 @@ def _resolve(values: dict[str, Any], variables: Collection[str] = ()) -> Config:
         keys.setdefault("loss", None)
     if keys.get("optimizers"):
         keys.setdefault("optimizer", None)
-    keys = check_keys(keys, Config)
     try:
-        merged = OmegaConf.merge(Config, keys)
-        with open_dict(merged):
-            merged.merge_with({name: values[name] for name in variables})
-        config = replace(cast(Config, OmegaConf.to_object(merged)))  # without the variables
+        with noting_variables() as read:
+            merged = OmegaConf.merge(Config, check_keys(keys, Config))
+            with open_dict(merged):
+                merged.merge_with({name: values[name] for name in variables})
+            config = replace(cast(Config, OmegaConf.to_object(merged)))  # without the variables
     except MissingMandatoryValue as error:
         raise InputError(f"the config lacks {error.full_key}.") from None
     except OmegaConfBaseException as error:
@@ -172,6 +185,8 @@ def _resolve(values: dict[str, Any], variables: Collection[str] = ()) -> Config:
         raise InputError(f"{error.full_key}: {reason}{sweep_hint(error.value)}") from None
     except RecursionError:
         raise InputError("the config's ${...} references are nested too deeply.") from None
+    config.references |= find_references(asdict(config), values, read)
+    conceal_credentials(config)
     for key in ("optimizer", "optimizers", "param_groups", "scheduler"):
         setattr(config, key, as_numbers(getattr(config, key)))
     if config.data.test and "_target_" not in config.data.test:

@@ -1,20 +1,36 @@
 """Writes a run's config, and finds the changes that make a config a different experiment."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import asdict, fields, is_dataclass
 from typing import Any
 
 import yaml
 
+from .credentials import without_keys
+from .environment import digest, stored_reference
+from .nested import escape, map_leaves, walk
 from .schema import Config
 
 HEADER = b"# The resolved config of this run.\n"
 
 
 def to_stored(config: Config) -> dict[str, Any]:
-    """The config as checkpoints, config.yaml and loggers get it."""
-    return asdict(config)
+    """The config as checkpoints, config.yaml and loggers get it: without any credential.
+
+    Text from the environment is stored as its reference. `environment` then lists those keys,
+    each with a hash of the text.
+    """
+    hashes = {}
+
+    def stored(key: str, value: Any) -> Any:
+        if not (reference := stored_reference(key, value, config.references)):
+            return value
+        hashes[key] = None if key.startswith("trainer.") else reference.hash
+        return reference.written
+
+    values = map_leaves(stored, asdict(config))
+    values["trainer"]["loggers"] = without_keys(values["trainer"]["loggers"])
+    return values | ({"environment": hashes} if hashes else {})
 
 
 def from_stored(saved: dict[str, Any]) -> dict[str, Any]:
@@ -23,17 +39,16 @@ def from_stored(saved: dict[str, Any]) -> dict[str, Any]:
     return {"rules_version": 1} | saved | {"trainer": trainer}
 
 
+def as_written(stored: dict[str, Any]) -> dict[str, Any]:
+    """A stored config as a config file spells it: each `${` is escaped, but in its references."""
+    references = stored.get("environment", {})
+    values = {name: value for name, value in stored.items() if name != "environment"}
+    return map_leaves(lambda key, value: value if key in references else escape(value), values)
+
+
 def to_yaml(config: Config) -> bytes:
-    return HEADER + yaml.safe_dump(escape(to_stored(config)), encoding="utf-8", sort_keys=False)
-
-
-def escape(value: Any) -> Any:
-    """Escapes each `${` in a resolved config, which would be resolved again when read back."""
-    if isinstance(value, dict):
-        return {name: escape(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [escape(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+    stored = to_stored(config)
+    return HEADER + yaml.safe_dump(stored | as_written(stored), encoding="utf-8", sort_keys=False)
 
 
 def flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -49,7 +64,7 @@ def changes(saved: dict[str, Any], config: Config) -> dict[str, tuple[Any, Any]]
     """Returns (old, new) for each key that makes `config` a different experiment than `saved`."""
     # A metric may come and go, but under one name it must stay the same.
     metrics = metrics_by_name(saved.get("metrics")).keys() & metrics_by_name(config.metrics).keys()
-    old, new = _experiment(from_stored(saved), metrics), _experiment(to_stored(config), metrics)
+    old, new = (_experiment(side, metrics) for side in _comparable(from_stored(saved), config))
     return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
 
 
@@ -58,6 +73,32 @@ def metrics_by_name(blocks: dict[str, Any] | None) -> dict[str, Any]:
     if blocks and "_target_" in blocks:
         return {str(blocks["_target_"]).rpartition(".")[2].lower(): blocks}
     return {name: block for name, block in (blocks or {}).items() if block}
+
+
+def _comparable(old: dict[str, Any], config: Config) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns both configs as they may be shown, with equal values where the text is the same.
+
+    Either may hold a reference where the other holds the text, as an earlier release's does.
+    """
+    stored, texts = to_stored(config), dict(walk(asdict(config)))
+    old_hashes, new_hashes = old.get("environment", {}), stored.get("environment", {})
+
+    def with_hash(value: Any, hash: str | None) -> Any:
+        return f"{value} {hash}" if hash else value
+
+    new = map_leaves(lambda key, value: with_hash(value, new_hashes.get(key)), stored)
+    shown = dict(walk(new))
+
+    def as_new(key: str, value: Any) -> Any:
+        if key in old_hashes:
+            hash = new_hashes[key] if key in new_hashes else digest(str(texts.get(key)))
+            same = key in shown and old_hashes[key] in (None, hash)
+            return shown[key] if same else with_hash(value, old_hashes[key])
+        if key in new_hashes:
+            return shown[key] if config.references[texts[key]].matches(value) else "other text"
+        return value
+
+    return map_leaves(as_new, old), new
 
 
 def _experiment(values: dict[str, Any], metrics: set[str]) -> dict[str, Any]:

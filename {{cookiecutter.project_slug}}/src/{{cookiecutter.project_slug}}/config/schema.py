@@ -291,6 +291,9 @@ class Config:
         """Not keys: `load_config` sets these, so that a run can move to a sibling folder."""
         self.default_run_dir: str | None = None
         self.unresolved: dict[str, Any] = {}  # with `${run_dir}` still in it
+        # For each text from the environment, what is stored in its place. A section holds them
+        # too, so that they outlive `dataclasses.replace`.
+        self.references: dict[str, Any] = vars(self.check).setdefault("references", {})
 
     @property
     def has_first_rules(self) -> bool:

@@ -39,6 +39,18 @@ MISPLACED_SETTINGS = {
 }
 
 
+class Refused(str):
+    """A target or an argument from a checkpoint, with which no block may be built."""
+
+    reason: str
+
+    @classmethod
+    def because(cls, text: str, reason: str) -> "Refused":
+        refused = cls(text)
+        refused.reason = reason
+        return refused
+
+
 def build(block: Any, key: str, *args: Any) -> Any:
     """Calls the block's target with `args` and its other keys. `key` names it in messages."""
     target = locate(block, key)
@@ -69,6 +81,8 @@ def locate(block: Any, key: str) -> Any:
     """Imports and returns the class or function that the block's `_target_` names."""
     if not isinstance(block, dict) or not isinstance(path := block.get("_target_"), str):
         raise InputError(f"{key} needs a _target_, the dotted name of a class; it holds {block!r}.")
+    if isinstance(path, Refused):
+        raise InputError(path.reason)
     found: Any = None
     parts = path.split(".")
     for depth, name in enumerate(parts, 1):
@@ -93,6 +107,8 @@ def locate(block: Any, key: str) -> Any:
 
 def _build_nested(value: Any, key: str) -> Any:
     """Builds each block inside an argument."""
+    if isinstance(value, Refused):
+        raise InputError(value.reason)
     if isinstance(value, list):
         return [_build_nested(item, f"{key}.{index}") for index, item in enumerate(value)]
     if isinstance(value, dict) and "_target_" in value:

@@ -6,13 +6,15 @@ import sys
 from pathlib import Path
 
 from ...config import Config
+from ...config.credentials import censored, conceal_credentials
 
 PACKAGE = Path(__file__).parents[2]
 
 
 def command_line(config: Config) -> str:
-    """The command line, quoted for this system's shell."""
-    program, *arguments = sys.argv or [""]
+    """The command line, quoted for this system's shell, and without its credentials."""
+    conceal_credentials(config)
+    program, *arguments = map(censored, sys.argv or [""])
     as_module = Path(program) == PACKAGE / "__main__.py"
     words = ["python", "-m", PACKAGE.name, *arguments] if as_module else [program, *arguments]
     return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)

@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import asdict
 
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from torch.utils.tensorboard.summary import hparams
 
 from ...config import Config
-from ...config.saved import flatten
+from ...config.saved import flatten, to_stored
 from ...errors import warn
 
 
@@ -17,8 +16,8 @@ def log_hyperparameters(config: Config, loggers: Iterable[Logger], scores: Itera
     settings = {
         # MLflow refuses other characters in a name, such as the * of a parameter group.
         re.sub(r"[^\w.-]", "_", key): value if isinstance(value, int | float) else str(value)
-        for key, value in flatten(asdict(config))
-        if not key.startswith("trainer.loggers")  # which may hold an API key
+        for key, value in flatten(to_stored(config))
+        if not key.startswith(("trainer.loggers", "environment.trainer."))
     }
     columns = {f"val/{name}": 0 for name in scores}
     for logger in loggers:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from recipes import FIXED_SPLIT, PLAIN
+from recipes import FIXED_SPLIT, LANGUAGE, PLAIN
 from running import target
 
 exhaustive = pytest.mark.exhaustive
@@ -36,11 +36,11 @@ def test_check_reports_a_bad_setting_as_one(cli):
     assert "Did you mean bias" in cli("check", "model.bais=true", status=2).err
 
 
-def test_check_warns_too_unless_it_is_told_not_to(cli):
-    settings = [target("loss", "recipes.Contrastive", "whole_batch: false")]
+def test_check_reports_what_train_would_refuse_unless_it_is_told_not_to(cli):
+    settings = [*LANGUAGE, target("loss", "recipes.UncountedTokenLoss")]
     (finding,) = findings(cli, *settings)
     assert (finding["severity"], Path(finding["file"]).name) == ("warning", "recipes.py")
-    assert "whole_batch = True" in finding["fix"]
+    assert "count()" in finding["fix"]
     assert finding["kind"] == "loss_mean"
     assert findings(cli, *settings, "check.skip=[split, gpu, ddp, dtype]") == []
 

@@ -35,14 +35,13 @@ class Overflowing(mine.Net):
         return super().forward(x)
 
 
-def pretrained():
-    return mine.Net().eval()
-
-
 class ForgottenHead(Objective):
     def __init__(self, model, loss):
         super().__init__(model, loss)
         self.head = nn.Linear(1, 1)
+
+    def forward(self, input, target, phase="main"):
+        return self.loss(self.head(self.model(input)), target), None
 
 
 class StrayInTheCritic(nn.Linear):

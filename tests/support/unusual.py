@@ -36,6 +36,37 @@ def float_metric():
     return lambda prediction, target: (prediction - target).abs().mean().item()
 
 
+def hit_rate():
+    return lambda prediction, target: ((prediction - target).abs() < 0.5).float().mean()
+
+
+def bits():
+    return lambda prediction, target: min(prediction.itemsize, target.itemsize) * 8
+
+
+def mean_target():
+    return lambda prediction, target: target.mean()
+
+
+class LogsItsHitRate(nn.Module):
+    def forward(self, prediction, target):
+        return {"loss": F.mse_loss(prediction, target), "hits": hit_rate()(prediction, target)}
+
+
+class Diffusion(Objective):
+    """Draws noise in validation too, on the input's device and on the CPU."""
+
+    def forward(self, input, target, phase="main"):
+        noise, level = torch.randn_like(input), torch.rand(len(input), 1).to(input.device)
+        return self.loss(self.model(input + level * noise), noise[:, :1]), None
+
+
+class WithPositions(mine.Net):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("position_ids", torch.arange(512))
+
+
 class GradientPenalty(Objective):
     def forward(self, input, target, phase="main"):
         with torch.enable_grad():

@@ -1,6 +1,7 @@
 """A user's callbacks that log, stop the run, or disturb it."""
 
 import atexit
+import json
 import os
 import time
 from pathlib import Path
@@ -42,3 +43,20 @@ class FillsTheDisk(Callback):
     def on_train_batch_start(self, trainer, *_):
         if trainer.global_step == 6:
             os.system(f"cat /dev/zero > {trainer.default_root_dir}/../filler 2>/dev/null")
+
+
+class SeesWeights(Callback):
+    """Notes the first weight in each hook of a validation, and saves a checkpoint in the last."""
+
+    def __init__(self):
+        self.seen = []
+
+    def note(self, trainer, module, *_):
+        self.seen.append(next(module.parameters()).flatten()[0].item())
+
+    on_validation_start = on_validation_epoch_start = on_validation_epoch_end = note
+
+    def on_validation_end(self, trainer, module):
+        self.note(trainer, module)
+        Path("seen.json").write_text(json.dumps(self.seen))
+        trainer.save_checkpoint("mine/checkpoints/last.ckpt")

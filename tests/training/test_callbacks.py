@@ -1,5 +1,6 @@
 """Lightning's own callbacks work, or are refused by name."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -91,6 +92,23 @@ def test_ema_saves_and_scores_the_average(cli):
     assert f"loss {loss:.4g}" in cli("evaluate", "run/checkpoints/last.ckpt").out
 
 
+def test_ema_copies_integer_buffers(cli):
+    ema = builtin("EMAWeightAveraging", "decay: 0.9999")
+    cli("train", "model={_target_: unusual.WithPositions}", ema)
+    assert torch.equal(checkpoint()["state_dict"]["model.position_ids"], torch.arange(512))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_every_validation_hook_sees_the_average(cli, order):
+    sees = "trainer.callbacks.sees={_target_: user_callbacks.SeesWeights}"
+    cli("train", *[sees, EMA][::order], "trainer.max_steps=3")
+    last = checkpoint()
+    average = last["state_dict"]["model.weight"][0, 0].item()
+    assert json.loads(Path("seen.json").read_text()) == [average] * 4
+    for key in ("state_dict", "current_model_state"):
+        torch.testing.assert_close(checkpoint("mine")[key], last[key], rtol=0, atol=0)
+
+
 @pytest.mark.filterwarnings("ignore:Be aware that when using")
 def test_without_ema_a_run_continues_from_the_trained_weights(cli):
     cli("train", NET, EMA, fault("SIGTERM", 8), status=143)
@@ -117,7 +135,7 @@ def test_a_callback_on_one_rank_finishes_an_accumulating_run(cli, devices):
 
 
 def test_what_a_callback_logs_reaches_the_csv_and_can_be_monitored(cli):
-    cli("train", LOGS, VALIDATE, "checkpoint.monitor=distance")
+    cli("train", LOGS, VALIDATE, "checkpoint.monitor=distance", "checkpoint.mode=min")
     assert all(float(row["twice"]) == 2 * int(row["step"]) for row in logged())
     assert [row["distance"] for row in logged()[:3]] == ["6.0", "", "0.0"]
     assert checkpoint(name="best")["global_step"] == 12

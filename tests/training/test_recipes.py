@@ -104,15 +104,6 @@ def test_a_fixed_split_agrees_under_dp(cli, name):
     assert_same_weights("run", "one", within=1e-5)
 
 
-@exhaustive
-def test_sync_batchnorm_equals_one_device(cli):
-    model = "model={_target_: recipes.NormalisedNet, dropout: 0}"
-    command = ["train", *recipes.COMMON, model, ACCUMULATE, "trainer.sync_batchnorm=true"]
-    cli(*command, ON_CPU, "run_dir=one")
-    assert "without accumulation" in cli(*command, "--virtual-gpus=2").err
-    assert_same_weights("run", "one", within=1e-5)
-
-
 @pytest.mark.parametrize("name", PLAIN | FIXED_SPLIT)
 @pytest.mark.parametrize("precision", ["32-true", pytest.param("bf16-mixed", marks=exhaustive)])
 def test_a_crashed_run_resumes_bit_for_bit(cli, name, precision):
@@ -244,7 +235,6 @@ def test_a_model_that_returns_its_own_loss_needs_none_in_the_config(cli):
         (["micro_batch_size=8", "trainer.devices=2"], "times 2 device(s)"),
         (["micro_batch_size=2", ACCUMULATE], "4 accumulation step(s) follow"),
         (["micro_batch_size=2", "trainer.sync_batchnorm=true"], "Set only one of them"),
-        ([*DP, "trainer.sync_batchnorm=true"], "needs ddp or fsdp on GPUs"),
         ([FSDP, ON_CPU, recipes.EMA], "EMAWeightAveraging cannot work"),
         (["objective={_target_: torch.nn.Sequential}"], "subclass of demo.objective.Objective"),
         (["optimizers.mian={_target_: torch.optim.SGD}"], "Did you mean main?"),

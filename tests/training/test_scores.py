@@ -79,12 +79,56 @@ def test_best_follows_the_direction_of_a_collections_member(cli):
         assert checkpoint(name, "best")["global_step"] == 4
 
 
-def test_a_metric_without_a_direction_is_reported_and_cannot_change_it_in_mid_run(cli, monkeypatch):
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["metrics.hits._target_=unusual.hit_rate", "checkpoint.monitor=hits"],
+        ["loss={_target_: unusual.LogsItsHitRate}", "checkpoint.monitor=val/hits"],
+    ],
+    ids=["metric", "term"],
+)
+def test_a_monitored_score_without_a_direction_is_refused(cli, settings):
+    assert "Set checkpoint.mode to min or max" in cli("train", *settings, status=2).err
+    cli("train", *settings, "checkpoint.mode=max", "trainer.val_check_interval=1")
+    assert -checkpoint(name="best")["best"] == max(float(row["val/hits"]) for row in logged())
+
+
+def test_a_metric_cannot_change_its_direction_in_mid_run(cli, monkeypatch):
     settings = ["metrics.l1._target_=torch.nn.L1Loss", "checkpoint.monitor=l1"]
-    assert "the step with the lowest l1" in cli("train", *settings, "trainer.max_steps=2").err
+    assert not cli("train", *settings, "trainer.max_steps=2").err
     monkeypatch.setattr(torch.nn.L1Loss, "higher_is_better", True, raising=False)
     assert "kept the min of l1" in cli("train", *settings, status=2).err
-    assert "lowest" not in cli("train", *settings, "--fresh").err
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
+def test_metrics_get_float32_and_the_unrounded_targets(cli, precision):
+    metrics = [f"metrics.{name}._target_=unusual.{name}" for name in ("bits", "mean_target")]
+    cli("train", *metrics, f"trainer.precision={precision}", "trainer.max_steps=1", ON_CPU)
+    _, target = torch.utils.data.default_collate(list(mine.Points(7)))
+    assert summary()["val"]["bits"] == 32
+    assert summary()["val"]["mean_target"] == pytest.approx(target.mean().item(), rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    "way",
+    [
+        pytest.param(["--virtual-gpus=4", "trainer.strategy=dp"], id="dp"),
+        pytest.param(["--virtual-gpus=3"], id="ddp", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_validations_noise_does_not_depend_on_the_devices(cli, way):
+    noisy = ["objective={_target_: unusual.Diffusion}", "data.val.count=45", "batch_size=24"]
+    cli("train", *noisy, "trainer.max_steps=1", "--virtual-gpus=1")
+    scores = json.loads(cli("evaluate", LAST, "--json", *way).out)
+    assert scores == pytest.approx(summary()["val"], rel=1e-6)
+
+
+def test_evaluate_scores_a_summed_loss_as_training_did(cli):
+    cli("train", "loss.reduction=sum", "optimizer.lr=1e-3", "batch_size=16", "data.val.count=16")
+    prediction, target = predictions(16)
+    expected = {"samples": 16, "loss": (prediction - target).square().sum().item()}
+    assert summary()["val"] == pytest.approx(expected)
+    assert json.loads(cli("evaluate", LAST, "--json").out) == pytest.approx(expected)
 
 
 def test_a_term_of_the_loss_can_pick_the_best_checkpoint(cli):

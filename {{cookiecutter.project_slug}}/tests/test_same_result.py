@@ -21,20 +21,21 @@ SHORT = [
     "micro_batch_size=null",
     "trainer.max_steps=4",
     "trainer.accumulate_grad_batches=1",
-    "trainer.sync_batchnorm=false",
+    "trainer.sync_batchnorm=null",
+    "drop_last=true",
     "trainer.strategy=auto",
     "trainer.deterministic=warn",
 ]
 
 
 def short_run():
-    """Overrides for a few steps, with a micro_batch_size where `train` would advise one."""
+    """Overrides for a few steps. Noise, such as dropout, is the same only with a fixed split."""
     own = config.load_config(CONFIG)
-    if own.micro_batch_size is None:
+    if own.micro_batch_size is None and own.trainer.sync_batchnorm is not False:
         samples = parts.build_samples(own, "train")
-        if not preflight.preflight(own, samples, torch.device("cpu")):
+        if not preflight.preflight(own, samples, torch.device("cpu")).has_noise:
             return SHORT
-    return [*SHORT, f"micro_batch_size={min(own.micro_batch_size or 2, 2)}", "drop_last=true"]
+    return [*SHORT, f"micro_batch_size={min(own.micro_batch_size or 2, 2)}"]
 
 
 def test_two_ranks_train_what_one_does(tmp_path):

@@ -19,9 +19,9 @@ class Objective(nn.Module):
     def forward(
         self, input: Any, target: Any, phase: str = "main"
     ) -> tuple[Tensor | dict[str, Tensor], Any]:
-        """Returns the micro-batch's mean loss, and the prediction for the metrics.
+        """Returns the micro-batch's loss, and the prediction for the metrics.
 
-        To log several terms, return a dict of means with their total under "loss".
+        To log several terms, return a dict of them with their total under "loss".
         `phase` is a key of `phases()`, and matters only if there are several.
         """
         if self.loss is None:  # `loss: null` in the config: the model computes its own

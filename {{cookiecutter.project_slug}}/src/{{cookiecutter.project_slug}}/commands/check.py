@@ -7,11 +7,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
 from .. import devicesafe
 from ..config import Config
+from ..config.defaults import with_defaults
 from ..devicesafe.checker.report import SETTINGS
 from ..devicesafe.places import owner
 from ..errors import InputError, suggest
@@ -21,14 +23,20 @@ from ..training.step.optimizers import build_phases, with_run_length
 from ..training.supervision.schedule import Schedule
 from . import Outcome
 from .checked_phase import CheckedPhase, sample_numbers
-from .parts import build_metrics, build_objective, build_samples
+from .parts import build_metrics, build_samples
 from .preflight import Caution, preflight
+from .trainable import build_trainable
+
+REFUSED_RUNS = {
+    "split": " `train` refuses several devices, and accumulation.",
+    "devices": " `train` refuses several devices.",
+}
 
 
 @restoring_global_state()
 def check(config: Config, as_json: bool = False) -> Outcome:
     """Runs each phase of the objective on virtual GPUs, under the strategy and the precision."""
-    skipped = _settings_to_skip(config)
+    config, skipped = with_defaults(config), _settings_to_skip(config)
     # Bad input must surface here: inside the checker it would look like a fault of the model.
     train_set = build_samples(config, "train")
     build_samples(config, "val").load([0], (config.seed, "val", 0))
@@ -58,7 +66,7 @@ def check(config: Config, as_json: bool = False) -> Outcome:
         report.skipped = found.skipped | report.skipped
     if not report.errors:  # the preflight runs in this process, where a hang has no time limit
         with devicesafe.virtual_gpus(1), _one_thread():
-            cautions = preflight(config, train_set, torch.device("cpu"))
+            cautions = preflight(config, train_set, torch.device("cpu")).cautions
         report.findings += map(_as_finding, cautions)
     report.findings.sort(key=lambda finding: finding.severity)
     return Outcome(report.to_json() if as_json else str(report), report.exit_status)
@@ -79,7 +87,7 @@ def _phase_names(config: Config) -> list[str]:
     """Builds the objective and its optimizers, so that a bad setting is reported as one."""
     try:
         with devicesafe.virtual_gpus(1):
-            return [phase.name for phase in build_phases(config, build_objective(config), "min")]
+            return [phase.name for phase in build_phases(config, build_trainable(config), "min")]
     except InputError:
         raise
     except Exception:
@@ -119,5 +127,6 @@ def _as_finding(caution: Caution) -> devicesafe.Finding:
             continue
         if owner(file) == "user":
             break
-    message, fix = caution.message, caution.fix
-    return devicesafe.Finding("warning", "training", file, line, message, fix, caution.kind)
+    severity: Any = "error" if caution.refused == "all" else "warning"
+    message = caution.message + REFUSED_RUNS.get(caution.refused, "")
+    return devicesafe.Finding(severity, "training", file, line, message, caution.fix, caution.kind)

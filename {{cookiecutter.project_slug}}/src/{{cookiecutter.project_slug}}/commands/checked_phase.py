@@ -15,7 +15,7 @@ from ..training.loading.batches import MicroBatch
 from ..training.step.calling import call_objective
 from ..training.step.optimizers import parameters_by_phase
 from ..training.step.whole_batch import WholeBatch
-from .parts import build_objective
+from .trainable import build_trainable
 
 PLUGINS = {
     torch.float64: DoublePrecision(),
@@ -39,7 +39,7 @@ class CheckedPhase(nn.Module):
         self, config: Config, phase: str, collate: Callable[[list], Any], samples: list[Any]
     ) -> None:
         super().__init__()
-        self.objective, self.phase = build_objective(config), phase
+        self.objective, self.phase = build_trainable(config), phase
         self.last_phase = list(self.objective.phases())[-1]
         trained = set(parameters_by_phase(self.objective)[phase])
         for weight in self.objective.parameters():

@@ -11,5 +11,5 @@ def with_defaults(config: Config) -> Config:
     config = copy.deepcopy(config)
     hold_out_by_default(config)
     if config.trainer.sync_batchnorm is None:
-        config.trainer.sync_batchnorm = False
+        config.trainer.sync_batchnorm = not (config.micro_batch_size or config.has_first_rules)
     return config

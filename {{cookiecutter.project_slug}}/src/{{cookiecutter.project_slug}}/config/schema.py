@@ -186,8 +186,8 @@ class CheckpointConfig:
     )
     mode: str = key(
         "auto",
-        "Whether the best score is the lowest or the highest. `auto` is `max` for a metric whose "
-        "`higher_is_better` is true, and `min` otherwise.",
+        "Whether the best score is the lowest or the highest. `auto` is `min` for a loss, and "
+        "follows a metric's `higher_is_better`. Any other score needs this key.",
         choices=("auto", "min", "max"),
     )
 
@@ -196,7 +196,8 @@ class CheckpointConfig:
 class CheckConfig:
     skip: list[str] = key(
         [],
-        "Checks to leave out: any of `gpu`, `data_parallel`, `ddp`, `dtype` and `split`.",
+        "Checks to leave out: any of `gpu`, `data_parallel`, `ddp`, `dtype` and `split`. The last "
+        "also turns off `train`'s trial runs, so a run cannot continue with it added or removed.",
         may_change=True,
     )
     timeout: float = key(60.0, "Seconds allowed for each of the checker's runs.", may_change=True)
@@ -223,8 +224,8 @@ class Config:
     )
     val_batch_size: int | None = key(
         None,
-        "Validation samples per process and forward pass. 1 allows images of mixed sizes.",
-        computed_default="as in a training pass",
+        "Validation samples per forward pass. 1 allows images of mixed sizes.",
+        computed_default="`micro_batch_size`, or at most 8",
         minimum=1,
         may_change=True,
     )
@@ -256,8 +257,8 @@ class Config:
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     micro_batch_size: int | None = key(
         None,
-        "Samples per forward pass. It makes BatchNorm and dropout independent of the device count. "
-        "The number of accumulation steps then follows from the devices.",
+        "Samples per forward pass. The split of a batch, and so the draws of dropout, are then the "
+        "same on any devices, and the number of accumulation steps follows from them.",
         minimum=1,
     )
     objective: Block | None = key(

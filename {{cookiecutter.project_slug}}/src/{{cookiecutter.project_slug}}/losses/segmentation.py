@@ -45,7 +45,7 @@ class SegmentationLoss(nn.Module):
         )
 
     def cross_entropy(self, log_q: Tensor, mask: Tensor) -> Tensor:
-        """Normalised per image. Per batch, it would depend on the split into micro-batches."""
+        """Normalised per image. Per batch, every device would need all the devices' logits."""
         counted = mask != self.ignore_index
         labels = mask.long() * counted
         weights = counted.to(log_q.dtype)

@@ -7,10 +7,7 @@ from ..errors import InputError, suggest
 
 
 class WeightedSum(nn.Module):
-    """Returns each term by name, so that it is logged, and their weighted sum as "loss".
-
-    If the terms are means over different things, such as tokens and samples, set `whole_batch`.
-    """
+    """Returns each term by name, so that it is logged, and their weighted sum as "loss"."""
 
     def __init__(
         self,
@@ -38,6 +35,6 @@ class WeightedSum(nn.Module):
         return {"loss": total, **values}
 
     def count(self, target: Any) -> Tensor | float | None:
-        """What the terms are means over. `check` warns if they disagree."""
+        """What the terms are means over. If they disagree, `train` gives them the whole batch."""
         counts = [count_items(term, target) for term in self.terms.values()]
         return None if any(count is None for count in counts) else counts[0]

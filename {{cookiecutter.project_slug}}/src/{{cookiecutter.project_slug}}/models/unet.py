@@ -6,7 +6,7 @@ from ..errors import InputError
 
 
 class UNet(nn.Module):
-    """Takes any image size. It has no BatchNorm, whose result depends on the batch's split."""
+    """Takes any image size."""
 
     def __init__(
         self, in_channels: int, out_channels: int, width: int = 16, depth: int = 2

@@ -5,9 +5,11 @@ No recipe needs to edit it. To follow one step, read `step/optimizer_step.py`, a
 Each folder's `__init__.py` lists its files.
 
 engine.py                 `fit` and `validate`, which assemble Lightning's Trainer and run it
+parts.py                  what is trained, and what the preflight found that it needs
 module.py                 the LightningModule, through which the Trainer reaches the step
 checkpoints.py            reads and writes checkpoint files
 seeding.py                derives every seed from the step, so that no random state is saved
+generators.py             finds and reseeds the generators that datasets and modules keep
 callbacks.py              builds the config's callbacks, and refuses those that cannot work
 lightning_internals.py    every use of a private part of Lightning
 profiling.py              profiles a few steps

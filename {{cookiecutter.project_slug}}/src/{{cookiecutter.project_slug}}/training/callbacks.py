@@ -9,7 +9,11 @@ from lightning.pytorch.loggers import Logger
 from ..config import Config, build
 from ..errors import InputError
 from .devices.layout import Layout
-from .lightning_internals import run_as_under_automatic_optimization
+from .lightning_internals import (
+    copy_unaveraged_buffers,
+    run_as_under_automatic_optimization,
+    take_over_swapping,
+)
 
 T = TypeVar("T")
 
@@ -32,6 +36,10 @@ def build_callbacks(config: Config, layout: Layout) -> list[Callback]:
             raise InputError(f"trainer.callbacks: {type(callback).__name__} cannot work: {reason}.")
         if isinstance(callback, builtin.ModelCheckpoint):
             run_as_under_automatic_optimization(callback)
+        if isinstance(callback, builtin.WeightAveraging):
+            take_over_swapping(callback)
+            if not config.has_first_rules:
+                copy_unaveraged_buffers(callback)
     if sum(isinstance(callback, builtin.ProgressBar) for callback in callbacks) > 1:
         raise InputError("trainer.callbacks may hold only one progress bar.")
     return callbacks

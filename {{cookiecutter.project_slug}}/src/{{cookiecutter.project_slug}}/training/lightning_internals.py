@@ -12,7 +12,7 @@ import lightning
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.accelerators import CUDAAccelerator
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from lightning.pytorch.strategies import DDPStrategy, Strategy
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -82,6 +82,31 @@ def run_as_under_automatic_optimization(callback: ModelCheckpoint) -> None:
             original(trainer, module, *args)
         finally:
             module.automatic_optimization = False
+
+    _replace(callback, "on_train_batch_end", on_train_batch_end)
+
+
+def take_over_swapping(callback: WeightAveraging) -> None:
+    """Keeps the callback from swapping its average in, which it does too late for some hooks."""
+    _replace(callback, "_swap_models", lambda module: None)
+
+
+def swap_with_average(callback: WeightAveraging, module: LightningModule) -> None:
+    if _get(callback, "_average_model") is not None:
+        _get(type(callback), "_swap_models")(callback, module)
+
+
+def copy_unaveraged_buffers(callback: WeightAveraging) -> None:
+    """Makes the callback copy integer buffers and constants. Averaging would turn 7 into 6."""
+    original = callback.on_train_batch_end
+
+    def on_train_batch_end(trainer: Trainer, module: LightningModule, *args: Any) -> None:
+        original(trainer, module, *args)
+        average = _get(callback, "_average_model.module")
+        for layer, twin in zip(module.modules(), average.modules(), strict=True):
+            for name, averaged in twin.named_buffers(recurse=False):
+                if not averaged.is_floating_point() or name in layer._non_persistent_buffers_set:
+                    averaged.copy_(getattr(layer, name))
 
     _replace(callback, "on_train_batch_end", on_train_batch_end)
 

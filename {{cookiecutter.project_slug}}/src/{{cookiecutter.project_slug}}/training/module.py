@@ -15,9 +15,10 @@ from ..config.saved import to_stored
 from ..objective import Objective
 from .checkpoints import FORMAT_VERSION, explaining_a_misfit
 from .devices.group import Group
-from .lightning_internals import CURRENT_HOOK, count_step, restart_loop_at
+from .lightning_internals import CURRENT_HOOK, count_step, restart_loop_at, swap_with_average
 from .loading.loader import Batch
 from .scoring.means import Means
+from .step.buffers import get_attributes, set_attributes
 from .step.calling import Output, weigh
 from .step.optimizer_step import optimizer_step
 from .step.optimizers import Phase, build_phases
@@ -39,6 +40,7 @@ class Experiment(LightningModule):
         self.losses: dict[str, Means] = {}  # of the latest step, by phase
         self.logged_names: dict[str, None] = {}  # what callbacks have logged since the last row
         self.batch_rows = 1
+        self.shows_average = False
         self.runner: Runner
         # Share the objective's submodules, so that keys are `model.*` and not `objective.model.*`.
         for registry in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
@@ -63,8 +65,7 @@ class Experiment(LightningModule):
             self._make_runner()
 
     def _make_runner(self) -> None:
-        fixed_split = self.config.micro_batch_size is not None
-        vars(self)["runner"] = Runner(self, self.objective, self.group, fixed_split)
+        vars(self)["runner"] = Runner(self, self.objective, self.group, self.config)
 
     def forward(self, run_objective: Callable[[], Any]) -> Any:
         """DDP wraps this module, so the runner passes each forward pass through here."""
@@ -75,7 +76,11 @@ class Experiment(LightningModule):
     ) -> Batch:
         self.batch_rows = sum(micro_batch.rows for micro_batch in batch.micro_batches)
         convert = self.trainer.precision_plugin.convert_input
-        return batch.map(lambda value: move_data_to_device(convert(value), device))
+        moved = batch.map(lambda value: move_data_to_device(convert(value), device))
+        if self.config.trainer.precision == "bf16-true" and not self.training:
+            for part, original in zip(moved.micro_batches, batch.micro_batches, strict=True):
+                part.unrounded = move_data_to_device((original.input, original.target), device)
+        return moved
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
         try:
@@ -97,6 +102,7 @@ class Experiment(LightningModule):
         torch.nn.utils.clip_grad_norm_(parameters, largest_norm)
 
     def on_validation_model_eval(self) -> None:
+        self._show_average(True)
         self.modes = [module.training for module in self.objective.modules()]
         self.eval()
 
@@ -106,6 +112,18 @@ class Experiment(LightningModule):
         for module, training in zip(self.objective.modules(), self.modes, strict=False):
             if module.training != training:
                 module.train(training)
+        self._show_average(False)
+
+    def _show_average(self, shown: bool) -> None:
+        """Swaps averaged weights in or out here, so that every callback's hooks see them."""
+        if shown != self.shows_average:
+            for callback in self._averaging_callbacks():
+                swap_with_average(callback, self)
+            self.shows_average = shown
+
+    def _averaging_callbacks(self) -> list[WeightAveraging]:
+        callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+        return [callback for callback in callbacks if isinstance(callback, WeightAveraging)]
 
     def validation_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
         phase = list(self.objective.phases())[-1]
@@ -144,12 +162,17 @@ class Experiment(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint.update(format_version=FORMAT_VERSION, config=to_stored(self.config))
+        if attributes := get_attributes(self.objective):
+            checkpoint["attributes"] = move_data_to_device(attributes, "cpu")
+        if self.shows_average and "current_model_state" in checkpoint:  # saved in a validation
+            average, trained = checkpoint["current_model_state"], checkpoint["state_dict"]
+            checkpoint.update(state_dict=average, current_model_state=trained)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         restart_loop_at(self.trainer, checkpoint)
         checkpoint["callbacks"].pop("SpikeDetection", None)  # it crashes on its own saved state
-        callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
-        averages = any(isinstance(callback, WeightAveraging) for callback in callbacks)
-        if "current_model_state" in checkpoint and not averages:
+        device = self.trainer.strategy.root_device
+        set_attributes(self.objective, checkpoint.get("attributes", {}), device)
+        if "current_model_state" in checkpoint and not self._averaging_callbacks():
             # The run had weight averaging, so `state_dict` is the average and not what trained.
             checkpoint["state_dict"] = checkpoint["current_model_state"]

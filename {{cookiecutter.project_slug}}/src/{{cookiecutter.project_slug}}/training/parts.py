@@ -1,16 +1,36 @@
-"""What the engine trains or validates, and how it is fitted to the run's devices."""
+"""What the engine trains or validates, and how it is adapted to being split into micro-batches."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from torch import nn
+
 from ..config import Config
+from ..errors import InputError
 from ..objective import Objective
 from .devices.group import Group
 from .devices.layout import Layout
-from .devices.sync_batchnorm import convert_batchnorm
+from .devices.sync_batchnorm import replace_torchs_sync
 from .loading.batches import BatchPlan, validation_plans
 from .loading.samples import Samples
-from .step.whole_batch import wants_whole_batch
+from .step.buffers import save_attributes
+from .step.calling import summed_terms
+from .step.whole_batch import whole_batch_losses
+
+
+@dataclass
+class Adaptations:
+    """What the preflight has found that an objective needs, to equal a plain loop on one device."""
+
+    summed_terms: dict[str, set[str]] = field(default_factory=dict)  # by phase
+    whole_batch: list[str] = field(default_factory=list)  # the names of loss modules
+    attributes: list[str] = field(default_factory=list)  # such as a counter, to save
+
+    def apply_to(self, objective: nn.Module) -> None:
+        vars(objective)["summed_terms"] = self.summed_terms
+        save_attributes(objective, self.attributes)
+        for name in self.whole_batch:
+            vars(objective.get_submodule(name))["whole_batch"] = True
 
 
 @dataclass
@@ -20,10 +40,16 @@ class Parts:
     objective: Objective
     metrics: dict[str, Any]
     val: Samples
+    verdict: Adaptations | InputError = field(default_factory=Adaptations)  # rank 0's counts
 
     def prepare(self, config: Config, layout: Layout, group: Group, training: bool) -> None:
-        if training and config.trainer.sync_batchnorm:
-            convert_batchnorm(self.objective, layout)
+        """Adapts the objective alike on every rank, or raises rank 0's refusal on all of them."""
+        if isinstance(verdict := group.broadcast(self.verdict), InputError):
+            raise verdict
+        verdict.apply_to(self.objective)
+        replace_torchs_sync(self.objective)
 
     def val_plans(self, config: Config, layout: Layout) -> list[BatchPlan]:
-        return validation_plans(config, layout, len(self.val), wants_whole_batch(self.objective))
+        is_summed = any(summed_terms(self.objective).values())
+        loss_of_batch = is_summed or bool(whole_batch_losses(self.objective))
+        return validation_plans(config, layout, len(self.val), loss_of_batch)

@@ -16,12 +16,12 @@ from ...errors import InputError
 from ...training.devices.group import Group
 from ...training.devices.layout import Layout
 from ...training.global_state import restoring_global_state
+from ...training.loading.batches import validation_rows
 from ...training.parts import Parts
 from ...training.scoring.metric_scores import MetricScores
 from ...training.step.calling import Output
 from ..parts import build_objective
-from .cautions import without_prints_or_breakpoints
-from .split_probe import SplitProbe, device_and_seconds
+from .probe import Probe, device_and_seconds, inconclusive_on_error, without_prints_or_breakpoints
 
 METRIC_SECONDS = 30
 
@@ -59,15 +59,15 @@ def _outputs(config: Config, layout: Layout, parts: Parts) -> Iterator[Output]:
             objective = copy.deepcopy(parts.objective)
         except Exception:  # some modules, such as weight_norm's, refuse
             objective = build_objective(config)
-        probe = SplitProbe(config, objective, parts.val, *device_and_seconds(config, layout))
-    share = config.batch_size // (layout.total_devices * config.trainer.accumulate_grad_batches)
-    size = config.val_batch_size or config.micro_batch_size or share
+        probe = Probe(config, objective, parts.val, *device_and_seconds(config, layout))
+    phase, size = list(objective.eval().phases())[-1], validation_rows(config)
     for start in range(0, len(parts.val), size):
         with without_prints_or_breakpoints():
-            output = probe.validate(list(range(start, min(start + size, len(parts.val)))))
-        if output is None:
+            probe.use_samples(list(range(start, min(start + size, len(parts.val)))))
+            outputs = inconclusive_on_error(Probe.run)(probe, phase, [probe.whole])
+        if outputs is None:
             return
-        yield output
+        yield outputs[0]
 
 
 @contextlib.contextmanager

@@ -19,6 +19,7 @@ from .functions.calls import Calls, intercepting
 from .ops.dispatch import Dispatch
 from .patches import load_patches
 from .simulation import Simulation, simulations, temporarily, thread
+from .turns import start_in_turn, wait_out_of_turn
 
 _start_thread = threading.Thread.start
 _then = original("torch._C:Future.then")
@@ -66,6 +67,7 @@ def _install(undo: contextlib.ExitStack) -> None:
     own = {
         "torch:_virtual_block": _block,
         "threading:Thread.start": _start_with_modes,
+        "threading:Barrier.wait": wait_out_of_turn,
         "torch._C:Future.then": lambda future, callback: _then(future, _with_modes(callback)),
         "torch._C:Future.add_done_callback": lambda future, callback: _add_done_callback(
             future, _with_modes(callback)
@@ -107,8 +109,7 @@ def _start_with_modes(self: threading.Thread) -> None:
     """Thread.start, which also enters torch's modes in the new thread: they are thread-local."""
     target = getattr(getattr(self, "_target", None), "__qualname__", "")
     vars(self)["run"] = _modes()(self.run)
-    _start_thread(self)
-    # DataParallel's replicas run one at a time: they share the CPU's generator, so concurrent draws
-    # would not be reproducible.
     if target.startswith("parallel_apply.") and simulations[-1].replicas_in_turn:
-        self.join()
+        start_in_turn(self, _start_thread)
+    else:
+        _start_thread(self)

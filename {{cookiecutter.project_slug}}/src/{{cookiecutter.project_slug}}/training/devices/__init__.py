@@ -11,5 +11,6 @@ ddp.py               DDP: when gradients are all-reduced
 sharded.py           FSDP
 data_parallel.py     DataParallel
 sync_batchnorm.py    BatchNorm statistics over all devices
+lockstep.py          lets devices meet at a layer, and notices when they run different ones
 usage.py             finds unused parameters, for all three strategies
 """

@@ -1,5 +1,6 @@
 """DataParallel, which Lightning no longer has: one process, and a thread for each GPU."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -10,9 +11,11 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.utilities import move_data_to_device
 from torch import nn
 
+from ...errors import Failure
 from ..loading.batches import MicroBatch
-from ..seeding import SeedKey, seed_replica
+from ..step.buffers import take_state
 from ..step.calling import Output
+from .lockstep import ReplicaLockstep
 from .usage import ParameterUsage
 
 
@@ -25,14 +28,15 @@ class DataParallelStrategy(SingleDeviceStrategy):
 
     def __init__(self) -> None:
         super().__init__("cuda:0")
-        self.usage = ParameterUsage()
+        self.usage, self.lockstep = ParameterUsage(), ReplicaLockstep()
 
     def run(
         self,
         objective: nn.Module,
         call: Callable[[nn.Module, MicroBatch], Output],
         micro_batches: list[MicroBatch],
-        seeds: list[SeedKey],
+        seed: Callable[[MicroBatch], None],
+        concurrently: bool,
     ) -> list[Output]:
         """Calls a replica on each micro-batch, and returns the outputs on the first GPU."""
         gpus = list(range(len(micro_batches)))
@@ -52,14 +56,38 @@ class DataParallelStrategy(SingleDeviceStrategy):
         def run_on(gpu: int) -> Output:
             own = micro_batches[gpu]
             input, target = move_data_to_device((own.input, own.target), f"cuda:{gpu}")
-            seed_replica(*seeds[gpu])
+            seed(own)
             with autocast():
                 _, terms, prediction = call(replicas[gpu], replace(own, input=input, target=target))
+            if self.lockstep.normalises:
+                self.lockstep.end_forward()
             prediction = None if torch.is_grad_enabled() else prediction
             return Output(own, *_to_first_gpu((terms, prediction)))
 
-        threads: Any = [run_on] * len(gpus)
-        return nn.parallel.parallel_apply(threads, [(gpu,) for gpu in gpus], devices=gpus)
+        def run_in_thread(gpu: int) -> Output | Failure | None:
+            try:
+                return run_on(gpu)
+            except threading.BrokenBarrierError:
+                return None  # another replica has failed, and says why
+            except BaseException as error:
+                self.lockstep.barrier.abort()
+                if isinstance(error, Failure):
+                    return error  # parallel_apply would put a traceback into its message
+                raise
+
+        outputs: list[Any] = []
+        with self.lockstep.forward_pass(len(gpus)):
+            for together in [gpus] if concurrently else [[gpu] for gpu in gpus]:
+                threads: Any = [partial(run_in_thread, gpu) for gpu in together]
+                outputs += nn.parallel.parallel_apply(
+                    threads, [()] * len(threads), devices=together
+                )
+        for output in outputs:
+            if isinstance(output, Failure):
+                raise output
+        if len(gpus) > 1:
+            take_state(objective, replicas[0])
+        return outputs
 
 
 def _to_first_gpu(value: Any) -> Any:

@@ -32,6 +32,7 @@ class Group:
 
     handle: Any = None
     size: int = 1
+    timeout: timedelta | None = None
 
     def barrier(self) -> None:
         self.any([False])
@@ -108,7 +109,7 @@ def process_group(layout: Layout, seconds: int, backend: str | None = None) -> I
             refuse_loopback(store, layout)
         device = layout.device if "nccl" in backend else None
         dist.init_process_group(backend, store=store, device_id=device, **membership)
-        group = Group(dist.new_group(backend="gloo", timeout=timeout), layout.processes)
+        group = Group(dist.new_group(backend="gloo", timeout=timeout), layout.processes, timeout)
         yield group
     except (HungUp, Interrupted, Terminated):  # all ranks stop together
         # A launcher kills the others once one exits, and rank 0's loggers may still be closing.

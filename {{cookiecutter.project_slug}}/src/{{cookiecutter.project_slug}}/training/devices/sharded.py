@@ -40,6 +40,7 @@ class ShardedStrategy(DDPStrategy):
                 raise InputError(f"fsdp cannot shard the scalar {name}: give it the shape (1,).")
         with _only_shards_on_the_device(self.objective):
             slots_by_unit = self._shard()
+        self.units = set(slots_by_unit) - {self.objective}
         self.model_to_device()  # for the buffers
         for unit, slots in slots_by_unit.items():
             shards = {slot: getattr(*slot) for slot in slots}

@@ -1,61 +1,116 @@
-"""Computes BatchNorm statistics over all devices, for `trainer.sync_batchnorm`."""
+"""Makes BatchNorm normalise over all devices, so that they compute what one device would.
 
+torch's SyncBatchNorm needs GPUs and DDP, and replaces the layer. Here each layer keeps its own
+`forward`, and only its call of `F.batch_norm` is redirected. So subclasses work, such as timm's.
+"""
+
+import contextlib
+import functools
 from collections.abc import Callable
+from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
 
 from ...errors import InputError
-from .layout import Layout
+from .lockstep import Lockstep
 
 
-def convert_batchnorm(objective: nn.Module, layout: Layout) -> None:
-    """Replaces the objective's BatchNorm layers with SyncBatchNorm, in place."""
-    if layout.total_devices == 1:
-        return
-    if layout.strategy == "dp" or layout.accelerator == "cpu":
+class SharedBatchNorm(_BatchNorm):
+    """Stands in for `nn.SyncBatchNorm`, which asks to be synchronised whatever the config says."""
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        """Takes any number of dimensions, as `nn.SyncBatchNorm` does."""
+
+
+class _WithoutTorchsSync(nn.SyncBatchNorm, SharedBatchNorm):
+    """A further base for a subclass of `nn.SyncBatchNorm`, to catch its `super().forward`."""
+
+    forward = _BatchNorm.forward
+
+
+def replace_torchs_sync(objective: nn.Module) -> None:
+    """Takes torch's own collectives out of the layers. Call it before DDP wraps them."""
+    for layer in objective.modules():
+        if type(layer) is nn.SyncBatchNorm:
+            layer.__class__ = SharedBatchNorm  # type: ignore[assignment]
+        elif isinstance(layer, nn.SyncBatchNorm) and not isinstance(layer, SharedBatchNorm):
+            layer.__class__ = type(type(layer).__name__, (type(layer), _WithoutTorchsSync), {})
+
+
+def synchronise(layer: nn.Module, name: str, lockstep: Lockstep) -> None:
+    """Changes the layer's class in place. DataParallel's replicas and torch.compile follow that."""
+    place = lockstep.add_place(f"the BatchNorm layer `{name}`")
+    batch_norm = functools.partial(_batch_norm, lockstep, place)
+
+    def synchronised(kind: Any) -> type:
+        @torch.compiler.disable
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            with _Redirect(batch_norm) if lockstep.normalises else contextlib.nullcontext():
+                return kind.forward(*args, **kwargs)
+
+        members: dict[str, Any] = {"forward": forward}
+        if final := getattr(kind, "cls_to_become", None):  # of a lazy layer
+            members["cls_to_become"] = synchronised(final)
+        return type(kind.__name__, (kind,), members)
+
+    layer.__class__ = synchronised(type(layer))
+
+
+class _Redirect(TorchFunctionMode):
+    """Calls `batch_norm` in place of `F.batch_norm`, where that would use batch statistics."""
+
+    def __init__(self, batch_norm: Callable[..., Tensor]) -> None:
+        self.batch_norm = batch_norm
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # F.batch_norm hands over its first three arguments by position, and the others by name.
+        if func is F.batch_norm and kwargs.pop("training"):
+            return self.batch_norm(*args, **kwargs)
+        return func(*args, **kwargs or {})
+
+
+def _batch_norm(
+    lockstep: Lockstep,
+    place: int,
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    momentum: float,
+    eps: float,
+) -> Tensor:
+    """`F.batch_norm` in training mode, on the inputs of all devices together."""
+    values = input.numel() // input.shape[1]  # for each channel
+    counted = 0 if lockstep.stand_in else values
+    total = sum(lockstep.meet(place, counted))
+    if total == 0:
+        return input
+    if total == 1:
         raise InputError(
-            "trainer.sync_batchnorm needs ddp or fsdp on GPUs, real or virtual. "
-            "Set micro_batch_size in its place, which works everywhere."
+            f"{lockstep.places[place]} got one value for each channel, and needs more to train. "
+            "If that was an epoch's short last batch, set drop_last=true."
         )
-    for name, layer in objective.named_modules():
-        converts = isinstance(layer, _BatchNorm) and not isinstance(layer, nn.SyncBatchNorm)
-        if converts and type(layer).forward is not _BatchNorm.forward:
-            raise InputError(
-                f"trainer.sync_batchnorm would drop what {type(layer).__name__} ({name}) adds to "
-                "BatchNorm. Convert the model with its library's own function."
-            )
-    for name, child in objective.named_children():
-        if any(type(layer).forward is _BatchNorm.forward for layer in child.modules()):
-            setattr(objective, name, nn.SyncBatchNorm.convert_sync_batchnorm(child))
 
+    others, per_channel = [0, *range(2, input.dim())], (-1, *[1] * (input.dim() - 2))
+    x = input.to(torch.promote_types(input.dtype, torch.float32))
+    own_mean = x.detach().sum(others) / max(values, 1)
+    x = x - own_mean.view(per_channel)  # so that its squares lose no digits
+    # The sums of the input and of its square. In float64, as the variance is their difference.
+    centre, first, second = own_mean.double(), x.sum(others).double(), (x * x).sum(others).double()
+    sums = torch.stack([first + values * centre, second + (2 * first + values * centre) * centre])
+    mean, mean_square = lockstep.sum(place, sums * bool(counted)) / total
+    variance = (mean_square - mean * mean).clamp(min=0)
 
-def ignore_stand_ins(objective: nn.Module) -> Callable[[bool], None]:
-    """Keeps a stand-in micro-batch out of the shared statistics, by passing the layers no rows.
-
-    Returns a function to call before each micro-batch, with whether it is a stand-in. `MicroBatch`
-    explains stand-ins.
-    """
-    layers = [layer for layer in objective.modules() if isinstance(layer, nn.SyncBatchNorm)]
-    for layer in layers:
-        layer.register_forward_pre_hook(_hold_back_rows)
-        layer.register_forward_hook(_put_back_rows)
-
-    def mark(stand_in: bool) -> None:
-        for layer in layers:
-            vars(layer)["runs_stand_in"] = stand_in and layer.training
-
-    return mark
-
-
-def _hold_back_rows(layer: nn.Module, args: tuple[Tensor]) -> tuple[Tensor] | None:
-    if not vars(layer).get("runs_stand_in"):
-        return None
-    vars(layer)["held_rows"] = args[0]
-    return (args[0][:0],)
-
-
-def _put_back_rows(layer: nn.Module, args: tuple[Tensor], output: Tensor) -> Tensor:
-    """Restores the held rows. Adding the empty output's sum keeps the backward all-reduce."""
-    rows = vars(layer).pop("held_rows", None)
-    return output if rows is None else rows + output.sum()
+    if running_mean is not None and running_var is not None:
+        unbiased = variance.detach() * (total / (total - 1))
+        running_mean.lerp_(mean.detach().to(running_mean.dtype), momentum)
+        running_var.lerp_(unbiased.to(running_var.dtype), momentum)
+    scale = (variance + eps).rsqrt() * (1 if weight is None else weight)
+    shift = (centre - mean) * scale + (0 if bias is None else bias)
+    scale, shift = (each.to(x.dtype).view(per_channel) for each in (scale, shift))
+    return torch.addcmul(shift, x, scale).to(input.dtype)

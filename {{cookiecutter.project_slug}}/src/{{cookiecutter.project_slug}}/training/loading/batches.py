@@ -16,6 +16,8 @@ from ..devices.layout import Layout
 from ..seeding import SeedKey, seeds
 from ..supervision.schedule import steps_per_epoch
 
+MAX_VALIDATION_ROWS = 8
+
 
 @dataclass
 class MicroBatch:
@@ -31,6 +33,7 @@ class MicroBatch:
     input: Any = None
     target: Any = None
     weight: float = 0.0  # its share of the batch's loss
+    unrounded: tuple[Any, Any] | None = None  # input and target for metrics, under bf16-true
 
     @property
     def rows(self) -> int:
@@ -72,19 +75,14 @@ class Split:
         return _chunk(_round_robin(batch, self.accumulate * devices), devices)
 
     def own_passes(self, size: int, seed: SeedKey) -> list[list[MicroBatch]]:
-        """This process's micro-batches: one in each pass, or under dp one for each replica."""
-        passes, rank = [], self.layout.rank
+        """This process's micro-batches, by pass."""
+        passes = []
         for number, parts in enumerate(self.cut(size)):
             micro_batches = [
                 MicroBatch(part, (*seed, *self._seed_suffix(number, device)))
                 for device, part in enumerate(parts)
             ]
-            if not self.layout.distributed:
-                passes.append(micro_batches)
-            elif rank < len(micro_batches):
-                passes.append([micro_batches[rank]])
-            else:
-                passes.append([replace(micro_batches[0], stand_in=True)])
+            passes.append(_own(micro_batches, self.layout))
         return passes
 
     def _seed_suffix(self, pass_number: int, device: int) -> SeedKey:
@@ -108,7 +106,7 @@ class TrainingPlans:
 
     def __iter__(self) -> Iterator[BatchPlan]:
         config, size = self.config, self.config.batch_size
-        split = _training_split(config, self.layout)
+        split = training_split(config, self.layout)
         for step in self.steps:
             epoch, position = divmod(step, steps_per_epoch(config, self.samples))
             if position == 0 or step == self.steps.start:
@@ -121,11 +119,46 @@ class TrainingPlans:
 
 
 def validation_plans(
-    config: Config, layout: Layout, samples: int, whole_batch: bool
+    config: Config, layout: Layout, samples: int, loss_of_batch: bool
 ) -> list[BatchPlan]:
-    """Plans the validation batches: every sample once, in the dataset's order."""
-    split = _training_split(config, layout)
-    if whole_batch:  # the loss depends on the batch, so keep that the same on any devices
+    """Plans the validation batches: every sample once, in the dataset's order.
+
+    The micro-batches and their noise are the same on any devices, which only share them out.
+    `loss_of_batch` says that the loss is no mean over samples, so the batches are fixed too.
+    """
+    if config.has_first_rules:
+        return _first_validation_plans(config, layout, samples, loss_of_batch)
+    rows = validation_rows(config)
+    one_pass = rows * layout.total_devices
+    size = one_pass * math.ceil(config.batch_size / one_pass)
+    if loss_of_batch:
+        size = config.val_batch_size or config.batch_size
+        rows = min(rows, validation_rows(replace(config, val_batch_size=None)))
+    plans = []
+    for indices in _chunk(range(samples), size):
+        micro_batches = [
+            MicroBatch(part, (config.seed, "val", "micro-batch", indices[part.start]))
+            for part in _chunk(range(len(indices)), rows)
+        ]
+        passes = [_own(each, layout) for each in _chunk(micro_batches, layout.total_devices)]
+        plans.append(
+            BatchPlan(list(indices), (config.seed, "val"), (config.seed, "val", 0), passes)
+        )
+    return plans
+
+
+def validation_rows(config: Config) -> int:
+    """The samples of a validation micro-batch. By default few, so that they fit any one device."""
+    of_one_pass = math.ceil(config.batch_size / config.trainer.accumulate_grad_batches)
+    return config.val_batch_size or config.micro_batch_size or min(of_one_pass, MAX_VALIDATION_ROWS)
+
+
+def _first_validation_plans(
+    config: Config, layout: Layout, samples: int, loss_of_batch: bool
+) -> list[BatchPlan]:
+    """For a stored run of the first rules, whose best score must stay comparable."""
+    split = training_split(config, layout)
+    if loss_of_batch:
         size = config.val_batch_size or config.batch_size
     elif config.micro_batch_size:
         split = replace(split, micro_batch_size=config.val_batch_size or config.micro_batch_size)
@@ -136,22 +169,25 @@ def validation_plans(
         size = (config.val_batch_size or share) * layout.processes
         split = Split(layout, seeds_by_pass=False)  # each batch is a single pass
     plans = []
-    for number, start in enumerate(range(0, samples, size)):
-        indices = list(range(start, min(start + size, samples)))
+    for number, indices in enumerate(_chunk(range(samples), size)):
         seed = (config.seed, "step", "val", number)
         passes = split.own_passes(len(indices), seed)
-        plans.append(BatchPlan(indices, seed, (config.seed, "val", 0), passes))
+        plans.append(BatchPlan(list(indices), seed, (config.seed, "val", 0), passes))
     return plans
 
 
-def _training_split(config: Config, layout: Layout) -> Split:
-    trainer = config.trainer
-    return Split(
-        layout,
-        trainer.accumulate_grad_batches,
-        config.micro_batch_size,
-        bool(trainer.sync_batchnorm),
-    )
+def training_split(config: Config, layout: Layout) -> Split:
+    accumulate, synchronised = config.trainer.accumulate_grad_batches, config.trainer.sync_batchnorm
+    return Split(layout, accumulate, config.micro_batch_size, bool(synchronised))
+
+
+def _own(micro_batches: list[MicroBatch], layout: Layout) -> list[MicroBatch]:
+    """This process's part of a pass: one micro-batch, or under dp one for each replica."""
+    if not layout.distributed:
+        return micro_batches
+    if layout.rank < len(micro_batches):
+        return [micro_batches[layout.rank]]
+    return [replace(micro_batches[0], stand_in=True)]
 
 
 def _round_robin(positions: range, parts: int) -> list[range]:

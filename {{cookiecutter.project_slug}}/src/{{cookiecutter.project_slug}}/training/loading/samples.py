@@ -7,6 +7,7 @@ from typing import Any
 from torch.utils.data import default_collate
 
 from ...errors import InputError
+from ..generators import find_generators, reseed
 from ..seeding import SeedKey, seed_all
 
 
@@ -19,6 +20,12 @@ class Samples:
     limit: int | None = None  # use only this many samples, spread evenly over the dataset
     fixed_seed: SeedKey | None = None  # in place of each epoch's, so that no sample ever changes
     reseeds_own_generators: bool = True
+
+    def __post_init__(self) -> None:
+        self.generators: list[Any] | None = None  # the dataset's and the collate function's own
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"generators": None}  # a new process has its own module-level ones
 
     def __len__(self) -> int:
         return min(len(self.dataset), self.limit or len(self.dataset))
@@ -36,9 +43,22 @@ class Samples:
         for index in indices:
             if self.limit:
                 index = index * len(self.dataset) // len(self)
-            seed_all(*(self.fixed_seed or seed), index)
-            samples.append(self.dataset[index])
+            samples.append(self._read_one(index, (*(self.fixed_seed or seed), index)))
         return samples
+
+    def seed(self, key: SeedKey) -> None:
+        seed_all(*key)
+        reseed(self.generators or [], *key)
+
+    def _read_one(self, index: int, key: SeedKey) -> Any:
+        self.seed(key)
+        sample = self.dataset[index]
+        if self.generators is None and self.reseeds_own_generators:
+            # Only now, since a dataset may make its generator when it is first read.
+            self.generators = find_generators(self.dataset, self.collate_function)
+            if self.generators:
+                return self._read_one(index, key)
+        return sample
 
     def collate(self, samples: list[Any]) -> tuple[Any, Any]:
         if self.collate_function is not None:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from lightning.pytorch.utilities import move_data_to_device
 from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map
 from torchmetrics import Metric, MetricCollection
 
 from ...counting import count_items
-from ...errors import InputError
 from ..devices.group import Group
 from ..step.calling import as_number
 from .means import Means
@@ -29,6 +29,7 @@ class MetricScores:
 
     def add(self, prediction: Any, target: Any, rows: int) -> None:
         self.has_samples = True
+        prediction, target = _at_least_float32(prediction), _at_least_float32(target)
         for name, metric in self.metrics.items():
             if is_torchmetric(metric):
                 metric.update(prediction, target)
@@ -75,22 +76,30 @@ def source_of(score: str, metrics: dict[str, Any]) -> str | None:
     return max((name for name in metrics if f"{score}_".startswith(f"{name}_")), default=None)
 
 
-def higher_is_better(score: str, metrics: dict[str, Any]) -> bool:
-    """Asks the metric behind `score` for its direction. For a loss, lower is better."""
+def higher_is_better(score: str, metrics: dict[str, Any]) -> bool | None:
+    """Asks the metric behind `score` for its direction. None if it does not say."""
     if (name := source_of(score, metrics)) is None:
-        return False
-    if not isinstance(metrics[name], MetricCollection):
-        return bool(getattr(metrics[name], "higher_is_better", False))
-    members = {f"{name}_{key}": member for key, member in metrics[name].items()}
+        return False  # a loss
+    metric = metrics[name]
+    if not isinstance(metric, MetricCollection):
+        is_torchs_loss = type(metric).__module__ == nn.L1Loss.__module__
+        return getattr(metric, "higher_is_better", False if is_torchs_loss else None)
+    members = {f"{name}_{key}": member for key, member in metric.items()}
     if source_of(score, members):
         return higher_is_better(score, members)
-    directions = {bool(member.higher_is_better) for member in members.values()}
-    if len(directions) > 1:
-        raise InputError(
-            f"checkpoint.monitor={score} is not one of {', '.join(members)}. "
-            "If one of them gives it, set checkpoint.mode to min or max."
-        )
-    return directions.pop()
+    directions = {member.higher_is_better for member in members.values()}
+    return directions.pop() if len(directions) == 1 else None
+
+
+def _at_least_float32(value: Any) -> Any:
+    """Widens 16-bit tensors, in which a metric's own sums and squares would lose most digits."""
+
+    def is_narrow(leaf: Any) -> bool:
+        return isinstance(leaf, torch.Tensor) and leaf.dtype in (torch.float16, torch.bfloat16)
+
+    if not any(map(is_narrow, tree_leaves(value))):
+        return value
+    return tree_map(lambda leaf: leaf.float() if is_narrow(leaf) else leaf, value)
 
 
 def _flatten_result(name: str, result: Any) -> dict[str, float]:

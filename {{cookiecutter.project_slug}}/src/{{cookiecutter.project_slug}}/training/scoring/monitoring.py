@@ -1,5 +1,6 @@
 """Checks the names that best.ckpt and callbacks monitor, before the run starts."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -40,11 +41,23 @@ def monitor_mode(config: Config, metrics: dict[str, Any]) -> str:
     """Returns "min" or "max": which value of `checkpoint.monitor` is best."""
     if config.checkpoint.mode != "auto":
         return config.checkpoint.mode
-    score = config.checkpoint.monitor.removeprefix("val/")
-    if not config.has_first_rules:
-        _require_a_direction(score, metrics)
-    return "max" if higher_is_better(score, metrics) else "min"
+    monitor = config.checkpoint.monitor
+    score = monitor.removeprefix("val/")
+    higher = higher_is_better(score, metrics)
+    if not (source_of(score, metrics) or score != monitor or config.trainer.callbacks):
+        return "min"  # it is the loss, or else `check_monitors` refuses it
+    # A callback's value, or a term that the objective logs beside its loss, may be an accuracy.
+    if not source_of(score, metrics) and not _is_a_loss(score, config):
+        higher = None
+    if higher is None and not config.has_first_rules:
+        raise InputError(
+            f"{monitor} does not say whether higher is better, so best.ckpt could be the worst "
+            "step. Set checkpoint.mode to min or max."
+        )
+    return "max" if higher else "min"
 
 
-def _require_a_direction(score: str, metrics: dict[str, Any]) -> None:
-    """To be written."""
+def _is_a_loss(score: str, config: Config) -> bool:
+    """Whether it is called a loss, or is one of the terms that `WeightedSum` adds up."""
+    terms = (config.loss or {}).get("terms")
+    return "loss" in re.split(r"[/_]", score) or (isinstance(terms, dict) and score in terms)

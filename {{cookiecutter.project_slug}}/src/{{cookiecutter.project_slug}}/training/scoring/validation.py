@@ -46,9 +46,10 @@ class Validation(Callback):
             if part.stand_in:
                 continue
             self.terms.add(terms, part.weight * outputs["count"])
-            self.model_scores.add(prediction, part.target, part.rows)
+            input, target = part.unrounded or (part.input, part.target)
+            self.model_scores.add(prediction, target, part.rows)
             if hasattr(self.dataset, "baseline"):
-                self.baseline_scores.add(self.dataset.baseline(part.input), part.target, part.rows)
+                self.baseline_scores.add(self.dataset.baseline(input), target, part.rows)
             if self.samples == 0 and hasattr(self.dataset, "preview"):
                 self.preview = self.dataset.preview(part.input, prediction, part.target)
             self.samples += part.rows

@@ -5,6 +5,7 @@ runner.py            one forward and backward pass, under the strategy and autoc
 calling.py           calls the objective, checks its result, and weights the micro-batches
 optimizers.py        builds each phase's optimizer, parameter groups and scheduler
 whole_batch.py       gathers all micro-batches' predictions for a `whole_batch` loss
-buffers.py           controls which micro-batches update buffers, such as BatchNorm's
+buffers.py           controls which micro-batches update buffers and counters
+meetings.py          picks the layers at which devices must meet, such as BatchNorm
 graphs.py            keeps a loss with weight zero from adding NaN to the gradients
 """

@@ -52,7 +52,16 @@ def call_objective(
     if "loss" not in means:
         raise InputError('a loss that is a dict must hold its total under "loss".')
     terms = {str(name): as_number(mean, f"the loss term {name!r}") for name, mean in means.items()}
+    if micro_batch.weight:
+        # Every term is weighted as a mean. Sums must add up, so they cancel their weight here.
+        for name in terms.keys() & summed_terms(objective).get(phase, ()):
+            terms[name] = terms[name] / micro_batch.weight
     return Output(micro_batch, terms, prediction)
+
+
+def summed_terms(objective: nn.Module) -> dict[str, set[str]]:
+    """For each phase, the terms that the preflight has found to be sums over the samples."""
+    return vars(objective).get("summed_terms", {})
 
 
 def weigh(objective: Objective, micro_batches: list[MicroBatch], size: int, group: Group) -> float:
@@ -72,6 +81,9 @@ def weigh(objective: Objective, micro_batches: list[MicroBatch], size: int, grou
 
 def _count(objective: Objective, micro_batch: MicroBatch) -> float | None:
     """The objective's count, or None for the samples. Reading a count waits for the GPU."""
+    summed = summed_terms(objective)
+    if summed and all("loss" in terms for terms in summed.values()):
+        return None
     count = objective.count(micro_batch.input, micro_batch.target)
     if count is None:
         return None

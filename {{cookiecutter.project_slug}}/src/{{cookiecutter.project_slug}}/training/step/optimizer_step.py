@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..loading.loader import Batch
 from ..scoring.means import Means
-from .buffers import scratch_buffers
+from .buffers import scratch_state
 from .calling import weigh
 from .optimizers import Phase
 from .runner import Runner
@@ -42,7 +42,7 @@ def optimizer_step(runner: Runner, phases: list[Phase], batch: Batch) -> dict[st
             last = micro_batches is passes[-1]
             with (
                 runner.gradient_sync(last),
-                scratch_buffers(runner.objective, enabled=runner.fixed_split and not last),
+                scratch_state(runner.objective, enabled=runner.fixed_split and not last),
             ):
                 outputs = runner.forward_and_backward(micro_batches, phase.name, whole_batch)
             for output in outputs:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils.hooks import RemovableHandle
 
 from ...errors import InputError
 from ..devices.group import Group
@@ -26,13 +27,20 @@ class WholeBatchError(InputError):
     """The arguments of a whole-batch loss cannot be joined."""
 
 
-def wants_whole_batch(objective: nn.Module) -> bool:
-    return bool(_whole_batch_losses(objective))
+def whole_batch_losses(module: nn.Module) -> list[nn.Module]:
+    """The outermost modules with `whole_batch`. Those inside them get the whole batch anyway."""
+    found = []
+    for child in module.children():
+        if getattr(child, "whole_batch", False):
+            found.append(child)
+        else:
+            found += whole_batch_losses(child)
+    return list(dict.fromkeys(found))
 
 
-def install_hooks(objective: nn.Module) -> None:
-    for loss in _whole_batch_losses(objective):
-        loss.register_forward_pre_hook(torch.compiler.disable(_replace_arguments), with_kwargs=True)
+def install_hooks(objective: nn.Module) -> list[RemovableHandle]:
+    hook, losses = torch.compiler.disable(_replace_arguments), whole_batch_losses(objective)
+    return [loss.register_forward_pre_hook(hook, with_kwargs=True) for loss in losses]
 
 
 class Rows(NamedTuple):
@@ -91,7 +99,7 @@ class WholeBatch:
     def _join(self, index: int, own: Any, parts: list[Rows], micro_batch: MicroBatch) -> Any:
         """Joins one argument of all micro-batches, in the order of the batch."""
         values = {part.positions: part.arguments[index] for part in parts}
-        if not all(_has_rows(value, len(positions)) for positions, value in values.items()):
+        if not all(has_rows(value, len(positions)) for positions, value in values.items()):
             first, *others = values.values()
             is_one_value = not isinstance(first, Tensor) or first.numel() == 1
             if is_one_value and all(_equal(first, other) for other in others):
@@ -134,20 +142,9 @@ def _replace_arguments(loss: nn.Module, args: tuple, kwargs: dict) -> Any:
     if (running := _running.get()) is None:
         return None
     running.calls += 1
-    own, structure = tree_flatten((args, kwargs), is_leaf=_is_plain_list)
+    own, structure = tree_flatten((args, kwargs), is_leaf=is_plain_list)
     whole = running.whole_batch.arguments(running.calls, running.micro_batch, own)
     return tree_unflatten(whole, structure)
-
-
-def _whole_batch_losses(module: nn.Module) -> list[nn.Module]:
-    """The outermost modules with `whole_batch`. Those inside them get the whole batch anyway."""
-    found = []
-    for child in module.children():
-        if getattr(child, "whole_batch", False):
-            found.append(child)
-        else:
-            found += _whole_batch_losses(child)
-    return list(dict.fromkeys(found))
 
 
 def _undo_weight(rows: Tensor, micro_batch: MicroBatch) -> Tensor:
@@ -163,20 +160,20 @@ def _undo_weight(rows: Tensor, micro_batch: MicroBatch) -> Tensor:
 
 def _repeat(value: Any, rows: int, size: int) -> Any:
     """Repeats the rows of a tensor or a list until there are `size`."""
-    if rows == size or not _has_rows(value, rows):
+    if rows == size or not has_rows(value, rows):
         return value
     indices = [position % rows for position in range(size)]
     return value[indices] if isinstance(value, Tensor) else type(value)(value[i] for i in indices)
 
 
-def _is_plain_list(value: Any) -> bool:
+def is_plain_list(value: Any) -> bool:
     """A list without tensors, such as the samples' names."""
     is_list = type(value) in (list, tuple)
     return is_list and not any(isinstance(leaf, Tensor) for leaf in tree_leaves(value))
 
 
-def _has_rows(value: Any, rows: int) -> bool:
-    has_length = value.dim() > 0 if isinstance(value, Tensor) else _is_plain_list(value)
+def has_rows(value: Any, rows: int) -> bool:
+    has_length = value.dim() > 0 if isinstance(value, Tensor) else is_plain_list(value)
     return has_length and len(value) == rows
 
 

@@ -12,7 +12,7 @@ import pytest
 from demo.config import load_config
 from demo.training.records import fingerprints
 from demo.training.records.continuing import as_begun
-from demo.training.records.provenance import REWRITTEN
+from demo.training.records.provenance import UPDATED
 from demo.training.records.source import PACKAGE, Source, is_the_owners
 from rendering import TEMPLATE
 from running import (
@@ -253,7 +253,7 @@ def test_the_files_that_differ_from_the_release_are_known():
     template = TEMPLATE / "src" / TEMPLATE.name
     for file, released in json.loads((SECOND / "owners_files.json").read_text()).items():
         today = hashlib.sha256((template / file).read_bytes()).hexdigest()[:16]
-        assert (today != released) <= (f"demo/{file}" in REWRITTEN), file
+        assert UPDATED.get(today, today) == released, f"add {file} to UPDATED as {today}"
 
 
 @pytest.mark.usefixtures("released")

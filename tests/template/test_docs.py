@@ -16,7 +16,7 @@ from demo.config import load_config
 from pages import anchors, blocks, code, links, prose
 from rendering import MANUAL, REPO, SLUGS, TEMPLATE, project
 
-REPO_PAGES = [REPO / "README.md", *REPO.glob("docs/*.md"), *TEMPLATE.rglob("*.md")]
+REPO_PAGES = [*REPO.glob("*.md"), *REPO.glob("docs/*.md"), *TEMPLATE.rglob("*.md")]
 
 
 def project_pages(task):

@@ -13,7 +13,7 @@ from ..config.saved import flatten, from_stored, metrics_by_name
 from ..config.targets import locate
 from ..errors import InputError
 from ..training.records.inputs import targets, targets_in
-from ..training.records.provenance import REWRITTEN, code_at, edited_files
+from ..training.records.provenance import UPDATED, code_at, edited_files
 from ..training.records.source import PACKAGE, Source
 from ..training.records.stored import (
     best_validation,
@@ -173,4 +173,5 @@ def _same_code(one: Run, other: Run, target: str | None) -> bool:
         return one.state["code"].get(target) == other.state["code"].get(target)
     ours, theirs = one.start.get("source", {}), other.start.get("source", {})
     files = one.source.hashes(target).keys() & ours.keys() & theirs.keys()
-    return all(ours[file] == theirs[file] for file in files - REWRITTEN)
+    pairs = [(ours[file], theirs[file]) for file in files]
+    return all(UPDATED.get(a, a) == UPDATED.get(b, b) for a, b in pairs)

@@ -110,6 +110,8 @@ def _experiment(values: dict[str, Any], metrics: set[str]) -> dict[str, Any]:
         settings["trainer.precision"] += "-true"
     if patterns := values.get("param_groups"):  # the later pattern wins, so their order matters
         settings["the order of param_groups"] = [name for name in patterns if patterns[name]]
+    if values.get("rules_version") != 1 and "split" in values.get("check", {}).get("skip", []):
+        settings["check.skip"] = "split"  # the trial runs decide how the loss is put together
     return settings
 
 

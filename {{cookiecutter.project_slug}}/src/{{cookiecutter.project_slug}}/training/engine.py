@@ -70,7 +70,7 @@ def fit(
     mode = monitor_mode(config, parts.metrics)
 
     with _quiet_lightning(), process_group(layout, seconds, backend) as group:
-        parts.prepare(config, layout, group, training=True)
+        parts.prepare(group)
         identity, taken = Identity(config, train, parts.val), list[Path]()
         while True:
             # Rank 0 alone looks at the disk, so that the ranks cannot disagree.
@@ -222,7 +222,7 @@ def validate(config: Config, layout: Layout, parts: Parts, checkpoint: str) -> d
     """Returns the scores of a checkpoint's weights on `parts.val`."""
     seconds, backend = timeout_and_backend(config.trainer, layout)
     with _quiet_lightning(), process_group(layout, seconds, backend) as group:
-        parts.prepare(config, layout, group, training=False)
+        parts.prepare(group)
         module = Experiment(config, parts.objective, group)
         validation = Validation(parts.val, parts.metrics, group)
         strategy = choose_strategy(config.trainer, layout, parts.objective)

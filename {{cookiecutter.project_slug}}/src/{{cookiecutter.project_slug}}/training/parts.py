@@ -42,7 +42,7 @@ class Parts:
     val: Samples
     verdict: Adaptations | InputError = field(default_factory=Adaptations)  # rank 0's counts
 
-    def prepare(self, config: Config, layout: Layout, group: Group, training: bool) -> None:
+    def prepare(self, group: Group) -> None:
         """Adapts the objective alike on every rank, or raises rank 0's refusal on all of them."""
         if isinstance(verdict := group.broadcast(self.verdict), InputError):
             raise verdict

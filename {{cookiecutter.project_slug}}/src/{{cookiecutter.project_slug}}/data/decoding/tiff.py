@@ -159,9 +159,12 @@ def _check_embedded_images(page: tifffile.TiffPage | tifffile.TiffFrame | None) 
     if page is None or page.keyframe is None or page.compression not in TIFF.IMAGE_COMPRESSIONS:
         return
     most = 16 * max(math.prod(page.chunks), 256)  # encoders pad it to whole blocks
-    for data, _ in page.parent.filehandle.read_segments(page.dataoffsets, page.databytecounts):
+    file = page.parent.filehandle
+    for offset, length in zip(page.dataoffsets, page.databytecounts, strict=False):
+        file.seek(offset)
         with contextlib.suppress(OSError), pillow.ignoring_size():
-            if math.prod(Image.open(io.BytesIO(data or b"")).size) > most:
+            width, height = Image.open(io.BytesIO(file.read(min(length, file.size)))).size
+            if width * height > most:
                 raise ValueError("a strip or a tile is larger than its header says")
 
 

@@ -19,11 +19,17 @@ from .inputs import targets
 from .source import LIBRARIES, PACKAGE, Source
 from .stored import read_json, read_state
 
-# Earlier releases hashed whole files. The template has rewritten these since, so in such a run
-# their hashes cannot tell an edit from the update.
-REWRITTEN = {
-    f"{PACKAGE.name}/{name}.py"
-    for name in ("data/__init__", "data/denoise", "data/frames", "data/segment")
+# Earlier releases hashed whole files. An update changes these, but not the results of such a run:
+# from the hash of each as it is shipped, to its hash in the last release.
+UPDATED = {
+    "5b1be14df7ef9750": "50b706287a2020b4",  # data/__init__.py
+    "63e764d90b67c199": "2c143fce06dc05b5",  # data/denoise.py
+    "42fe58919e433757": "061ca65bb6f86220",  # data/frames.py
+    "23d6581adf1398a3": "a25f520d189acf29",  # data/segment.py
+    "3081d04560274f55": "28ecdc286c610619",  # losses/segmentation.py
+    "ba89f764370129a9": "9be244ee33fa468e",  # losses/weighted_sum.py
+    "c86697b419d41d83": "e93a956abbc38e09",  # models/unet.py
+    "7d9078f96d74de66": "1f0dbfc47bce6291",  # objective.py
 }
 
 
@@ -65,7 +71,9 @@ def edited_files(record: dict[str, Any], names: Iterable[str], source: Source) -
         if "code" not in record:
             hashes = record.get("source", {})
             modules = [each for each in source.used_by(name) if each.file in hashes]
-            edited |= {m.file for m in modules if hashes[m.file] != _hash(m.path)} - REWRITTEN
+            for module in modules:
+                if hashes[module.file] not in (today := _hash(module.path), UPDATED.get(today)):
+                    edited.add(module.file)
         elif (old := record["code"].get(name)) and (new := source.hashes(name)):
             edited |= {file for file in old | new if old.get(file) != new.get(file)}
     return sorted(edited)

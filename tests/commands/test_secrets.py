@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from omegaconf import OmegaConf
 
 from demo import errors, load_model
 from demo.commands.train import train
@@ -118,6 +119,11 @@ def test_what_is_stored_and_compared(monkeypatch, name, text, key, is_stored, is
     assert not changes(stored, load_config(DEFAULT, setting))
     monkeypatch.setenv(name, text + "9")
     assert bool(changes(stored, load_config(DEFAULT, setting))) == is_compared
+
+
+def test_other_code_may_reset_the_resolvers():
+    OmegaConf.clear_resolvers()
+    assert TOKEN not in str(to_stored(load_config(DEFAULT, HUB)))
 
 
 def test_a_copied_or_edited_config_keeps_its_references():

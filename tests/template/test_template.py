@@ -113,7 +113,7 @@ MAY_IMPORT = {
     "__init__": {".commands", "torch"},
     "__main__": {".commands", ".training", ".config", ".errors"},
     "commands": {".training", ".config", ".devicesafe", ".objective", "lightning", *EDITABLE}
-    | {".data", "onnxruntime", "safetensors"},
+    | {".data", "onnx", "onnxruntime", "safetensors"},
     "training": {".config", "lightning", "rich", "filelock", "yaml", ".objective", *EDITABLE}
     | {"tensorboard"},
     "config": {".errors", "omegaconf", "yaml"},

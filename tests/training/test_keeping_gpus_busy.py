@@ -72,7 +72,7 @@ class WorkerIds:
 def validation_loader(accelerator, *overrides):
     config = load_config("configs/default.yaml", overrides)
     layout = Layout("single", accelerator, 1, 1)
-    plans = validation_plans(config, layout, samples=8, whole_batch=False)
+    plans = validation_plans(config, layout, samples=8, loss_of_batch=False)
     return Loader(Samples(WorkerIds()), plans, config, layout)
 
 

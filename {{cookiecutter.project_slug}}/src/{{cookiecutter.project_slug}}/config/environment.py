@@ -57,12 +57,11 @@ def read_variable(name: str, *default: Any) -> str | None:
     return oc.env(name, *default)
 
 
-OmegaConf.register_resolver("oc.env", read_variable, replace=True, annotation_validation="off")
-
-
 @contextlib.contextmanager
 def noting_variables() -> Iterator[dict[str, str]]:
     """Yields a dict that gets the reference of each variable read in the block, by its name."""
+    # Each time, since other code can replace or clear the resolvers.
+    OmegaConf.register_resolver("oc.env", read_variable, replace=True, annotation_validation="off")
     previous = _read.set({})
     try:
         yield _read.get()

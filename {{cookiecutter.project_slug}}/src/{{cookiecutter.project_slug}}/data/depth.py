@@ -19,8 +19,7 @@ def infer_bits(dataset: Any, noted: list[Pixels]) -> int | None:
 
     `noted` is the list of an open `noting_images` block, in which the dataset was built.
     """
-    if len(dataset):
-        dataset[0]
+    next(_read_samples(dataset), None)  # which shows whether it reads images at all
     if all(image.has_given_range for image in noted):
         return None
     images = listed_images(dataset)

@@ -103,7 +103,10 @@ def _batch_norm(
     # The sums of the input and of its square. In float64, as the variance is their difference.
     centre, first, second = own_mean.double(), x.sum(others).double(), (x * x).sum(others).double()
     sums = torch.stack([first + values * centre, second + (2 * first + values * centre) * centre])
-    mean, mean_square = lockstep.sum(place, sums * bool(counted)) / total
+    sums = lockstep.sum(place, sums * bool(counted))
+    if lockstep.stand_in:  # it must add nothing to a gradient that the objective takes itself
+        sums = sums.detach() + sums * 0
+    mean, mean_square = sums / total
     variance = (mean_square - mean * mean).clamp(min=0)
 
     if running_mean is not None and running_var is not None:

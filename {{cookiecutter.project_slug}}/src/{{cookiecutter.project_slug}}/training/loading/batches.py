@@ -130,7 +130,8 @@ def validation_plans(
         return _first_validation_plans(config, layout, samples, loss_of_batch)
     rows = validation_rows(config)
     one_pass = rows * layout.total_devices
-    size = one_pass * math.ceil(config.batch_size / one_pass)
+    # A batch is in memory at once. Whoever sets val_batch_size may have large images.
+    size = one_pass * (1 if config.val_batch_size else math.ceil(config.batch_size / one_pass))
     if loss_of_batch:
         size = config.val_batch_size or config.batch_size
         rows = min(rows, validation_rows(replace(config, val_batch_size=None)))

@@ -10,6 +10,8 @@ from batch_level import CASES, SAMPLES, STEPS, settings
 from demo.commands.parts import build_objective
 from demo.config import load_config
 from demo.training.devices.layout import Layout
+from demo.training.devices.lockstep import Lockstep
+from demo.training.devices.sync_batchnorm import synchronise
 from demo.training.loading.batches import TrainingPlans
 from recipes import LANGUAGE
 from running import ON_CPU, checkpoint, logged, run, summary, target, torchrun, train_many
@@ -93,6 +95,42 @@ def test_ranks_on_virtual_gpus(cli, way):
 def test_compiled_ranks(workdir):
     train_many(2, [[*settings("batchnorm"), "trainer.compile=true"]])
     assert_equals_a_plain_loop("batchnorm")
+
+
+class Alone(Lockstep):
+    def meet(self, place, number=0):
+        return [number]
+
+    def sum(self, place, value):
+        return value
+
+
+def synchronised(layer):
+    synchronise(layer, "norm", lockstep := Alone())
+    lockstep.normalises = True
+    return layer
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_batchnorm_keeps_only_its_input_for_the_backward_pass(dtype):
+    input, saved = torch.randn(8, 3, 16, 16, dtype=dtype, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        output = synchronised(torch.nn.BatchNorm2d(3))(input)
+    output.square().sum().backward()
+    assert {x.data_ptr() for x in saved if x.numel() > 100} == {input.data_ptr()}
+    assert output.dtype == input.grad.dtype == dtype
+
+
+def test_batchnorm_is_as_exact_as_torchs_far_from_zero():
+    input = 1000 + torch.randn(8, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+
+    def gradient(layer, x):
+        return torch.autograd.grad(layer(x.requires_grad_()).sin().sum(), x)[0]
+
+    exact = gradient(torch.nn.BatchNorm2d(3).double(), input.double())
+    layers = torch.nn.BatchNorm2d(3), synchronised(torch.nn.BatchNorm2d(3))
+    torchs, ours = ((gradient(layer, input) - exact).abs().max() for layer in layers)
+    assert ours < 2 * torchs
 
 
 def test_a_mean_beside_a_sum_is_logged_as_a_mean(cli):

@@ -96,14 +96,7 @@ def _batch_norm(
             "If that was an epoch's short last batch, set drop_last=true."
         )
 
-    others, per_channel = [0, *range(2, input.dim())], (-1, *[1] * (input.dim() - 2))
-    x = input.to(torch.promote_types(input.dtype, torch.float32))
-    own_mean = x.detach().sum(others) / max(values, 1)
-    x = x - own_mean.view(per_channel)  # so that its squares lose no digits
-    # The sums of the input and of its square. In float64, as the variance is their difference.
-    centre, first, second = own_mean.double(), x.sum(others).double(), (x * x).sum(others).double()
-    sums = torch.stack([first + values * centre, second + (2 * first + values * centre) * centre])
-    sums = lockstep.sum(place, sums * bool(counted))
+    sums = lockstep.sum(place, _ChannelSums.apply(input) * bool(counted))
     if lockstep.stand_in:  # it must add nothing to a gradient that the objective takes itself
         sums = sums.detach() + sums * 0
     mean, mean_square = sums / total
@@ -113,7 +106,43 @@ def _batch_norm(
         unbiased = variance.detach() * (total / (total - 1))
         running_mean.lerp_(mean.detach().to(running_mean.dtype), momentum)
         running_var.lerp_(unbiased.to(running_var.dtype), momentum)
-    scale = (variance + eps).rsqrt() * (1 if weight is None else weight)
-    shift = (centre - mean) * scale + (0 if bias is None else bias)
-    scale, shift = (each.to(x.dtype).view(per_channel) for each in (scale, shift))
-    return torch.addcmul(shift, x, scale).to(input.dtype)
+
+    # torch's fused kernel takes given statistics for constants. So their gradients go through a
+    # scale and a shift, whose values are just the weight and the bias.
+    inverse_std = (variance + eps).rsqrt() * (1 if weight is None else weight)
+    scale = inverse_std * (variance.detach() + eps).sqrt()
+    shift = inverse_std * (mean.detach() - mean) + (0 if bias is None else bias)
+    dtype = torch.promote_types(input.dtype, torch.float32)
+    mean, variance = mean.detach().to(dtype), variance.detach().to(dtype)
+    return F.batch_norm(input, mean, variance, scale.to(dtype), shift.to(dtype), eps=eps)
+
+
+class _ChannelSums(torch.autograd.Function):
+    """Sums the input and its square for each channel, and keeps no copy of the input.
+
+    The sums are float64, since the variance is their difference. The rest is float32, and works
+    around the channel's own mean, so that it loses no digits.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor) -> Tensor:
+        others, values = [0, *range(2, input.dim())], input.numel() // input.shape[1]
+        dtype = torch.promote_types(input.dtype, torch.float32)
+        own_mean = input.sum(others, keepdim=True, dtype=dtype) / max(values, 1)
+        ctx.save_for_backward(input, own_mean)
+        ctx.set_materialize_grads(False)  # a layer that no loss uses gets no gradient
+        centred, centre = input - own_mean, own_mean.flatten().double()
+        first, second = centred.sum(others).double(), centred.mul_(centred).sum(others).double()
+        return torch.stack(
+            [first + values * centre, second + (2 * first + values * centre) * centre]
+        )
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Tensor | None:
+        if gradient is None:
+            return None
+        input, own_mean = ctx.saved_tensors
+        of_sum, of_squares = gradient.reshape(2, *own_mean.shape)
+        offset, slope = of_sum + 2 * of_squares * own_mean, 2 * of_squares
+        centred = input - own_mean
+        return torch.addcmul(offset.to(centred), slope.to(centred), centred).to(input.dtype)

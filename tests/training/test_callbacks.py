@@ -64,6 +64,12 @@ def test_callbacks_leave_training_alone_through_a_stop(cli):
         assert_trained_as_without_callbacks(name)
 
 
+def test_a_rank_without_validation_samples_does_not_stop_early(workdir):
+    one_sample = "data.val.count=1"
+    train_many(2, [[*with_callback("EarlyStopping"), one_sample, "trainer.max_steps=7"]])
+    assert summary("EarlyStopping")["steps"] == 7
+
+
 @pytest.mark.exhaustive
 def test_callbacks_leave_two_ranks_alone_through_a_stop(workdir):
     runs = [[VALIDATE, "run_dir=without"]]

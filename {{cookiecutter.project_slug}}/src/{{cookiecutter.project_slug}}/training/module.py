@@ -145,7 +145,9 @@ class Experiment(LightningModule):
         """Sends what a callback logs to the next row of metrics.csv, and so to every logger."""
         if options.pop("logger", None) is not False:
             self.logged_names[name] = None
-        options["batch_size"] = options.get("batch_size") or self.batch_rows
+        # Lightning divides by this weight, and a rank may have had no sample of the last batch.
+        in_a_batch = "_batch_" in (getattr(self, CURRENT_HOOK) or "")
+        options["batch_size"] = options.get("batch_size") or (self.batch_rows if in_a_batch else 1)
         super().log(name, value, *args, **options, logger=False)  # type: ignore[misc]
 
     def train(self, mode: bool = True) -> Self:

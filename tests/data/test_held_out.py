@@ -12,8 +12,8 @@ from demo.commands.data_report import prepare_data
 from demo.config import load_config
 from demo.config.defaults import with_defaults
 from demo.data.denoise import NoisyPictures
-from demo.data.listing import files_of
 from demo.data.pictures import read_picture
+from demo.sample_files.listing import files_of
 from demo.training.global_state import restoring_global_state
 from demo_frames.data.frames import Clips
 from image_files import PHOTO, WHITE_BLOB, flat, save

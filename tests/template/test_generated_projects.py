@@ -1,6 +1,7 @@
 """Each generated project, run as its owner would."""
 
 import shutil
+import sys
 
 import pytest
 
@@ -36,6 +37,16 @@ def test_own_tests_pass_without_the_example(tmp_path, monkeypatch):
     for name in ("samples", "configs", "src/my_experiment/data", "src/my_experiment/models"):
         shutil.rmtree(folder / name)
     assert "test_gradient_loss_trains" in own_tests(folder, monkeypatch, "-rp")
+
+
+def test_the_commands_work_without_the_example(workdir):
+    package = render(workdir, project_slug="bare") / "src/bare"
+    for name in ("data", "models", "losses"):
+        shutil.rmtree(package / name)
+    imports = "import bare.commands.check, bare.commands.evaluate, bare.commands.predict"
+    train = "import bare.__main__; sys.argv[1:] = ['train']; sys.exit(bare.__main__.main())"
+    run([sys.executable, "-c", f"import sys; sys.path[0] = 'bare/src'; {imports}; {train}"])
+    assert summary()["steps"] == 30
 
 
 @exhaustive

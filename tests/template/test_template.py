@@ -108,12 +108,21 @@ def imports(file, package):
 EDITABLE = {".errors", ".counting", "torch", "torchmetrics", "numpy", "PIL"}
 MAY_IMPORT = {
     **dict.fromkeys(["models", "losses", "metrics"], EDITABLE),
-    "data": {"filelock", "tifffile", "imagecodecs", "av", "pillow_heif", *EDITABLE},
+    "data": {
+        "filelock",
+        "tifffile",
+        "imagecodecs",
+        "av",
+        "pillow_heif",
+        ".sample_files",
+        *EDITABLE,
+    },
+    "sample_files": {".errors", "torch", "numpy"},
     **dict.fromkeys(["objective", "counting", "schedulers"], EDITABLE),
     "__init__": {".commands", "torch"},
     "__main__": {".commands", ".training", ".config", ".errors"},
     "commands": {".training", ".config", ".devicesafe", ".objective", "lightning", *EDITABLE}
-    | {".data", "onnx", "onnxruntime", "safetensors"},
+    | {".data", ".sample_files", "imagecodecs", "onnx", "onnxruntime", "safetensors"},
     "training": {".config", "lightning", "rich", "filelock", "yaml", ".objective", *EDITABLE}
     | {"tensorboard"},
     "config": {".errors", "omegaconf", "yaml"},

@@ -5,10 +5,9 @@ from typing import Any
 
 from ..config import Config
 from ..config.datasets import is_split, named_root
-from ..data import run_rules
-from ..data.listing import call_optional, check_files, files_of
-from ..data.marks import mark_files
-from ..data.summary import count
+from ..sample_files import run_rules
+from ..sample_files.listing import call_optional, check_files, files_of
+from ..sample_files.marks import mark_files
 from ..training.global_state import restoring_global_state
 from ..training.loading.samples import Samples
 from .held_out import check_test_set, without_validation_files
@@ -40,7 +39,8 @@ def prepare_data(config: Config, rank: int) -> tuple[Config, Samples, Samples, l
     datasets = {"train": train_set.dataset} | ({} if is_overfitting else {"val": val_set.dataset})
     warnings = _report(datasets)
     if left_out:
-        print(f"Left out of training: {count(left_out, 'image')} that validation has too")
+        images = "1 image" if left_out == 1 else f"{left_out:,} images"
+        print(f"Left out of training: {images} that validation has too")
     return config, train_set, val_set, warnings
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from ..config import Config
 from ..config.parsing import parse_override
-from ..data import run_rules
-from ..data.listing import check_files
 from ..errors import InputError
+from ..sample_files import run_rules
+from ..sample_files.listing import check_files
 from ..training.checkpoints import read_checkpoint
 from ..training.devices.launch import launch
 from ..training.devices.layout import Layout, plan

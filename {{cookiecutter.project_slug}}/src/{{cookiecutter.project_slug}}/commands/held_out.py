@@ -8,11 +8,11 @@ from typing import Any
 
 from ..config import Config
 from ..config.datasets import is_part_of, root_of
-from ..data import run_rules
-from ..data.copies import shared_images
-from ..data.listing import files_of, without
-from ..data.marks import find_marked
 from ..errors import InputError
+from ..sample_files import run_rules
+from ..sample_files.copies import shared_images
+from ..sample_files.listing import files_of, without
+from ..sample_files.marks import find_marked
 from .parts import build_dataset
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from ..config import Config
 from ..config.datasets import is_split, named_root, root_of
-from ..data import run_rules
-from ..data.listing import files_of
-from ..data.marks import is_marked_folder
+from ..sample_files import run_rules
+from ..sample_files.listing import files_of
+from ..sample_files.marks import is_marked_folder
 from ..training.records.fingerprints import hash_sample
 from .held_out import find_trained_files, stored_marks
 from .parts import build_dataset

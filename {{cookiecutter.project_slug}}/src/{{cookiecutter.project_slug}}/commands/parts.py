@@ -9,12 +9,10 @@ from torch import nn
 from ..config import Config, build
 from ..config.datasets import is_split, named_root
 from ..config.saved import metrics_by_name
-from ..data import run_rules
-from ..data.depth import infer_bits
-from ..data.listing import one_side
-from ..data.pictures import noting_images
 from ..errors import InputError
 from ..objective import Objective
+from ..sample_files import run_rules
+from ..sample_files.listing import one_side, read_samples
 from ..training.loading.samples import Samples
 from ..training.seeding import seed_all
 
@@ -48,9 +46,14 @@ def apply_run_rules(config: Config) -> None:
 
 def _build_and_infer_depth(config: Config) -> Any:
     build_whole = partial(_build_whole, config, config.data.train, "data.train")
-    with noting_images() as noted:
+    with run_rules.noting_images() as noted:
         run_rules.apply(bits=16)  # so that no image is refused while the depth is being found
-        bits = infer_bits(dataset := build_whole(), noted)
+        dataset, bits = build_whole(), None
+        next(read_samples(dataset), None)  # which shows whether it uses the image readers
+        if not all(image.has_given_range for image in noted):
+            from ..data.depth import infer_bits  # here, since a project may have deleted data/
+
+            bits = infer_bits(dataset, noted)
     run_rules.apply(bits)
     return dataset if bits in (None, 16) else build_whole()  # again, as it may keep what it read
 

@@ -13,9 +13,8 @@ import torch
 from PIL import Image
 
 from ..config import Config, locate
-from ..data.pictures import noting_images
-from ..data.writing import write_png
 from ..errors import InputError, warn
+from ..sample_files.run_rules import noting_images
 from ..training.devices.launch import launch
 from ..training.devices.layout import Layout, plan
 from ..training.global_state import restoring_global_state
@@ -23,6 +22,7 @@ from ..training.numerics import cuda_numerics
 from ..training.records.atomic import replacing, reporting_os_errors, unused_name
 from . import Outcome
 from .parts import apply_run_rules
+from .png import write_png
 from .trained import load_network, read_config
 
 SIGNATURE = "devicesafe prediction"  # marks the only files that predict may replace

@@ -29,7 +29,9 @@ from .targets import Refused
 PACKAGE = Path(__file__).resolve().parents[1]
 LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 # Modules of the package that write files, start processes or build further blocks.
-ENGINE = re.compile(r"(commands|config|training|devicesafe|data/decoding)/.*|__main__\.py")
+ENGINE = re.compile(
+    r"(commands|config|training|devicesafe|sample_files|data/decoding)/.*|__main__\.py"
+)
 # Modules that may be imported, to look for a harmless class in them.
 IMPORTABLE = re.compile(r"torch(\.utils(\.data)?|\.(nn|optim)(\.\w+)*)?|torchmetrics(\.\w+)*")
 # Modules whose classes only compute. Others load files, or download networks, as BERTScore does.

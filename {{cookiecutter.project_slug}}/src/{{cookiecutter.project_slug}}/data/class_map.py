@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError
-from . import run_rules
+from ..sample_files import run_rules
 
 IGNORED = -1
 JPEG_ERROR = 32  # how far a lossy file may move a value inside a region

@@ -7,8 +7,9 @@ import shlex
 from pathlib import Path
 
 from ..errors import InputError
+from ..sample_files.names import relative_name
 from .decoding.formats import VIDEOS, sequences_of
-from .folders import is_picture, relative_name, walk
+from .folders import is_picture, walk
 from .series import find_series
 from .summary import count
 

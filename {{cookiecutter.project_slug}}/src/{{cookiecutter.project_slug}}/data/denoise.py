@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from ..errors import InputError
-from . import run_rules
+from ..sample_files import run_rules
 from .crops import Crop
 from .folders import find_images
 from .pictures import Pixels, ValueRange, load_pixels, read_picture

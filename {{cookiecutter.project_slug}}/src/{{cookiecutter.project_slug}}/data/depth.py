@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from ..sample_files.listing import listed_images, read_samples
 from .decoding.formats import TIFF_SIGNATURES, VIDEOS, file_and_page, naming_the_file, pages_of
-from .listing import listed_images
 from .pictures import DEPTHS, Pixels, load_pixels
 
-# How many samples are read from a dataset that does not list its images.
-SAMPLES_TO_FIND_DEEP_IMAGES, MAX_SAMPLES = 32, 5000
+# How many samples are read from a dataset that does not list its images, unless one is deep.
+SAMPLES_TO_FIND_DEEP_IMAGES = 32
 
 
 def infer_bits(dataset: Any, noted: list[Pixels]) -> int | None:
@@ -19,12 +19,9 @@ def infer_bits(dataset: Any, noted: list[Pixels]) -> int | None:
 
     `noted` is the list of an open `noting_images` block, in which the dataset was built.
     """
-    next(_read_samples(dataset), None)  # which shows whether it reads images at all
-    if all(image.has_given_range for image in noted):
-        return None
     images = listed_images(dataset)
     bits = _bits_of(noted)
-    for count, _ in enumerate(_read_files(images) if images else _read_samples(dataset)):
+    for count, _ in enumerate(_read_files(images) if images else read_samples(dataset)):
         bits = max(bits, _bits_of(noted))
         noted.clear()
         if bits == DEPTHS[-1] or not (bits or images or count < SAMPLES_TO_FIND_DEEP_IMAGES):
@@ -39,11 +36,6 @@ def _bits_of(images: list[Pixels]) -> int:
 def _read_files(images: list[str]) -> Iterator[Any]:
     is_deep = functools.cache(_may_be_deep)
     return (load_pixels(image) for image in images if is_deep(file_and_page(image)[0]))
-
-
-def _read_samples(dataset: Any) -> Iterator[Any]:
-    count = min(len(dataset), MAX_SAMPLES)
-    return (dataset[int(i)] for i in np.random.default_rng(0).choice(len(dataset), count, False))
 
 
 def _may_be_deep(file: str) -> bool:

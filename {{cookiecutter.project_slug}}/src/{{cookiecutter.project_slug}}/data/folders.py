@@ -2,12 +2,11 @@
 
 import os
 import re
-import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import InputError
-from .decoding.formats import IMAGES, file_and_page, pages_of
+from .decoding.formats import IMAGES, pages_of
 
 PICTURES = IMAGES  # the extensions that count as images
 SYSTEM_FOLDERS = ("__MACOSX", "@eaDir")
@@ -29,13 +28,6 @@ def find_pictures(root: str | Path) -> list[str]:
 
 def is_picture(file: str) -> bool:
     return file.lower().endswith(PICTURES)
-
-
-def relative_name(path: str, root: Path) -> str:
-    """The name of an image's file below `root`, without extension, and alike on every system."""
-    file, prefix = file_and_page(path)[0], os.path.join(root, "")
-    name = os.path.splitext(file.removeprefix(prefix))[0].replace(os.sep, "/")
-    return unicodedata.normalize("NFC", name)  # macOS spells accents in its own way
 
 
 def walk(root: Path, parents: tuple[Path, ...] = ()) -> Iterator[list[str]]:

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from ..sample_files.run_rules import refuse
 from .class_map import FOR_TRIMAPS, IGNORED, ClassMap, as_override
 from .masks import Mask, align, load_mask, may_be_turned
 from .pairs import Layout
 from .pictures import ValueRange, load_pixels
-from .run_rules import refuse
 
 WHITE = 0xFFFFFF
 

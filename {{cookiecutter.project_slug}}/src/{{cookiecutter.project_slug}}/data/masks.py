@@ -11,7 +11,8 @@ from PIL import ExifTags, Image
 from torch import Tensor
 
 from ..errors import InputError
-from . import pictures, run_rules
+from ..sample_files import run_rules
+from . import pictures
 from .class_map import IGNORED as IGNORED
 from .class_map import ClassMap, as_override
 from .decoding import cache

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, suggest
+from ..sample_files.names import relative_name
 from .decoding.formats import pages_of
-from .folders import find_pictures, is_picture, relative_name, walk_all_links
+from .folders import find_pictures, is_picture, walk_all_links
 from .name_lists import Line, paths_meant, read_names
 
 # What may follow the shared part of a name without any setting. The first match counts.

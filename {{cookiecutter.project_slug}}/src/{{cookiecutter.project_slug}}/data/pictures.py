@@ -3,8 +3,7 @@
 A dataset calls `load_pixels`, crops the array, and then converts only the crop to a tensor.
 """
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from ..errors import InputError
-from . import run_rules
+from ..sample_files import run_rules
 from .decoding import cache, formats, pillow
 from .decoding.images import decode_image
 
@@ -57,19 +56,6 @@ class Pixels:
     @property
     def bits_needed(self) -> int:
         return next(bits for bits in DEPTHS if self.facts["highest"] < 2**bits)
-
-
-_noted: list[list[Pixels]] = []
-
-
-@contextlib.contextmanager
-def noting_images() -> Iterator[list[Pixels]]:
-    """Yields a list that gets each image that is read in the block, without its values."""
-    _noted.append([])
-    try:
-        yield _noted[-1]
-    finally:
-        _noted.pop()
 
 
 def load_pixels(path: str | Path, value_range: ValueRange = None) -> Pixels:
@@ -114,7 +100,7 @@ def _as_pixels(path: str | Path, decoded: cache.Decoded, value_range: ValueRange
                 f"value_range must be [black, white], such as [0,4095], not {value_range}."
             )
     image.black, image.white = (high, low) if facts["inverted"] else (low, high)
-    for noted in _noted:
+    for noted in run_rules.NOTED:
         noted.append(image.without_values())
     return image
 

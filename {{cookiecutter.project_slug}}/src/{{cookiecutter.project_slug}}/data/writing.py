@@ -1,16 +1,12 @@
-"""Writes a prediction as a PNG, with the depth of its input."""
-
-import io
-from typing import IO
+"""Turns a prediction into an image with the depth of its input."""
 
 import numpy as np
-from PIL import Image, PngImagePlugin
+from PIL import Image
 from torch import Tensor
 
 from .pictures import Pixels, to_image
 
 Picture = Image.Image | np.ndarray  # Pillow cannot hold colours of 16 bits, so those are an array
-PNG_HEADER_BYTES = 33
 
 
 def to_image_like(picture: Tensor, like: Pixels | None) -> Picture:
@@ -28,16 +24,3 @@ def to_image_like(picture: Tensor, like: Pixels | None) -> Picture:
     values = values.mean(0) if is_grey else values.movedim(0, -1)
     array = values.mul_(high - low).add_(low).round_().cpu().numpy().astype(np.uint16, order="C")
     return Image.fromarray(array) if is_grey else array
-
-
-def write_png(image: Picture, file: IO[bytes], software: str) -> None:
-    if isinstance(image, np.ndarray):
-        import imagecodecs
-
-        encoded = imagecodecs.png_encode(image)
-    else:
-        image.save(buffer := io.BytesIO(), "PNG")
-        encoded = buffer.getvalue()
-    file.write(encoded[:PNG_HEADER_BYTES])
-    PngImagePlugin.putchunk(file, b"tEXt", b"Software\0" + software.encode())
-    file.write(encoded[PNG_HEADER_BYTES:])

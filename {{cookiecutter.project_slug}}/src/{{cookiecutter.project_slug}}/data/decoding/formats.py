@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from types import ModuleType
 
 from ...errors import InputError
+from ...sample_files.names import STACKS, TIFF, VIDEOS, file_and_page
 from . import gif, pillow
 from .raster import Raster
 
-TIFF = (".tif", ".tiff")
 HEIC = (".heic", ".heif")
 IMAGES = (
     *(".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp", ".avif"),
@@ -22,8 +22,6 @@ IMAGES = (
     *TIFF,
     *HEIC,
 )
-VIDEOS = (".mp4", ".mov", ".avi", ".mkv", ".webm", ".m4v", ".mpg", ".mpeg", ".wmv")
-STACKS = (*TIFF, ".gif", *VIDEOS)
 
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 EXTRAS = {"av": "[video]", "pillow_heif": "[heic]", "tifffile": "", "imagecodecs": ""}
@@ -48,14 +46,6 @@ def sequences_of(file: str) -> list[list[str]]:
         reader = _reader(file)
         slices = reader.count_slices(file) if hasattr(reader, "count_slices") else 1
     return [pages[start::slices] for start in range(slices)]
-
-
-def file_and_page(path: str) -> tuple[str, int]:
-    if path[-1:].isdecimal():
-        file, name = os.path.split(path)
-        if name.isdecimal() and file.lower().endswith(STACKS) and os.path.isfile(file):
-            return file, int(name)
-    return path, 0
 
 
 def read_raster(path: str, max_pixels: int) -> Raster:

@@ -23,7 +23,7 @@ from .stored import read_json, read_state
 # from the hash of each as it is shipped, to its hash in the last release.
 UPDATED = {
     "5b1be14df7ef9750": "50b706287a2020b4",  # data/__init__.py
-    "63e764d90b67c199": "2c143fce06dc05b5",  # data/denoise.py
+    "2c54420c2b75648f": "2c143fce06dc05b5",  # data/denoise.py
     "42fe58919e433757": "061ca65bb6f86220",  # data/frames.py
     "23d6581adf1398a3": "a25f520d189acf29",  # data/segment.py
     "3081d04560274f55": "28ecdc286c610619",  # losses/segmentation.py

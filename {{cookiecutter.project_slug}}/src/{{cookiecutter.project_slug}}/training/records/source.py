@@ -24,10 +24,9 @@ PACKAGE = Path(__file__).parents[2]
 LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 # The engine and the image readers. Like a library, they are no part of an experiment.
 MACHINERY = re.compile(
-    r"(commands|config|devicesafe|training|data/decoding)/.*"
+    r"(commands|config|devicesafe|sample_files|training|data/decoding)/.*"
     r"|(__init__|__main__|counting|errors|models/tiling)\.py"
-    r"|data/(copies|crops|depth|folders|listing|marks|name_lists|pictures|run_rules|splits"
-    r"|summary|writing)\.py"
+    r"|data/(crops|depth|folders|name_lists|pictures|splits|summary|writing)\.py"
 )
 # The readers that come with one task's dataset. In another project, such a file is the owner's.
 TASK_READERS = {

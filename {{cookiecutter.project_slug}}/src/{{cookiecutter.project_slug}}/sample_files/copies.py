@@ -1,10 +1,12 @@
 """Finds files with the same bytes: copies and links. Only files of equal size are read."""
 
 import hashlib
+import io
 import os
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
-from .decoding.formats import file_and_page, naming_the_file
+from ..errors import InputError
+from .names import file_and_page
 
 GLANCE_BYTES = 16_384
 
@@ -37,14 +39,21 @@ def size_of(file: str) -> int:
         return 0
 
 
+def _opened(file: str) -> io.BufferedReader:
+    try:
+        return open(file, "rb")
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}.") from None
+
+
 def _digest(file: str) -> str:
-    with open(file, "rb") as stream:
+    with _opened(file) as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def _glance(file: str) -> str:
     """Tells most uncompressed images apart, whose sizes are all equal."""
-    with open(file, "rb") as stream:
+    with _opened(file) as stream:
         stream.seek(size_of(file) // 2)
         return hashlib.sha256(stream.read(GLANCE_BYTES)).hexdigest()
 
@@ -56,6 +65,5 @@ def _alike(files: list[str], key: Callable[[str], Hashable]) -> list[list[str]]:
     """The groups of two or more files that have the same key. Empty files are in none."""
     groups: dict[Hashable, list[str]] = {}
     for file in files:
-        with naming_the_file(file):
-            groups.setdefault(key(file), []).append(file)
+        groups.setdefault(key(file), []).append(file)
     return [group for value, group in groups.items() if value and len(group) > 1]

@@ -4,11 +4,15 @@ Both are kept in the environment, so that they reach any dataset and its worker 
 Commands restore the environment when they end.
 """
 
+import contextlib
 import os
+from collections.abc import Iterator
+from typing import Any
 
 from ..errors import InputError, warn_once
 
 BITS, FIRST_RULES = "RUN_IMAGE_BITS", "RUN_HAS_FIRST_RULES"
+NOTED: list[list[Any]] = []  # of each open `noting_images` block
 
 
 class Ambiguous(InputError):
@@ -25,6 +29,16 @@ def apply(bits: int | None, first_rules: bool = False) -> None:
 def bits() -> int | None:
     """How many of a 16-bit file's bits are used. None if no training set has shown that."""
     return int(os.environ.get(BITS) or 0) or None
+
+
+@contextlib.contextmanager
+def noting_images() -> Iterator[list[Any]]:
+    """Yields a list that gets the `Pixels` of each image read in the block, without its values."""
+    NOTED.append([])
+    try:
+        yield NOTED[-1]
+    finally:
+        NOTED.pop()
 
 
 def has_first_rules() -> bool:

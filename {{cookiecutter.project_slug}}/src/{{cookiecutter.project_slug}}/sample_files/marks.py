@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from .copies import TESTS, size_of
-from .decoding.formats import file_and_page, naming_the_file
-from .folders import relative_name
+from .names import file_and_page, relative_name
 
 MARKED_FILES = 16
 
@@ -50,8 +49,7 @@ def _files(images: Sequence[str]) -> list[str]:
 
 
 def _short(test: Callable[[str], object], file: str) -> str:
-    with naming_the_file(file):
-        return str(test(file))[:12]
+    return str(test(file))[:12]
 
 
 def _hash_name(file: str, root: Path) -> str:

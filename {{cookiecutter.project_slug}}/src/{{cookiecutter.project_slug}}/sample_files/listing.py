@@ -1,15 +1,16 @@
 """Asks any dataset about its files: which it reads, and to leave some of them out."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch.utils.data import Subset
 
 from ..errors import InputError
 from . import run_rules
-from .decoding.formats import file_and_page
+from .names import file_and_page
 from .splits import split_images
 
 
@@ -34,6 +35,12 @@ def files_of(dataset: Any) -> list[str]:
 
 def listed_images(dataset: Any) -> list[str]:
     return [os.fspath(image) for image in call_optional(dataset, "list_images") or []]
+
+
+def read_samples(dataset: Any, most: int = 5000) -> Iterator[Any]:
+    """Reads samples from all over the dataset, in the same order each time."""
+    order = np.random.default_rng(0).choice(len(dataset), min(len(dataset), most), replace=False)
+    return (dataset[int(index)] for index in order)
 
 
 def without(dataset: Any, files: Collection[str]) -> Any:

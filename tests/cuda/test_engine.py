@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import batch_level
 from hardware import Deep, OneLargeLayer
 from rendering import SLUGS, own_config, render
 from running import checkpoint, python, run, summary
@@ -66,6 +67,15 @@ def test_a_run_stops_and_resumes_without_a_warning(train, strategy, precision, t
     assert "Continuing from step 2" in resumed.stdout
     assert resumed.stderr == ""
     assert (summary()["steps"], summary()["devices"]) == (4, devices)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "precision"), [("dp", "16-mixed"), ("ddp", "16-mixed"), ("fsdp", "bf16-mixed")]
+)
+def test_batchnorm_over_all_devices(train, strategy, precision):
+    way = [f"trainer.strategy={strategy}", f"trainer.precision={precision}"]
+    assert train(*batch_level.settings("batchnorm"), *way).stderr == ""
+    assert (summary()["steps"], summary()["devices"]) == (batch_level.STEPS, 2)
 
 
 def test_evaluate_and_predict(train, env):
@@ -161,7 +171,7 @@ def test_fsdp_puts_only_shards_on_a_gpu_and_gathers_them_on_rank_0(train, networ
 
 def test_evaluate_shards_under_fsdp(train, env):
     wide = "model={_target_: hardware.Deep, width: 2048}"
-    train(wide, "trainer.max_steps=1", "trainer.devices=1")
+    train(wide, "trainer.max_steps=1", "trainer.devices=1", "val_batch_size=4")  # for both ranks
     sharding = ["trainer.strategy=fsdp", "trainer.shard=Linear"]
     caching = {name: text for name, text in env.items() if name not in CACHING}
     run(python("evaluate", "run/checkpoints/last.ckpt", *sharding, PEAK), env=caching)
@@ -221,6 +231,9 @@ def test_flash_attention_is_deterministic_only_if_that_is_required(env, only_war
 
 def own_tests(folder, env, selection):
     """Runs a project's tests, and returns their summary lines. Their folders go to own-tests/."""
+    for name in ("configs/default.yaml", "tests/smoke.yaml"):
+        with (folder / name).open("a") as config:
+            config.write("check: {skip: [split]}\n")  # the trial runs compare computed values
     env = env | {"PYTHONPATH": f"{env['PYTHONPATH']}:{folder / 'src'}", "COLUMNS": "200"}
     options = ["-rA", "--tb=line", "-k", selection, f"--basetemp={Path.cwd() / 'own-tests'}"]
     command = python(*options, package="pytest")

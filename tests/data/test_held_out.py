@@ -17,16 +17,9 @@ from demo.sample_files.listing import files_of
 from demo.training.global_state import restoring_global_state
 from demo_frames.data.frames import Clips
 from image_files import PHOTO, WHITE_BLOB, flat, save
-from rendering import SLUGS, own_config, project
+from image_folders import touch, train, write_images
+from rendering import SLUGS, own_config
 from running import LAST, summary
-
-QUICK = ["trainer.max_steps=1", "data.train.crop=16", "batch_size=2", "model.width=4"]
-
-
-def touch(root, names):
-    for name in names:
-        Path(root, name).parent.mkdir(parents=True, exist_ok=True)
-        Path(root, name).touch()
 
 
 def split(kind, root, share=0.2):
@@ -72,20 +65,6 @@ def test_a_single_clip_is_split_by_time(tmp_path):
     train, val = split(Clips, tmp_path)
     assert [int(Path(frame).stem) for frame in train.frames] == list(range(40))
     assert [int(Path(frame).stem) for frame in val.frames] == list(range(40, 50))
-
-
-def write_images(root, numbers, masks=False):
-    for number in numbers:
-        save(f"{root}/images/{number}.png", np.roll(PHOTO, number, axis=1))
-        if masks:
-            save(f"{root}/masks/{number}.png", WHITE_BLOB)
-
-
-def train(cli, task, *settings, status=0):
-    config = f"--config={project(task)}/configs/default.yaml"
-    return cli(
-        "train", config, *QUICK, "run_dir=run", *settings, package=SLUGS[task], status=status
-    )
 
 
 @restoring_global_state()
@@ -263,43 +242,3 @@ def test_a_run_of_the_first_rules_keeps_its_split_when_the_data_moves(cli):
     assert cli("evaluate", LAST, "data.val.root=moved").out.startswith(expected)
     write_images("new", range(20, 27))
     assert cli("evaluate", LAST, "data.val.root=new").out.startswith("samples 7,")
-
-
-def test_train_says_what_it_found(cli):
-    for root in ("train", "val"):
-        write_images(root, range(2) if root == "train" else [2], masks=True)
-    save("train/images/small.png", flat(7)[:8, :16])
-    save("train/masks/small.png", np.zeros((8, 16), np.uint8))
-    Path("train/images/notes.txt").touch()
-    printed = train(cli, "segment", "data.train.root=train", "data.val.root=val")
-    share = 100 * 2 * np.count_nonzero(WHITE_BLOB) / (2 * WHITE_BLOB.size + 8 * 16)
-    assert "data.train: 3 images in train: 16 x 8 to 64 x 48 pixels" in printed.out
-    assert "uint8 values from 0 to 255, read as 0 to 1" in printed.out
-    assert f"background {100 - share:.1f}%, class 1 {share:.1f}%" in printed.out
-    assert "1 file skipped (1 .txt), such as train/images/notes.txt" in printed.out
-    assert "data.val: 1 image in val" in printed.out
-    assert "warning" not in printed.err
-
-
-def test_noise_in_grey_levels_is_refused_until_its_scale_is_given(tmp_path):
-    touch(tmp_path, ["a.png"])
-    with pytest.raises(ValueError, match=r"data\.train\.noise=25/255 .* write 25/1"):
-        NoisyPictures(tmp_path, noise=25)
-    assert [NoisyPictures(tmp_path, noise).noise for noise in ("51/255", "2/1")] == [0.2, 2]
-
-
-class Drawn(NoisyPictures):
-    """Has no files, and inherits only for the previews and `predict`."""
-
-    def __init__(self):
-        self.files, self.repeats = ["a"], 4
-
-    def __getitem__(self, index):
-        return torch.rand(3, 8, 8), torch.rand(3, 8, 8)
-
-
-def test_a_subclass_without_image_files_trains(cli, monkeypatch):
-    monkeypatch.setattr("mine.Drawn", Drawn, raising=False)
-    blocks = [f"data.{split}._target_=mine.Drawn" for split in ("train", "val")]
-    cli("train", *own_config("denoise")[:1], *blocks, "trainer.max_steps=1", "run_dir=run")
-    assert summary()["val"]["samples"] == 4

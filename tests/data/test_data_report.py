@@ -1,0 +1,53 @@
+"""What `train` prints and refuses as it builds the datasets."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from demo.data.denoise import NoisyPictures
+from image_files import WHITE_BLOB, flat, save
+from image_folders import touch, train, write_images
+from rendering import own_config
+from running import summary
+
+
+def test_train_says_what_it_found(cli):
+    for root in ("train", "val"):
+        write_images(root, range(2) if root == "train" else [2], masks=True)
+    save("train/images/small.png", flat(7)[:8, :16])
+    save("train/masks/small.png", np.zeros((8, 16), np.uint8))
+    Path("train/images/notes.txt").touch()
+    printed = train(cli, "segment", "data.train.root=train", "data.val.root=val")
+    share = 100 * 2 * np.count_nonzero(WHITE_BLOB) / (2 * WHITE_BLOB.size + 8 * 16)
+    assert "data.train: 3 images in train: 16 x 8 to 64 x 48 pixels" in printed.out
+    assert "uint8 values from 0 to 255, read as 0 to 1" in printed.out
+    assert f"background {100 - share:.1f}%, class 1 {share:.1f}%" in printed.out
+    assert "1 file skipped (1 .txt), such as train/images/notes.txt" in printed.out
+    assert "data.val: 1 image in val" in printed.out
+    assert "warning" not in printed.err
+
+
+def test_noise_in_grey_levels_is_refused_until_its_scale_is_given(tmp_path):
+    touch(tmp_path, ["a.png"])
+    with pytest.raises(ValueError, match=r"data\.train\.noise=25/255 .* write 25/1"):
+        NoisyPictures(tmp_path, noise=25)
+    assert [NoisyPictures(tmp_path, noise).noise for noise in ("51/255", "2/1")] == [0.2, 2]
+
+
+class Drawn(NoisyPictures):
+    """Has no files, and inherits only for the previews and `predict`."""
+
+    def __init__(self):
+        self.files, self.repeats = ["a"], 4
+
+    def __getitem__(self, index):
+        return torch.rand(3, 8, 8), torch.rand(3, 8, 8)
+
+
+def test_a_subclass_without_image_files_trains(cli, monkeypatch):
+    monkeypatch.setattr("mine.Drawn", Drawn, raising=False)
+    blocks = [f"data.{split}._target_=mine.Drawn" for split in ("train", "val")]
+    cli("train", *own_config("denoise")[:1], *blocks, "trainer.max_steps=1", "run_dir=run")
+    assert summary()["val"]["samples"] == 4

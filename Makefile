@@ -6,7 +6,6 @@ CUDA_VENV ?= .venv-cuda
 BIN = $(abspath $(VENV))/bin
 PYTEST = $(BIN)/python -m pytest --numprocesses=2 --dist=worksteal
 ORACLE = $(CUDA_VENV)/bin/python -m null_driver $(CUDA_VENV)/bin/python -m oracle
-PACKAGE = {{cookiecutter.project_slug}}/src/{{cookiecutter.project_slug}}
 
 .PHONY: demo lint test test-all test-recipes test-cuda cuda-rules test-torch test-gpu bench
 
@@ -14,7 +13,7 @@ demo: $(VENV)/installed
 	test -d build/my_experiment || $(BIN)/cookiecutter . --no-input --output-dir build
 	cd build/my_experiment && PYTHONPATH=src $(BIN)/python -m my_experiment train
 
-# The template's own code is linted and typed as rendered, in tests/template/test_template.py.
+# The generated project's code is linted and typed as rendered, in tests/template/test_template.py.
 lint: $(VENV)/installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -40,8 +39,9 @@ test-cuda: $(CUDA_VENV)/torch-$(CUDA_TORCH)
 # make test-torch TORCH=2.15.0, or TORCH=newest
 test-torch: $(VENV)/installed
 	$(BIN)/uv venv --allow-existing --seed --python $(BIN)/python .venv-$(TORCH)
+	echo $(if $(filter newest,$(TORCH)),torch,torch==$(TORCH)) > .venv-$(TORCH)/torch.txt
 	$(BIN)/uv pip install --python .venv-$(TORCH) --upgrade -r requirements-dev.txt \
-		$(if $(filter newest,$(TORCH)),torch,torch==$(TORCH))
+		--overrides .venv-$(TORCH)/torch.txt
 	.venv-$(TORCH)/bin/python -m pytest --numprocesses=2 --dist=worksteal --ignore=tests/cuda $(ARGS)
 
 # What only a real GPU can show, in under ten minutes. It fails where there is none.
@@ -53,24 +53,24 @@ test-gpu: $(CUDA_VENV)/torch-$(CUDA_TORCH)
 # Regenerates the simulator's tables, and the verdicts that `make test` compares it with.
 cuda-rules: export PYTHONPATH = tests/support
 cuda-rules: $(CUDA_VENV)/torch-$(CUDA_TORCH)
-	$(ORACLE) rules "$(PACKAGE)/devicesafe/simulator/ops/cuda_rules.json"
+	$(ORACLE) rules src/devicesafe/simulator/ops/cuda_rules.json
 	$(ORACLE) record tests/cuda/verdicts.json.xz
 
 bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
-$(VENV)/installed: requirements-dev.txt
+$(VENV)/installed: pyproject.toml requirements-dev.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet torch==$(TORCH)
 	$(BIN)/pip install --quiet -r requirements-dev.txt
 	touch $@
 
-.venv-recipes/installed: requirements-dev.txt requirements-recipes.txt
+.venv-recipes/installed: pyproject.toml requirements-dev.txt requirements-recipes.txt
 	test -x .venv-recipes/bin/pip || $(PYTHON) -m venv .venv-recipes
 	.venv-recipes/bin/pip install --quiet -r requirements-recipes.txt
 	touch $@
 
-$(CUDA_VENV)/torch-$(CUDA_TORCH): requirements-dev.txt
+$(CUDA_VENV)/torch-$(CUDA_TORCH): pyproject.toml requirements-dev.txt
 	test -x $(CUDA_VENV)/bin/pip || $(PYTHON) -m venv $(CUDA_VENV)
 	$(CUDA_VENV)/bin/pip install --quiet torch==$(CUDA_TORCH) -r requirements-dev.txt
 	rm -f $(CUDA_VENV)/torch-*

@@ -22,7 +22,10 @@ def main(names: list[str]) -> None:
         for task, slug in SLUGS.items():
             answers = [f"project_slug={slug}", f"task={task}"]
             python("-m", "cookiecutter", str(REPO), "--no-input", *answers)
-        paths = [str(Path(folder, slug, "src")) for slug in SLUGS.values()] + [str(REPO)]
+        paths = [str(Path(folder, slug, "src")) for slug in SLUGS.values()] + [
+            str(REPO),
+            f"{REPO}/src",
+        ]
         sys.path[:0] = paths
         os.environ["PYTHONPATH"] = os.pathsep.join(paths)
         os.environ["IMAGE_CACHE_DIR"] = str(Path(folder, "cache"))

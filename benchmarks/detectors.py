@@ -9,10 +9,10 @@ from .timing import Row, python, ratio, take_turns
 
 LOOP = str(Path(__file__).with_name("watched_loop.py"))
 TORCHRUN = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", LOOP]
-WATCHED = ["-m", "demo.devicesafe", "run", "--gpus=2", "torchrun"]
+WATCHED = ["-m", "devicesafe", "run", "--gpus=2", "torchrun"]
 UNWATCHED = [
     "-c",
-    "from demo.devicesafe import rehearsal\n"
+    "from devicesafe import rehearsal\n"
     "from torch.distributed.run import main\n"
     "with rehearsal(2): main()",
 ]

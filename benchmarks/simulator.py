@@ -6,8 +6,9 @@ from functools import partial
 import torch
 from torch import nn
 
-from demo.config import build, load_config
-from demo.devicesafe import virtual_gpus
+from demo import load_config
+from devicesafe import virtual_gpus
+from devicesafe.engine.config import build
 
 from .timing import Row, ratio, seconds, take_turns
 

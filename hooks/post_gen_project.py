@@ -1,23 +1,16 @@
-"""Keep the chosen task's files, adapt the manual to the project, and say what to do next."""
+"""Keep the chosen task's files, and say what to do next."""
 
 import json
-import re
 import shutil
 from pathlib import Path
 
 ANSWERS = json.loads(r"""{{ cookiecutter | tojson }}""")
+LIBRARY_URL = json.loads(r""" {{ cookiecutter | library_url | tojson }} """)
 TASKS = {
     "denoise": ["denoise.py"],
-    "frames": ["frames.py", "clips.py", "series.py"],
-    "segment": ["segment.py", "masks.py", "pairs.py", "class_map.py", "mask_summary.py"],
+    "frames": ["frames.py"],
+    "segment": ["segment.py", "distances.py"],
 }
-
-# The manual holds no Jinja, so that it can be read in the template's repository too. It calls the
-# package by this name, and puts a passage that applies to only some tasks between two comments.
-PACKAGE_IN_MANUAL = "my_experiment"
-TASK_PASSAGE = re.compile(
-    r"^<!-- only: (?P<tasks>[\w ]+) -->\n(?P<text>.*?)^<!-- end -->\n", re.M | re.S
-)
 
 
 def keep_only(task: str, slug: str) -> None:
@@ -35,18 +28,14 @@ def keep_only(task: str, slug: str) -> None:
         shutil.rmtree(cache)
 
 
-def adapt_manual(task: str, slug: str) -> None:
-    def keep_or_drop(passage: re.Match[str]) -> str:
-        return passage["text"] if task in passage["tasks"].split() else ""
-
-    for page in Path("docs").rglob("*.md"):
-        text = TASK_PASSAGE.sub(keep_or_drop, page.read_text(encoding="utf-8"))
-        page.write_text(text.replace(PACKAGE_IN_MANUAL, slug), encoding="utf-8", newline="\n")
-
-
 if __name__ == "__main__":
     slug = ANSWERS["project_slug"]
     keep_only(ANSWERS["task"], slug)
-    adapt_manual(ANSWERS["task"], slug)
     print(f"Created {slug}. Next:\n\n    cd {slug}\n    make train\n")
-    print("README.md says what to edit, and docs/ holds the manual.")
+    print("README.md says what to edit, and where the manual is.")
+    if LIBRARY_URL.startswith(("file:", "git+file:")):
+        print(
+            f"\nIt installs its library from this machine: {LIBRARY_URL}\n"
+            "For another one, such as its CI, change that line of pyproject.toml to\n"
+            "git+https://HOST/cookiecutter-devicesafe@COMMIT."
+        )

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 ANSWERS = json.loads(r"""{{ cookiecutter | tojson }}""")
+LIBRARY_URL = json.loads(r""" {{ cookiecutter | library_url | tojson }} """)
 
 # A package of one of these names would hide something that the project or its tools import.
 TAKEN = """
@@ -16,7 +17,8 @@ TAKEN = """
     pytorch_lightning pyyaml rich ruff runs samples scipy scripts setuptools src sympy tensorboard
     test tests torch torchgen torchmetrics torchrun torchvision tqdm triton typing_extensions
     werkzeug yaml conftest python xdist exported onnx onnxruntime onnxscript safetensors
-    av imagecodecs pillow_heif tifffile
+    av imagecodecs pillow_heif tifffile cookiecutter cookiecutter_devicesafe arrow binaryornot
+    certifi chardet click dateutil idna requests six slugify urllib3
 """
 
 
@@ -43,6 +45,12 @@ if __name__ == "__main__":
         sys.exit(f"error: project_slug {slug!r} {reason}.")
     if re.search(r"[\x00-\x08\x0e-\x1b\x7f]", ANSWERS["project_name"]):
         sys.exit("error: project_name holds a control character.")
+    if not re.fullmatch(r"[a-z+]+://[^\s\"\\]+", LIBRARY_URL):
+        sys.exit(
+            "error: a project installs its library from where this template came from, and that is "
+            "gone or not known. Add its URL to the command: _library_url=git+https://HOST/"
+            "cookiecutter-devicesafe@COMMIT, or _library_url=file:///PATH/TO/THE.whl"
+        )
     # Hooks run inside the target, and cookiecutter's -f would overwrite the user's edits.
     if any(Path.cwd().iterdir()):
         sys.exit(f"error: {Path.cwd()} is not empty: choose another project_slug or folder.")

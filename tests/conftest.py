@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from rendering import SLUGS, render
+from rendering import REPO, SLUGS, render
 
 SUPPORT = Path(__file__).with_name("support")
 
@@ -22,7 +22,7 @@ def pytest_configure(config):
     projects = [render(folder, project_slug=slug, task=task) for task, slug in SLUGS.items()]
     sources = [str(project / "src") for project in projects]
     sys.path[:0] = sources
-    os.environ["PYTHONPATH"] = os.pathsep.join([*sources, str(SUPPORT)])
+    os.environ["PYTHONPATH"] = os.pathsep.join([*sources, str(REPO / "src"), str(SUPPORT)])
     os.environ["IMAGE_CACHE_DIR"] = str(folder / "image-cache")
     os.environ["XDG_STATE_HOME"] = str(folder / "state")  # for the record of trained blocks
     os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side
@@ -56,7 +56,7 @@ def real_gpus():
 @pytest.fixture
 def cli(workdir, monkeypatch, capfd):
     """Runs a command in this process, which saves importing Lightning again."""
-    from demo.training.supervision.signals import STOP_SIGNALS
+    from devicesafe.engine.system.signals import STOP_SIGNALS
 
     def run(*arguments, package="demo", status=0):
         monkeypatch.setattr(sys, "argv", [package, *map(str, arguments)])

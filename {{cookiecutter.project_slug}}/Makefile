@@ -23,4 +23,5 @@ test: .venv/installed
 .venv/installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install -e ".[dev]"
+	$(BIN)/python -m {{ cookiecutter.project_slug }} schema > config.schema.json
 	touch $@

@@ -1,16 +1,16 @@
 """Running again after an edit to the code, to a notebook's cell or to the data."""
 
-import json
 import os
 import sys
 from pathlib import Path
 
 import pytest
 
-from demo.config import load_config
-from demo.training.records import fingerprints
-from demo.training.records.continuing import as_begun
-from demo.training.records.source import PACKAGE, Source, is_the_owners
+from demo import load_config
+from devicesafe.engine.training.records import fingerprints
+from devicesafe.engine.training.records.continuing import as_begun
+from devicesafe.engine.training.records.source import Source
+from rendering import DEMO
 from running import (
     ON_CPU,
     TWO_RANKS,
@@ -83,7 +83,7 @@ def cell(monkeypatch):
 def test_what_counts_as_an_edit(write, cell, module):
     def hashes(old="", new=""):
         (write if module == "own" else cell)(LOSS.replace(old, new))
-        return Source().hashes(f"{module}.Loss")
+        return Source(DEMO).hashes(f"{module}.Loss")
 
     first = hashes()
     assert [edit for edit in NO_EDITS if hashes(*edit) != first] == []
@@ -108,18 +108,16 @@ def test_an_edit_is_followed_through_imports(write, user):
     write("from .inner import Part", "parts/__init__.py")
     write(inner, "parts/inner.py")
     write(user)
-    before = Source().hashes("own.make")
+    before = Source(DEMO).hashes("own.make")
     write(inner.replace("size = 1", "size = 2"), "parts/inner.py")
-    assert Source().hashes("own.make")["parts/inner.py"] != before["parts/inner.py"]
+    assert Source(DEMO).hashes("own.make")["parts/inner.py"] != before["parts/inner.py"]
 
 
-def test_only_the_examples_are_the_owners():
-    """A new image reader must be listed in source.py, or its updates would count as edits."""
-    examples = json.loads((SECOND / "owners_files.json").read_text()).keys()
-    files = {file for file in PACKAGE.rglob("*.py") if is_the_owners(file)}
-    assert {file.relative_to(PACKAGE).as_posix() for file in files} <= examples
-    assert "demo/models/unet.py" in Source().hashes("demo.models.Denoiser")
-    assert Source().hashes("torch.nn.Linear") == {}
+def test_only_the_project_is_the_owners():
+    """Or each update of the library would count as an edit."""
+    assert list(Source(DEMO).hashes("demo.data.denoise.NoisyPictures")) == ["demo/data/denoise.py"]
+    assert "demo/models/unet.py" in Source(DEMO).hashes("demo.models.Denoiser")
+    assert Source(DEMO).hashes("torch.nn.Linear") == {}
 
 
 def test_edited_code_is_another_experiment_until_it_is_undone(cli, write):
@@ -221,12 +219,14 @@ def test_a_fingerprint_reads_every_byte_and_reads_it_once(workdir, monkeypatch):
 @exhaustive
 def test_slow_hashing_does_not_time_the_other_ranks_out(write):
     slow = "fingerprints._hash_file = lambda path: time.sleep(9) or b'.'"
-    write(f"{LOSS}\nimport time\nfrom demo.training.records import fingerprints\n{slow}")
+    write(
+        f"{LOSS}\nimport time\nfrom devicesafe.engine.training.records import fingerprints\n{slow}"
+    )
     run(python(*SHORT, OWN_LOSS, write_points("points", 8), *TWO_RANKS, "trainer.timeout=6"))
 
 
 def test_what_was_inferred_goes_only_to_the_same_run(cli, monkeypatch):
-    from demo.training.checkpoints import write_checkpoint
+    from devicesafe.engine.training.records.checkpoints import write_checkpoint
 
     cosine = "scheduler._target_=torch.optim.lr_scheduler.CosineAnnealingLR"
     settings = [*SHORT[1:], cosine, write_points("points")]

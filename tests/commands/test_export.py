@@ -126,7 +126,7 @@ def assert_refused(cli, out, kept):
 def test_export_replaces_only_its_own_files(cli, monkeypatch, suffix):
     def export_unmarked(out):  # as earlier releases do
         with monkeypatch.context() as patch:
-            patch.setattr("demo.commands.export_formats.MARK", {}, raising=False)
+            patch.setattr("devicesafe.engine.commands.export_formats.MARK", {}, raising=False)
             cli("export", LAST, "--out", out)
 
     cli("train", SHORT)

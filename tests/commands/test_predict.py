@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 
 import demo
-from demo.data.pictures import read_picture
 from demo.models import Denoiser
+from devicesafe.images.pictures import read_picture
 from rendering import project
 from running import LAST, ON_CPU, model_weights
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import mine
-from demo.commands.preflight import cautions
-from demo.config import load_config
-from demo.training.loading.samples import Samples
+from demo import load_config
+from devicesafe.engine.preflight import cautions
+from devicesafe.engine.training.loading.samples import Samples
 from recipes import CLASS_WEIGHTS, CLASSES, LANGUAGE, PLAIN
 from running import ON_CPU, assert_same_weights, fault, target
 from split_dependent import OwnGenerators

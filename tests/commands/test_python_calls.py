@@ -14,10 +14,9 @@ import psutil
 import pytest
 import torch
 
-from demo.commands.train import train
-from demo.config import load_config
-from demo.errors import Failure, Terminated
-from demo.training import lightning_internals
+from demo import load_config, train
+from devicesafe.engine.training.trainer import lightning_internals
+from devicesafe.failures import Failure, Terminated
 from running import ON_CPU, fault, summary
 
 pytestmark = pytest.mark.usefixtures("workdir")
@@ -44,9 +43,8 @@ def global_state():
 
 def test_training_returns_its_summary():
     outcome = train(config())
-    text, status = outcome
-    assert text.startswith("Finished 30 steps")
-    assert status == 0
+    assert outcome.text.startswith("Finished 30 steps")
+    assert outcome.status == 0
     assert outcome.summary == summary()
     assert train(config()).summary == summary()  # of the run that has already finished
     assert train(config("run_dir=other")).summary["val"] == summary()["val"]

@@ -7,11 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from demo.config import load_config
-from demo.training.records.continuing import as_begun
-from demo.training.records.provenance import UPDATED
-from demo.training.records.source import PACKAGE
-from rendering import TEMPLATE
+from demo import load_config
+from devicesafe.engine.training.records.continuing import as_begun
+from devicesafe.engine.training.records.earlier_source import UPDATED
+from rendering import TEMPLATE, project
 from running import (
     checkpoint,
 )
@@ -23,7 +22,7 @@ SECOND = Path(__file__).parents[1] / "releases" / "2"
 def released(workdir):
     for name in ("configs", "runs", "images"):
         shutil.copytree(SECOND / name, name, dirs_exist_ok=True)
-    shutil.copytree(PACKAGE.parents[1] / "samples/val", "samples/val")
+    shutil.copytree(project("denoise") / "samples/val", "samples/val")
 
 
 @pytest.mark.usefixtures("released")

@@ -9,11 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from demo.commands.train import train
-from demo.config import load_config
-from demo.errors import Terminated
-from demo.training import engine
-from demo.training.records.lock import lock_folder
+from demo import load_config, train
+from devicesafe.engine.training import engine
+from devicesafe.engine.training.records.lock import lock_folder
+from devicesafe.failures import Terminated
 from running import (
     ON_CPU,
     assert_same_weights,

@@ -13,13 +13,12 @@ import pytest
 import torch
 from omegaconf import OmegaConf
 
-from demo import errors, load_model
-from demo.commands.train import train
-from demo.config import load_config, restore_config
-from demo.config.saved import changes, to_stored
-from demo.training.devices import launch
-from demo.training.records import git_state
-from rendering import project
+from demo import load_config, load_model, train
+from devicesafe import failures as errors
+from devicesafe.engine.config import restore_config
+from devicesafe.engine.config.saved import changes, to_stored
+from devicesafe.engine.training.devices import launch
+from rendering import DEMO, project
 from running import LAST, ON_CPU, checkpoint, run
 
 DEFAULT = "configs/default.yaml"
@@ -74,7 +73,7 @@ def test_a_token_is_stored_as_its_reference_and_can_be_renewed(cli, monkeypatch)
     monkeypatch.delenv("LOGGER")
     cli("evaluate", LAST)
     assert load_model(LAST).source == "https://me:made-up-token-2@host/${x}"
-    assert "made-up" not in str(to_stored(restore_config(checkpoint()["config"])))
+    assert "made-up" not in str(to_stored(restore_config(DEMO, checkpoint()["config"])))
     monkeypatch.delenv("HUB_TOKEN")
     assert "set HUB_TOKEN, or model.source" in cli("evaluate", LAST, status=2).err
     assert load_model(LAST, ["model.source=here"]).source == "here"
@@ -115,7 +114,7 @@ def test_what_is_stored_and_compared(monkeypatch, name, text, key, is_stored, is
     setting = [f"model.{key}=${{oc.env:{name}}}"]
     stored = to_stored(load_config(DEFAULT, setting))
     assert stored["model"][key] == (text if is_stored else f"${{oc.env:{name}}}")
-    assert restore_config(stored, trust=True).model[key] == text
+    assert restore_config(DEMO, stored, trust=True).model[key] == text
     assert not changes(stored, load_config(DEFAULT, setting))
     monkeypatch.setenv(name, text + "9")
     assert bool(changes(stored, load_config(DEFAULT, setting))) == is_compared
@@ -190,8 +189,7 @@ def git(*arguments):
     return run(["git", *author, *arguments]).stdout
 
 
-def test_the_patch_names_private_files_and_copies_the_others(cli, monkeypatch):
-    monkeypatch.setattr(git_state, "PACKAGE", Path.cwd())
+def test_the_patch_names_private_files_and_copies_the_others(cli):
     names = [".env", "prod.env", "closed [1].txt", "vault/a.txt", "notes.txt"]
     Path("vault").mkdir(0o700)
     for name in names:
@@ -222,5 +220,5 @@ def test_git_ignores_secrets_data_and_results_but_no_source():
     shutil.copy(project("denoise") / ".gitignore", ".")
     git("init")
     ignored = [".env", "a/.env.local", "data/a.png", "a.ckpt", "wandb/a", "mlruns/a", "mlflow.db"]
-    kept = ["src/demo/data/a.py", "samples/train/a.png", "src/demo/training/checkpoints.py"]
+    kept = ["src/demo/data/a.py", "samples/train/a.png", "src/demo/checkpoints/a.py"]
     assert git("check-ignore", *ignored, *kept).split() == ignored

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from demo.training.devices import launch
+from devicesafe.engine.training.devices import launch
 from running import (
     assert_same_weights,
     checkpoint,

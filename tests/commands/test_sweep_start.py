@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from demo.config import loading
-from demo.training.devices import launch
-from demo.training.records.lock import lock_folder
+from devicesafe.engine.config import loading
+from devicesafe.engine.training.devices import launch
+from devicesafe.engine.training.records.lock import lock_folder
 
 
 def test_a_large_grid_starts_after_a_few_configs(cli, monkeypatch):

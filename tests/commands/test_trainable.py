@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from demo.commands.parts import build_objective
-from demo.config import load_config
+from demo import load_config
+from devicesafe.engine.building.parts import build_objective
 from running import checkpoint, model_weights, target
 
 SHORT = ["trainer.max_steps=3", "drop_last=true"]

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from demo import load_model
-from demo.errors import InputError
+from devicesafe.failures import InputError
 from rendering import project
 from running import LAST, checkpoint, run
 
@@ -63,16 +63,20 @@ def test_each_command_lists_the_calls_and_takes_the_flag(cli, command):
         LINEAR | {"bias": [{"deep": (TOUCH,)}]},
         LINEAR | {"a.b": TOUCH, "a": {"b": {"_target_": "os.getcwd"}}},
         TOUCH | {"_partial_": True},
-        {"_target_": "demo.data.folders.os.system", "command": "touch marker"},
+        {"_target_": "devicesafe.images.folders.os.system", "command": "touch marker"},
         {"_target_": "torch.nn.modules.module.torch.hub.load"},
         {"_target_": "torch.nn.Linear.load_state_dict"},
         {"_target_": "demo.models.Denoiser.__class__"},
         {"_target_": "torch.load"},
         {"_target_": "torch.package.PackageExporter", "f": "marker"},
         {"_target_": "torchmetrics.text.bert.BERTScore"},
-        {"_target_": "demo.config.build", "block": 0, "key": ""},
+        {"_target_": "devicesafe.engine.config.build", "block": 0, "key": ""},
         {"_target_": "demo.load_model", "checkpoint": "other.ckpt", "trust": True},
-        {"_target_": "demo.training.records.lock.lock_folder", "folder": "marker"},
+        {"_target_": "devicesafe.engine.training.records.lock.lock_folder", "folder": "marker"},
+        {"_target_": "demo.project.main"},
+        {"_target_": "demo.train", "config": {}},
+        {"_target_": "demo.Project", "name": "demo", "objective": "os.system"},
+        {"_target_": "demo.data.denoise.torch.load"},
         {"_target_": "posix.mkdir", "path": "marker"},
         {"_target_": "this.${x}"},
     ],

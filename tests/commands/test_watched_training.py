@@ -2,9 +2,8 @@
 
 import pytest
 
-from demo.commands.train import train
-from demo.config import load_config
-from demo.devicesafe import DeviceError
+from demo import load_config, train
+from devicesafe import DeviceError
 from running import HARD, fault
 
 exhaustive = pytest.mark.exhaustive

@@ -4,10 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from demo.__main__ import SUMMARIES
-from demo.config import build, load_config
-from demo.config.defaults import with_defaults
-from demo.errors import InputError
+from demo import load_config
+from devicesafe.engine.cli import SUMMARIES
+from devicesafe.engine.config import build
+from devicesafe.engine.config.defaults import with_defaults
+from devicesafe.failures import InputError
 from running import imports_of, python, run
 
 DEFAULT = Path("configs/default.yaml")

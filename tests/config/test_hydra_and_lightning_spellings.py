@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from demo.config import build, load_config
-from demo.config.defaults import with_defaults
-from demo.config.saved import flatten
+from demo import load_config
+from devicesafe.engine.config import build
+from devicesafe.engine.config.defaults import with_defaults
+from devicesafe.engine.config.saved import flatten
 from rendering import own_config
 from running import assert_same_weights, checkpoint
 

@@ -6,8 +6,8 @@ from dataclasses import asdict
 import jsonschema
 import yaml
 
-from demo.config import load_config
-from demo.config.parsing import parse
+from demo import load_config
+from devicesafe.engine.config.parsing import parse
 from rendering import SLUGS, project
 
 DEFAULT = "configs/default.yaml"

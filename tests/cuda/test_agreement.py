@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from demo.devicesafe.simulator.ops import tables
+from devicesafe.simulator.ops import tables
 from oracle import comparison
 
 

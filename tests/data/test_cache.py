@@ -13,12 +13,12 @@ import pytest
 import torch
 from PIL import Image
 
-from demo.data import pictures
-from demo.data.decoding import budget, images
-from demo.data.decoding import cache as caching
 from demo.data.denoise import NoisyPictures
 from demo_frames.data.frames import Clips
 from demo_segment.data.segment import MaskedPictures
+from devicesafe.images import pictures
+from devicesafe.images.decoding import budget, images
+from devicesafe.images.decoding import cache as caching
 from image_files import PHOTO, flat, save
 from rendering import contents, project
 from running import finish, run, started
@@ -176,7 +176,7 @@ def test_entries_that_nobody_uses_expire(tmp_path, cache):
 
 LOAD_AND_COUNT = """
 import os, pathlib, signal, sys, time
-from demo.data import pictures
+from devicesafe.images import pictures
 from demo.data.decoding import images
 
 read_raster = images.read_raster

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from demo_frames.data.frames import Clips
-from demo_frames.data.pictures import read_picture
+from devicesafe.images.pictures import read_picture
 from image_files import PHOTO, assert_shows, flat, save, save_video
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from demo.data.crops import Crop
+from devicesafe.images.crops import Crop
 
 
 def enlarged(image, scale):

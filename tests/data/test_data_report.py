@@ -4,13 +4,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 from demo.data.denoise import NoisyPictures
 from image_files import WHITE_BLOB, flat, save
 from image_folders import touch, train, write_images
-from rendering import own_config
-from running import summary
 
 
 def test_train_says_what_it_found(cli):
@@ -34,20 +31,3 @@ def test_noise_in_grey_levels_is_refused_until_its_scale_is_given(tmp_path):
     with pytest.raises(ValueError, match=r"data\.train\.noise=25/255 .* write 25/1"):
         NoisyPictures(tmp_path, noise=25)
     assert [NoisyPictures(tmp_path, noise).noise for noise in ("51/255", "2/1")] == [0.2, 2]
-
-
-class Drawn(NoisyPictures):
-    """Has no files, and inherits only for the previews and `predict`."""
-
-    def __init__(self):
-        self.files, self.repeats = ["a"], 4
-
-    def __getitem__(self, index):
-        return torch.rand(3, 8, 8), torch.rand(3, 8, 8)
-
-
-def test_a_subclass_without_image_files_trains(cli, monkeypatch):
-    monkeypatch.setattr("mine.Drawn", Drawn, raising=False)
-    blocks = [f"data.{split}._target_=mine.Drawn" for split in ("train", "val")]
-    cli("train", *own_config("denoise")[:1], *blocks, "trainer.max_steps=1", "run_dir=run")
-    assert summary()["val"]["samples"] == 4

@@ -11,13 +11,12 @@ import pytest
 import torch
 from PIL import Image
 
-from demo import load_model
-from demo.commands.parts import build_dataset
-from demo.config import load_config
-from demo.data.pictures import load_pixels, read_picture
-from demo.training.global_state import restoring_global_state
-from demo_frames.commands.parts import build_dataset as build_clips
-from demo_frames.config import load_config as frames_config
+from demo import load_config, load_model
+from demo import load_config as frames_config
+from devicesafe.engine.building.parts import build_dataset
+from devicesafe.engine.building.parts import build_dataset as build_clips
+from devicesafe.engine.training.randomness.global_state import restoring_global_state
+from devicesafe.images.pictures import load_pixels, read_picture
 from image_files import RAMP, SCENE, flat, save, scaled
 from rendering import own_config, project
 from running import LAST, summary

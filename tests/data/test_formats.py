@@ -10,9 +10,9 @@ import pytest
 import tifffile
 from PIL import Image
 
-from demo.data import folders
 from demo.data.denoise import NoisyPictures
-from demo.data.pictures import read_picture
+from devicesafe.images import folders
+from devicesafe.images.pictures import read_picture
 from image_files import HEIGHT, PHOTO, RAMP, SCENE, WIDTH, assert_shows, exif, flat, save, scaled
 
 RGB16 = scaled(SCENE, 65535)
@@ -221,4 +221,4 @@ def test_a_linked_folder_counts_once(tmp_path):
     for name, folder in links.items():
         (tmp_path / "data" / name).symlink_to(tmp_path / folder)
     expected = [str(tmp_path / "data" / name) for name in ("outside/b.png", "real/a.png")]
-    assert folders.find_pictures(tmp_path / "data") == expected
+    assert folders.find_images(tmp_path / "data") == expected

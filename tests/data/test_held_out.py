@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 import torch
 
-from demo.commands.data_report import prepare_data
-from demo.config import load_config
-from demo.config.defaults import with_defaults
+from demo import load_config
 from demo.data.denoise import NoisyPictures
-from demo.data.pictures import read_picture
-from demo.sample_files.listing import files_of
-from demo.training.global_state import restoring_global_state
 from demo_frames.data.frames import Clips
+from devicesafe.engine.building.data_report import prepare_data
+from devicesafe.engine.building.listing import files_of
+from devicesafe.engine.config.defaults import with_defaults
+from devicesafe.engine.training.randomness.global_state import restoring_global_state
+from devicesafe.images.pictures import read_picture
 from image_files import PHOTO, WHITE_BLOB, flat, save
 from image_folders import touch, train, write_images
 from rendering import SLUGS, own_config
@@ -179,7 +179,7 @@ def test_a_dataset_of_ones_own_is_held_out_too(workdir, monkeypatch):
     write_images("mine/val", [30])
     nested = ["data.val._target_=mine.Plain", "data.val.root=mine/val"]
     assert [len(side) for side in sides(own, "data.train.root=mine", *nested)] == [20, 1]
-    monkeypatch.setattr("demo.commands.held_out.files_of", lambda dataset: [])
+    monkeypatch.setattr("devicesafe.engine.building.held_out.files_of", lambda dataset: [])
     with pytest.raises(ValueError, match="Plain does not list its files"):
         sides(own, "data.train.root=mine", *nested)
 

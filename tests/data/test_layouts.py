@@ -6,23 +6,23 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from demo_segment.commands.parts import build_dataset
-from demo_segment.config import load_config
+from demo import load_config
 from demo_segment.data.segment import MaskedPictures
+from devicesafe.engine.building.parts import build_dataset
 from image_files import BLOB, PHOTO, RIM, WHITE_BLOB, save
 from pages import blocks
-from rendering import project
+from rendering import MANUAL, project
 
 
 def paired_names(dataset):
-    return [(Path(image).name, Path(mask).name) for image, mask in dataset.pairs]
+    return [(Path(image).name, Path(mask).name) for image, mask in dataset.mask_of.items()]
 
 
 def from_the_manual(name):
     """The training and validation sets of a config in docs/data.md."""
     folder = project("segment")
     Path("configs/default.yaml").write_text((folder / "configs/default.yaml").read_text())
-    (block,) = [block for block in blocks(folder / "docs/data.md") if block.file == name]
+    (block,) = [block for block in blocks(MANUAL / "data.md") if block.file == name]
     Path(name).write_text(block.code)
     return [build_dataset(load_config(name), split) for split in ("train", "val")]
 
@@ -71,7 +71,7 @@ def test_cityscapes(workdir):
 def test_names_and_folders(tmp_path, image, mask, layout):
     pair = str(save(tmp_path / image, PHOTO)), str(save(tmp_path / mask, WHITE_BLOB))
     dataset = MaskedPictures(tmp_path, crop=None, augment=False, layout=layout)
-    assert dataset.pairs == [pair]
+    assert list(dataset.mask_of.items()) == [pair]
     assert np.array_equal(dataset[0][1][0], BLOB)
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from demo_segment.data.pairs import Layout, find_pairs
+from devicesafe.images.masks.pairs import Layout, find_pairs
 
 NAMES = ["cat", "dog", "dog 2", "bird", "#7", "sub/x", "a,b", "caf\u00e9", "v1.0", "my own", "name"]
 

@@ -7,12 +7,14 @@ import pytest
 import torch
 from PIL import Image
 
-from demo.data import pictures
-from demo.data.crops import Crop
-from demo.data.folders import find_pictures
 from demo_frames.data.frames import Clips
-from demo_segment.data.masks import distance_maps, read_mask
+from demo_segment.data.distances import distance_maps
 from demo_segment.data.segment import MaskedPictures
+from devicesafe.images import pictures
+from devicesafe.images.crops import Crop
+from devicesafe.images.folders import find_images
+from devicesafe.images.masks.class_map import ClassMap
+from devicesafe.images.masks.reading import load_mask
 from image_files import save
 from rendering import SLUGS, own_config
 from running import summary
@@ -64,7 +66,7 @@ FORMS = {
 def test_every_form_gives_the_same_tensor(tmp_path, name):
     image, options, expected = FORMS[name]
     save(tmp_path / "nested/deep" / name, image, **options)
-    (file,) = find_pictures(tmp_path)
+    (file,) = find_images(tmp_path)
     expected = torch.tensor(np.atleast_3d(expected) / 255).float().movedim(-1, 0).expand(3, -1, -1)
     within = 2.5 / 255 if "quality" in options else 1e-6
     torch.testing.assert_close(pictures.read_picture(file), expected, rtol=0, atol=within)
@@ -76,9 +78,7 @@ def test_other_files_are_skipped_and_none_is_opened(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     (tmp_path / "sub/loop").symlink_to(tmp_path)
-    assert find_pictures(tmp_path) == [
-        str(tmp_path / n) for n in ("b2.png", "b10.png", "sub/a.png")
-    ]
+    assert find_images(tmp_path) == [str(tmp_path / n) for n in ("b2.png", "b10.png", "sub/a.png")]
 
 
 def test_crops_copy_the_same_pixels_from_every_picture():
@@ -111,7 +111,8 @@ def palette(values):
     ],
 )
 def test_masks_keep_their_class_numbers(tmp_path, image, classes, ignore, expected):
-    assert read_mask(save(tmp_path / "m.png", image), classes, ignore).tolist() == [expected]
+    mask = load_mask(str(save(tmp_path / "m.png", image)), ClassMap(classes, ignore, None))
+    assert mask.to_classes(mask.labels).tolist() == [expected]
 
 
 def test_distance_maps_against_brute_force():

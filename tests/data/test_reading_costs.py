@@ -11,10 +11,11 @@ import pytest
 import tifffile
 from PIL import GifImagePlugin, Image
 
-from demo.data.decoding import playback, video
-from demo.data.decoding.images import decode_image
-from demo.data.folders import find_images
-from demo.data.pictures import MAX_PIXELS, load_pixels
+from devicesafe.images.decoding import playback, video
+from devicesafe.images.decoding.images import decode_image
+from devicesafe.images.folders import find_images
+from devicesafe.images.pictures import load_pixels
+from devicesafe.images.run_rules import DEFAULT_MAX_PIXELS
 from image_files import save, save_video
 
 COUNT = 96
@@ -40,7 +41,7 @@ def save_pages(path):
 
 
 def decoded(path):
-    return decode_image(path, MAX_PIXELS).array
+    return decode_image(path, DEFAULT_MAX_PIXELS).array
 
 
 @pytest.mark.parametrize("writer", ["pillow", "page by page", "jpeg"])

@@ -69,7 +69,7 @@ def test_a_kill_inside_a_save_leaves_the_old_checkpoint(cli):
     cli("train", "trainer.max_steps=5")
     script = """if True:
         import os, pathlib, torch
-        from demo.training.checkpoints import write_checkpoint
+        from devicesafe.engine.training.records.checkpoints import write_checkpoint
         def save(state, file):
             file.write(b"half of it"); file.flush(); os.kill(os.getpid(), 9)
         torch.save = save

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from PIL import Image
 
 from demo import models
-from demo.data.pictures import read_picture, to_image
-from demo.devicesafe import assert_device_safe, virtual_gpus
+from devicesafe import assert_device_safe, virtual_gpus
+from devicesafe.images import read_picture, to_image
 from rendering import project
 
 POSES = [[0.15, 0.1, -0.05], [-0.1, -0.08, 0.06], [0.0, 0.0, 0.0]]

@@ -3,8 +3,8 @@ import itertools
 import pytest
 import torch
 
-from demo.devicesafe import assert_device_safe
 from demo.losses import FusedGradientLoss, GradientLoss, WeightedSum
+from devicesafe import assert_device_safe
 
 PLAIN, FUSED = GradientLoss(2), FusedGradientLoss()
 BOTH = [PLAIN, FUSED]

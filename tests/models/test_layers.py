@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from demo import models
-from demo.devicesafe import assert_device_safe
+from devicesafe import assert_device_safe
 
 
 def test_previous_difference_over_steps_a_short_batch_and_a_reload():

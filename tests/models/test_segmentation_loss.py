@@ -7,8 +7,8 @@ from statistics import mean
 import pytest
 import torch
 
-from demo.devicesafe import assert_device_safe
 from demo.losses import SegmentationLoss
+from devicesafe import assert_device_safe
 
 IGNORED = -1
 PIXELS = list(itertools.product(range(3), range(4)))

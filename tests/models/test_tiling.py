@@ -8,8 +8,8 @@ from PIL import Image
 from torch import nn
 
 from demo import models
-from demo.devicesafe import virtual_gpus
-from demo.models import tiling
+from devicesafe import virtual_gpus
+from devicesafe.images import tiling
 from rendering import SLUGS, own_config
 from running import ON_CPU, python, run, summary, torchrun
 
@@ -21,7 +21,7 @@ NETWORKS = [models.Denoiser, models.FramePredictor, models.Segmenter]
 def small_tiles(monkeypatch):
     monkeypatch.setattr(tiling, "TILE_SIZE", 64)
     monkeypatch.setattr(tiling, "LARGEST_WHOLE_IMAGE", 64 * 64)
-    monkeypatch.setattr("demo.errors._warned", set())
+    monkeypatch.setattr("devicesafe.failures._warned", set())
     torch.manual_seed(0)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from lightning.pytorch import Callback
 
 import mine
-from demo.errors import InputError
+from devicesafe.failures import InputError
 
 
 class Files(mine.PointFiles):

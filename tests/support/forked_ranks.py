@@ -15,11 +15,11 @@ import time
 import traceback
 from multiprocessing.connection import wait
 
-from demo.devicesafe import virtual_gpus
-from demo.devicesafe.detectors.crashes import announce
-from demo.devicesafe.simulator.patches import load_patches
-from demo.devicesafe.watching.monitor import Monitor
-from demo.devicesafe.watching.probes import probing
+from devicesafe import virtual_gpus
+from devicesafe.detectors.crashes import announce
+from devicesafe.simulator.patches import load_patches
+from devicesafe.watching.monitor import Monitor
+from devicesafe.watching.probes import probing
 
 TIMEOUT = 60
 

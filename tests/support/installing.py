@@ -20,6 +20,7 @@ GIT_IDENTITY = {
 COMMANDS = {
     "cookiecutter": "cookiecutter",
     "cruft": "cruft",
+    "devicesafe": "devicesafe",
     "pip": "pip",
     "torchrun": "torch.distributed.run",
 }
@@ -28,13 +29,13 @@ COMMANDS = {
 def make_venv(folder, borrow=True):
     """Creates a virtual environment, and returns the variables that activate it.
 
-    With `borrow` it sees our packages, which saves installing torch again.
+    With `borrow` it sees our packages and the library, which saves installing torch again.
     """
     folder = Path(folder).absolute()
     venv.create(folder, with_pip=False, symlinks=True)
     if borrow:
         (packages,) = folder.glob("lib/*/site-packages")
-        (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+        (packages / "borrowed.pth").write_text("\n".join([f"{REPO}/src", *site.getsitepackages()]))
         for command, module in COMMANDS.items():
             script = folder / "bin" / command
             script.write_text(f'#!/bin/sh\nexec {folder}/bin/python -m {module} "$@"\n')

@@ -120,7 +120,7 @@ class CountWaits(Callback):
     """Notes where the host would wait for a GPU, from each step's start to the next one's."""
 
     def on_train_start(self, trainer, module):
-        from demo.devicesafe import virtual_gpus
+        from devicesafe import virtual_gpus
 
         self.waits, self.step = {}, 0
         self.recording = virtual_gpus(torch.cuda.device_count(), record=True)

@@ -3,10 +3,10 @@
 import torch
 from torch.utils.data import default_collate
 
-from demo.commands.parts import build_dataset, build_objective
-from demo.config import load_config
-from demo.training.devices.layout import Layout
-from demo.training.loading.batches import TrainingPlans
+from demo import load_config
+from devicesafe.engine.building.parts import build_dataset, build_objective
+from devicesafe.engine.training.devices.layout import Layout
+from devicesafe.engine.training.loading.batches import TrainingPlans
 from recipes import Pad, settings
 
 

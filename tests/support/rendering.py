@@ -5,10 +5,15 @@ from pathlib import Path
 
 from cookiecutter.main import cookiecutter
 
+from devicesafe.engine.package import Package
+
 REPO = Path(__file__).parents[2]
 TEMPLATE = REPO / "{{cookiecutter.project_slug}}"
-MANUAL = TEMPLATE / "docs"
+MANUAL = REPO / "docs"
 SLUGS = {"denoise": "demo", "frames": "demo_frames", "segment": "demo_segment"}
+
+
+DEMO = Package("demo", "demo.objective.Objective")
 
 
 def render(folder, **answers):

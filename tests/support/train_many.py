@@ -3,9 +3,8 @@
 import json
 import sys
 
-from demo.commands.train import train
-from demo.config import load_config
-from demo.errors import Terminated
+from demo import load_config, train
+from devicesafe.failures import Terminated
 
 if __name__ == "__main__":
     for overrides in json.loads(sys.argv[1]):

@@ -11,8 +11,8 @@ from urllib.parse import unquote
 import pytest
 import yaml
 
-from demo.__main__ import make_parsers, parse_arguments
-from demo.config import load_config
+from demo import load_config
+from devicesafe.engine.cli import make_parsers, parse_arguments
 from pages import anchors, blocks, code, links, prose
 from rendering import MANUAL, REPO, SLUGS, TEMPLATE, project
 
@@ -115,7 +115,7 @@ def test_commands_that_no_test_can_run_have_valid_flags_and_keys(monkeypatch):
     assert len(commands) >= 3
     for command in commands:
         monkeypatch.setattr(sys, "argv", ["demo", *shlex.split(command, comments=True)])
-        name, arguments = parse_arguments()
+        name, arguments = parse_arguments("demo")
         overrides = arguments["overrides"]
         if name == "sweep":
             overrides = [override.partition(",")[0] for override in overrides]
@@ -128,7 +128,7 @@ def test_commands_that_no_test_can_run_have_valid_flags_and_keys(monkeypatch):
 def test_the_synopsis_has_each_commands_flags(command):
     synopsis = code(MANUAL / "commands.md", "text")[0]
     (line,) = re.findall(rf"my_experiment {command} .*", synopsis)
-    _top, parsers = make_parsers()
+    _top, parsers = make_parsers("demo")
     flags = set(re.findall(r"--[\w-]+", parsers[command].format_usage()))
     assert set(re.findall(r"--[\w-]+", line)) == flags
 

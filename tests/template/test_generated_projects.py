@@ -43,9 +43,8 @@ def test_the_commands_work_without_the_example(workdir):
     package = render(workdir, project_slug="bare") / "src/bare"
     for name in ("data", "models", "losses"):
         shutil.rmtree(package / name)
-    imports = "import bare.commands.check, bare.commands.evaluate, bare.commands.predict"
     train = "import bare.__main__; sys.argv[1:] = ['train']; sys.exit(bare.__main__.main())"
-    run([sys.executable, "-c", f"import sys; sys.path[0] = 'bare/src'; {imports}; {train}"])
+    run([sys.executable, "-c", f"import sys; sys.path[0] = 'bare/src'; {train}"])
     assert summary()["steps"] == 30
 
 

@@ -50,7 +50,7 @@ def test_the_commands_for_an_existing_project(workdir):
         "import torch\nNet = torch.nn.PReLU\ndef inputs():\n    return (torch.rand(4, 2),)\n"
     )
     Path("train.py").write_text("import torch\nprint(torch.ones(1).cuda(1).device)\n")
-    command = " ".join(python(package="demo.devicesafe"))  # test_installing.py runs the wheel's
+    command = " ".join(python(package="devicesafe"))  # test_installing.py runs the wheel's
     printed = shell(EXISTING_PROJECT.replace("devicesafe", command)).stdout
     assert "0 errors" in printed
     assert printed.count("cuda:1") == 2

@@ -1,7 +1,7 @@
 """What a release offered still exists, and what it stored still opens."""
 
-import inspect
 import json
+import os
 import pkgutil
 import re
 import shutil
@@ -11,9 +11,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from demo.config import Config
-from demo.config.saved import flatten
-from rendering import project
+from demo import load_model
+from demo.models import PreviousDifference
+from devicesafe.engine.config import Config
+from devicesafe.engine.config.saved import flatten
+from devicesafe.images import Crop
+from rendering import REPO, project
 from running import checkpoint, logged, python, run, summary
 
 RELEASE = Path(__file__).parents[1] / "releases" / "1"
@@ -69,26 +72,41 @@ def test_a_finished_run_is_not_taken_for_another_experiment(cli, second_release)
     )
 
 
-def named_arguments(function):
-    """As interface.json lists them: a trailing = marks an argument that has a default."""
-    return [
-        argument.name + ("" if argument.default is argument.empty else "=")
-        for argument in inspect.signature(function).parameters.values()
-        if argument.name != "self"
-        if argument.kind not in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD)
-    ]
-
-
 @pytest.mark.parametrize("interface", INTERFACES)
-def test_names_keep_their_arguments(interface):
-    """New arguments must come last, and have a default."""
-    for name, released in interface["names"].items():
-        found = pkgutil.resolve_name(name)
-        if not released:
-            continue
-        arguments = named_arguments(found)
-        assert arguments[: len(released)] == released, name
-        assert all(argument.endswith("=") for argument in arguments[len(released) :]), name
+def test_a_documented_name_stays_or_has_a_row_in_the_changelog(interface):
+    rows = dict(re.findall(r"^\| `(\S+)` \| `(\S+)`", (REPO / "CHANGELOG.md").read_text(), re.M))
+    for name in interface["names"]:
+        package, _, below = name.partition(".")
+        if moved_to := rows.get(f"my_experiment.{below}"):
+            with pytest.raises((ImportError, AttributeError)):  # no re-export is left behind
+                pkgutil.resolve_name(name)
+            name = moved_to.replace("my_experiment", package)
+        assert callable(pkgutil.resolve_name(name))
+
+
+def test_a_stored_target_that_has_moved_is_migrated(cli):
+    """The checkpoint is as 146d377 wrote it, with the classes that it named."""
+    Path("cropping.py").write_text(
+        "import mine\nclass Net(mine.Net):\n    def __init__(self, crop, difference):\n"
+        "        super().__init__()\n        self.parts = [crop, difference]\n"
+    )
+    old = {"crop": "demo.data.crops.Crop", "difference": "demo.models.layers.PreviousDifference"}
+    model = [
+        "model._target_=cropping.Net",
+        f"model.crop={{_target_: {old['crop']}, size: 5, augment: false}}",
+        f"model.difference={{_target_: {old['difference']}, channels: 1}}",
+    ]
+    cli("train", *model, "trainer.max_steps=2")
+    for name in ("last", "best"):
+        saved = checkpoint(name=name)
+        for key, target in old.items():
+            saved["config"]["model"][key]["_target_"] = target
+        torch.save(saved, f"run/checkpoints/{name}.ckpt")
+    shutil.rmtree(Path(os.environ["XDG_STATE_HOME"], "demo"))  # that release kept no record
+
+    crop, difference = load_model("run/checkpoints/best.ckpt").parts
+    assert (crop, type(difference)) == (Crop(5, False), PreviousDifference)
+    assert "Continuing from step 2" in cli("train", *model, "trainer.max_steps=3").out
 
 
 @pytest.mark.parametrize("interface", INTERFACES)
@@ -103,6 +121,6 @@ def test_config_keys_keep_their_defaults(interface):
 @pytest.mark.parametrize(("command", "flags"), FLAGS.items())
 def test_commands_keep_their_flags(command, flags):
     *subpackage, name = command.split()  # such as "train" or "devicesafe check"
-    package = ".".join(["demo", *subpackage])
+    package = subpackage[0] if subpackage else "demo"
     usage = run(python(name, "--help", package=package)).stdout
     assert set(flags) <= set(re.findall(r"-[\w-]+", usage))

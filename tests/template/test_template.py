@@ -1,10 +1,8 @@
 """What cookiecutter renders, for every answer."""
 
-import ast
 import json
 import re
 import subprocess
-import sys
 import tomllib
 
 import pytest
@@ -41,10 +39,8 @@ def test_every_answer_renders_clean_files(tmp_path, task, name):
             assert not re.search(r"{{ ?cookiecutter|{%", file.read_text()), file
         if file.suffix in (".yaml", ".yml"):
             assert yaml.safe_load(file.read_text())
-    # The project leaves devicesafe out, so it is named here.
-    everything = ["--no-force-exclude", ".", *folder.glob("src/*/devicesafe/**/*.py")]
-    run(python("check", *everything, package="ruff"), cwd=folder)
-    run(python("format", "--check", *everything, package="ruff"), cwd=folder)
+    run(python("check", package="ruff"), cwd=folder)
+    run(python("format", "--check", package="ruff"), cwd=folder)
 
 
 def test_source_is_typed(tmp_path):
@@ -52,8 +48,7 @@ def test_source_is_typed(tmp_path):
     for package in packages[1:]:  # the tasks differ only here, so one pass covers them all
         for module in (package / "data").glob("*.py"):
             module.replace(packages[0] / "data" / module.name)
-    # The repo's settings are the project's, without the exception for devicesafe.
-    run(python("--config-file", REPO / "pyproject.toml", packages[0], package="mypy"), cwd=tmp_path)
+    run(python(package="mypy"), cwd=packages[0].parents[1])
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -93,50 +88,9 @@ def test_a_non_empty_target_is_left_alone(tmp_path):
     assert [file.read_text() for file in (tmp_path / "my_experiment").iterdir()] == ["mine"]
 
 
-def imports(file, package):
-    """Outside packages by name, and the project's own parts with a leading dot."""
-    for node in ast.walk(ast.parse(file.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name.partition(".")[0] for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and not node.level:
-            yield node.module.partition(".")[0]
-        elif isinstance(node, ast.ImportFrom) and file.parents[node.level - 1] == package:
-            names = [node.module] if node.module else [alias.name for alias in node.names]
-            yield from (f".{name.partition('.')[0]}" for name in names)
-
-
-EDITABLE = {".errors", ".counting", "torch", "torchmetrics", "numpy", "PIL"}
-MAY_IMPORT = {
-    **dict.fromkeys(["models", "losses", "metrics"], EDITABLE),
-    "data": {
-        "filelock",
-        "tifffile",
-        "imagecodecs",
-        "av",
-        "pillow_heif",
-        ".sample_files",
-        *EDITABLE,
-    },
-    "sample_files": {".errors", "torch", "numpy"},
-    **dict.fromkeys(["objective", "counting", "schedulers"], EDITABLE),
-    "__init__": {".commands", "torch"},
-    "__main__": {".commands", ".training", ".config", ".errors"},
-    "commands": {".training", ".config", ".devicesafe", ".objective", "lightning", *EDITABLE}
-    | {".data", ".sample_files", "imagecodecs", "onnx", "onnxruntime", "safetensors"},
-    "training": {".config", "lightning", "rich", "filelock", "yaml", ".objective", *EDITABLE}
-    | {"tensorboard"},
-    "config": {".errors", "omegaconf", "yaml"},
-    "devicesafe": {"torch"},
-    "errors": set(),
-}
-
-
 @pytest.mark.parametrize("task", TASKS)
-def test_imports_run_one_way(task):
-    package = project(task) / "src" / project(task).name
-    for file in package.rglob("*.py"):
-        part = file.relative_to(package).parts[0].removesuffix(".py")
-        allowed = {"pytest"} if file.name == "pytest_plugin.py" else MAY_IMPORT[part]
-        assert set(imports(file, package)) - sys.stdlib_module_names <= allowed, file
-        if MAY_IMPORT[part] is EDITABLE or part == "data":
-            assert "cuda" not in file.read_text(), file
+def test_the_project_is_thin(task):
+    lines = sum(len(file.read_text().splitlines()) for file in project(task).glob("src/**/*.py"))
+    assert lines < 900
+    (dataset,) = project(task).glob(f"src/*/data/{task}.py")
+    assert len(dataset.read_text().splitlines()) <= 50

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import mine
-from demo.config import Config
-from demo.config.schema import TrainerConfig
-from demo.training.devices.layout import Layout
-from demo.training.loading.batches import TrainingPlans
-from demo.training.loading.samples import Samples
+from devicesafe.engine.config import Config
+from devicesafe.engine.config.schema import TrainerConfig
+from devicesafe.engine.training.devices.layout import Layout
+from devicesafe.engine.training.loading.batches import TrainingPlans
+from devicesafe.engine.training.loading.samples import Samples
 
 
 @pytest.fixture

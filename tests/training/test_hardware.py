@@ -14,8 +14,8 @@ import pytest
 import torch
 from packaging.requirements import Requirement
 
-from demo.config import load_config
-from demo.training.devices.layout import plan
+from demo import load_config
+from devicesafe.engine.training.devices.layout import plan
 from hardware import OneLargeLayer, flock_is_unsupported
 from rendering import REPO, project
 from running import (

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from demo.config import load_config
-from demo.devicesafe import virtual_gpus
-from demo.training.devices.layout import Layout
-from demo.training.loading.batches import validation_plans
-from demo.training.loading.loader import Loader
-from demo.training.loading.samples import Samples
+from demo import load_config
+from devicesafe import virtual_gpus
+from devicesafe.engine.training.devices.layout import Layout
+from devicesafe.engine.training.loading.batches import validation_plans
+from devicesafe.engine.training.loading.loader import Loader
+from devicesafe.engine.training.loading.samples import Samples
 from rendering import SLUGS, own_config
 
 WAITS = "trainer.callbacks.waits={_target_: mine.CountWaits}"

@@ -1,18 +1,17 @@
 """What macOS and Windows do differently, as far as Linux can show it."""
 
 import multiprocessing
-import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
 import pytest
 
-from demo.errors import Failure
-from demo.training.devices.launch import launch
-from demo.training.devices.layout import Layout
-from demo.training.records import atomic
-from rendering import SLUGS, own_config, project
+from devicesafe.engine.system import atomic
+from devicesafe.engine.training.devices.launch import launch
+from devicesafe.engine.training.devices.layout import Layout
+from devicesafe.failures import Failure
+from rendering import REPO, SLUGS, own_config
 from running import ON_CPU, TWO_RANKS, assert_same_weights, python
 from unusual import start_method_of_rank
 
@@ -99,9 +98,9 @@ def test_asking_for_apples_gpu_says_what_to_write(cli):
 @pytest.mark.parametrize("platform", ["win32", "darwin"])
 def test_the_source_uses_only_what_each_system_has(tmp_path, platform):
     """mypy knows which parts of the standard library a system lacks, such as signal.alarm."""
-    shutil.copytree(project("denoise") / "src/demo", tmp_path / "demo")
-    command = python(f"--platform={platform}", "--ignore-missing-imports", "demo", package="mypy")
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert "source files" in done.stdout, done.stderr
-    errors = [line for line in done.stdout.splitlines() if ": error:" in line]
-    assert [line for line in errors if not line.startswith("demo/devicesafe/")] == []
+    parts = [REPO / "src/devicesafe" / name for name in ("engine", "images")]
+    options = [f"--platform={platform}", "--follow-imports=silent", f"--cache-dir={tmp_path}"]
+    done = subprocess.run(
+        python(*options, *parts, package="mypy"), cwd=REPO, capture_output=True, text=True
+    )
+    assert done.stdout.startswith("Success"), done.stdout + done.stderr

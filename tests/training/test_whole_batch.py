@@ -7,12 +7,12 @@ import torch
 
 import batch_level
 from batch_level import CASES, SAMPLES, STEPS, settings
-from demo.commands.parts import build_objective
-from demo.config import load_config
-from demo.training.devices.layout import Layout
-from demo.training.devices.lockstep import Lockstep
-from demo.training.devices.sync_batchnorm import synchronise
-from demo.training.loading.batches import TrainingPlans
+from demo import load_config
+from devicesafe.engine.building.parts import build_objective
+from devicesafe.engine.training.devices.layout import Layout
+from devicesafe.engine.training.loading.batches import TrainingPlans
+from devicesafe.engine.training.strategies.lockstep import Lockstep
+from devicesafe.engine.training.strategies.sync_batchnorm import synchronise
 from recipes import LANGUAGE
 from running import ON_CPU, checkpoint, logged, run, summary, target, torchrun, train_many
 

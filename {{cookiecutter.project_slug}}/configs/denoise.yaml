@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../config.schema.json
 # One whole experiment. Change a key here, or on the command line: optimizer.lr=1e-3
-# Every other key is in docs/config-keys.md.
+# Every other key is in the manual's config-keys.md.
 seed: 0
 batch_size: 16  # samples per optimizer step, over all devices and accumulation steps
 val_batch_size: 1  # per process; validation images may differ in size

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../config.schema.json
 # One whole experiment. Change a key here, or on the command line: optimizer.lr=1e-3
-# Every other key is in docs/config-keys.md.
+# Every other key is in the manual's config-keys.md.
 seed: 0
 batch_size: 16  # samples per optimizer step, over all devices and accumulation steps
 val_batch_size: 1  # per process; validation images may differ in size
@@ -15,7 +15,7 @@ data:
     crop: 64
     min_samples: 256  # a few images are repeated to fill an epoch
     value_range: null  # black and white in files of over 8 bits; null infers their depth
-    class_map: null  # from mask values or colours to classes: see docs/data.md
+    class_map: null  # from mask values or colours to classes: see the manual's data.md
     layout: null  # other folders and name suffixes
   val:
     _target_: {{ cookiecutter.project_slug }}.data.segment.MaskedPictures

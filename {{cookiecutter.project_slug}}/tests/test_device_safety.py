@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from devicesafe import assert_device_safe
 
-from {{ cookiecutter.project_slug }} import config, devicesafe, losses
-from {{ cookiecutter.project_slug }}.commands.check import check
+from {{ cookiecutter.project_slug }} import load_config, losses, project
 
 # A file that others only extend can opt out with a leading underscore.
 CONFIGS = sorted(Path(__file__).parents[1].glob("configs/**/[!_]*.y*ml"))
@@ -14,7 +14,7 @@ CONFIGS = sorted(Path(__file__).parents[1].glob("configs/**/[!_]*.y*ml"))
 
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.name)
 def test_the_objective_of_every_config(path):
-    outcome = check(config.load_config(path))
+    outcome = project.check(load_config(path))
     assert outcome.status == 0, outcome.text
 
 
@@ -23,4 +23,4 @@ def test_gradient_loss():
     def make_inputs():
         return torch.rand(4, 3, 8, 8, requires_grad=True), torch.rand(4, 3, 8, 8)
 
-    devicesafe.assert_device_safe(losses.GradientLoss, make_inputs)
+    assert_device_safe(losses.GradientLoss, make_inputs)

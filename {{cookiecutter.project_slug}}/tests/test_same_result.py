@@ -4,9 +4,7 @@ from pathlib import Path
 
 import torch
 
-from {{ cookiecutter.project_slug }} import config
-from {{ cookiecutter.project_slug }}.commands import parts, preflight
-from {{ cookiecutter.project_slug }}.commands import train as training
+from {{ cookiecutter.project_slug }} import load_config, project
 
 PROJECT = Path(__file__).parents[1]
 # The default config, or else another of the project's, or else the smoke test's.
@@ -30,11 +28,10 @@ SHORT = [
 
 def short_run():
     """Overrides for a few steps. Noise, such as dropout, is the same only with a fixed split."""
-    own = config.load_config(CONFIG)
-    if own.micro_batch_size is None and own.trainer.sync_batchnorm is not False:
-        samples = parts.build_samples(own, "train")
-        if not preflight.preflight(own, samples, torch.device("cpu")).has_noise:
-            return SHORT
+    own = load_config(CONFIG)
+    splits_freely = own.micro_batch_size is None and own.trainer.sync_batchnorm is not False
+    if splits_freely and not project.has_noise(own):
+        return SHORT
     return [*SHORT, f"micro_batch_size={min(own.micro_batch_size or 2, 2)}"]
 
 
@@ -47,7 +44,7 @@ def test_two_ranks_train_what_one_does(tmp_path):
     def weights_on(devices):
         folder = tmp_path / str(devices)
         overrides = [*plain, f"trainer.devices={devices}", f"run_dir={folder}"]
-        training.train(config.load_config(CONFIG, overrides))
+        project.train(load_config(CONFIG, overrides))
         return torch.load(folder / "checkpoints/last.ckpt", weights_only=True)["state_dict"]
 
     torch.testing.assert_close(weights_on(2), weights_on(1), rtol=0, atol=1e-5)

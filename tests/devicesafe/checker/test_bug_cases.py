@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from demo.devicesafe import check
-from demo.devicesafe.checker.report import SETTINGS
-from demo.devicesafe.checker.target import Target
+from devicesafe import check
+from devicesafe.checker.report import SETTINGS
+from devicesafe.checker.target import Target
 
 ROOT = Path(__file__).parents[1]
 # The fast tier: one module for each way to find or locate a fault, and each legal difference.

@@ -7,8 +7,8 @@ import sys
 import pytest
 from torch import nn
 
-from demo.devicesafe.__main__ import main
-from demo.devicesafe.checker.target import Target
+from devicesafe.__main__ import main
+from devicesafe.checker.target import Target
 
 ONLY_GPU = ["--skip=data_parallel", "--skip=ddp", "--skip=dtype"]
 
@@ -26,7 +26,7 @@ def inputs():
 """
     file = tmp_path / "net.py"
     file.write_text(source)
-    command = ["-m", "demo.devicesafe", "check", f"{file}:Net", "--inputs", f"{file}:inputs"]
+    command = ["-m", "devicesafe", "check", f"{file}:Net", "--inputs", f"{file}:inputs"]
     done = subprocess.run([sys.executable, *command, "--json"], capture_output=True, text=True)
     (finding,) = json.loads(done.stdout)["findings"]
     assert done.returncode == 1

@@ -11,16 +11,9 @@ import pytest
 import torch
 from torch import nn
 
-from demo.commands.preflight import cautions
-from demo.devicesafe import (
-    BadInput,
-    CannotSimulate,
-    DeviceError,
-    Finding,
-    assert_device_safe,
-    check,
-)
-from demo.devicesafe.checker.report import Kind
+from devicesafe import BadInput, CannotSimulate, DeviceError, Finding, assert_device_safe, check
+from devicesafe.checker.report import Kind
+from devicesafe.engine.preflight import cautions
 from rendering import MANUAL
 
 CASES = Path(__file__).parents[1] / "cases"

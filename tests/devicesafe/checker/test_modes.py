@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from demo.devicesafe import BadInput, check
-from demo.devicesafe.__main__ import main
+from devicesafe import BadInput, check
+from devicesafe.__main__ import main
 
 ONE_GPU = ["data_parallel", "ddp", "dtype"]
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from demo.devicesafe import check, virtual_gpus
+from devicesafe import check, virtual_gpus
 
 pytestmark = pytest.mark.exhaustive
 SMALL = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 50}

@@ -4,9 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from demo.devicesafe import (
-    check,
-)
+from devicesafe import check
 
 OTHER_SETTINGS = ["gpu", "ddp", "dtype"]
 

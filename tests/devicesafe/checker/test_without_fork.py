@@ -16,9 +16,9 @@ import pytest
 import torch
 from torch import nn
 
-from demo.devicesafe import BadInput, CannotSimulate, check
-from demo.devicesafe.checker import schedule
-from demo.devicesafe.checker.isolation.pickling import portable
+from devicesafe import BadInput, CannotSimulate, check
+from devicesafe.checker import schedule
+from devicesafe.checker.isolation.pickling import portable
 
 ONE_GPU = ["data_parallel", "ddp", "dtype"]
 T = TypeVar("T")
@@ -56,7 +56,7 @@ def test_what_cannot_be_sent_is_no_finding(cannot_fork):
 
 HANGS_UNDER_DDP = """\
 import threading, torch
-from demo.devicesafe import check
+from devicesafe import check
 class Net(torch.nn.Linear):
     def forward(self, x):
         print("\\N{GREEK SMALL LETTER ALPHA}")

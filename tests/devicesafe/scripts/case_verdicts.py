@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from demo.devicesafe import virtual_gpus
+from devicesafe import virtual_gpus
 
 
 def raises(file, name, device, parallel):

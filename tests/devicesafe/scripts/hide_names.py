@@ -25,10 +25,10 @@ NUMEROUS = ("torch._C:_cuda_", "torch._C:_accelerator_", "torch._C:_nccl_", "tor
 
 def patched_names():
     """The paths that a watched simulation replaces, and the modules of torch that it imports."""
-    from demo.devicesafe.detectors import make_probes
-    from demo.devicesafe.internals import find
-    from demo.devicesafe.simulator.patches import load_patches
-    from demo.devicesafe.watching.ranks import RankProbe
+    from devicesafe.detectors import make_probes
+    from devicesafe.internals import find
+    from devicesafe.simulator.patches import load_patches
+    from devicesafe.watching.ranks import RankProbe
 
     paths = [path for path in load_patches() if find(path) is not None]
     for probe in (RankProbe(), *make_probes()):
@@ -64,7 +64,7 @@ def outcome_without(path):
         return "not hidden"
     is_inherited = hasattr(holder, name)
     try:
-        from demo.devicesafe import CannotSimulate, DeviceError, watch
+        from devicesafe import CannotSimulate, DeviceError, watch
 
         with watch(2):
             total = torch.ones(2, device="cuda:1") + 1

@@ -23,8 +23,8 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, parallel
 from torch.nn.parallel import DistributedDataParallel
 
-from demo.devicesafe import DeviceError
-from demo.devicesafe.simulator.events import OpRan, stream
+from devicesafe import DeviceError
+from devicesafe.simulator.events import OpRan, stream
 
 RANK, WORLD = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 GPU = torch.device("cuda", RANK)

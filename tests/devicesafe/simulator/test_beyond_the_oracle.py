@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.parallel import comm
 from torch.utils.checkpoint import checkpoint
 
-from demo.devicesafe import CannotSimulate, DeviceError, virtual_gpus
+from devicesafe import CannotSimulate, DeviceError, virtual_gpus
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention as attend
 
-from demo.devicesafe import virtual_gpus
+from devicesafe import virtual_gpus
 
 pytestmark = pytest.mark.usefixtures("seeded_gpu")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from demo.devicesafe import CannotSimulate, virtual_gpus
+from devicesafe import CannotSimulate, virtual_gpus
 from running import run
 
 HIDE_NAMES = Path(__file__).parents[1] / "scripts/hide_names.py"

@@ -15,7 +15,7 @@ exhaustive = pytest.mark.exhaustive
 def rehearse(ranks, script, *arguments):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [*torchrun, f"--nproc-per-node={ranks}", SCRIPTS / script, *arguments]
-    done = run(python("run", "--gpus", ranks, *command, package="demo.devicesafe"))
+    done = run(python("run", "--gpus", ranks, *command, package="devicesafe"))
     assert "0 errors, 0 warnings" in done.stderr, done.stderr
     return done.stdout
 

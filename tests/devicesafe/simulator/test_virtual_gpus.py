@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from demo.devicesafe import CannotSimulate, DeviceError, virtual_gpus
+from devicesafe import CannotSimulate, DeviceError, virtual_gpus
 
 
 @pytest.fixture

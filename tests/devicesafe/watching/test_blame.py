@@ -11,13 +11,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from demo.devicesafe import CannotSimulate, DeviceError, check, virtual_gpus, watch
-from demo.devicesafe.blame import reason_not_simulated
-from demo.devicesafe.detectors import training
-from demo.devicesafe.detectors.devices import growth
-from demo.devicesafe.simulator.collectives import gloo
-from demo.devicesafe.simulator.cuda import scratch
-from demo.devicesafe.simulator.functions import calls
+from devicesafe import CannotSimulate, DeviceError, check, virtual_gpus, watch
+from devicesafe.blame import reason_not_simulated
+from devicesafe.detectors import training
+from devicesafe.detectors.devices import growth
+from devicesafe.simulator.collectives import gloo
+from devicesafe.simulator.cuda import scratch
+from devicesafe.simulator.functions import calls
 from running import run
 
 
@@ -106,7 +106,7 @@ def test_a_message_to_the_rank_itself_is_beyond_gloo():
 def test_sending_objects_warns_of_nothing():
     source = """
 import torch, torch.distributed as dist
-from demo.devicesafe import virtual_gpus
+from devicesafe import virtual_gpus
 with virtual_gpus(1):
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     dist.broadcast_object_list([1])
@@ -117,7 +117,7 @@ with virtual_gpus(1):
 def test_a_script_may_end_while_a_collectives_thread_still_needs_python():
     source = """
 import threading, time, torch, torch.distributed as dist
-from demo.devicesafe import virtual_gpus
+from devicesafe import virtual_gpus
 
 def linger(future):
     arrived.set()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from demo.devicesafe import rehearsal
+from devicesafe import rehearsal
 from running import free_port
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
@@ -20,7 +20,7 @@ exhaustive = pytest.mark.exhaustive
 
 
 def run(folder, *arguments):
-    command = [sys.executable, "-m", "demo.devicesafe", "run", "--gpus", "2", *map(str, arguments)]
+    command = [sys.executable, "-m", "devicesafe", "run", "--gpus", "2", *map(str, arguments)]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=240)
 
 
@@ -77,7 +77,7 @@ def test_a_script_keeps_its_arguments_and_a_stray_tensor_gets_one_finding(tmp_pa
 def test_a_child_may_enter_again_and_keeps_its_own_sitecustomize(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("print('customised')")
     monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{os.environ['PYTHONPATH']}")
-    child = """from demo.devicesafe import rehearsal
+    child = """from devicesafe import rehearsal
 import torch
 print(torch.cuda.device_count())
 with rehearsal(3):

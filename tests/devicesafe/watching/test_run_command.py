@@ -12,9 +12,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from demo.devicesafe.__main__ import main
-from demo.devicesafe.sizes import parse_size
-from demo.devicesafe.watching.report import KINDS
+from devicesafe.__main__ import main
+from devicesafe.sizes import parse_size
+from devicesafe.watching.report import KINDS
 from rendering import MANUAL, REPO
 from running import finish, python, run, started, wait_for
 
@@ -34,7 +34,7 @@ def script(source):
 
 
 def command(*arguments):
-    return python("run", "--gpus=2", "--report=report.json", *arguments, package="demo.devicesafe")
+    return python("run", "--gpus=2", "--report=report.json", *arguments, package="devicesafe")
 
 
 def report():
@@ -232,7 +232,7 @@ def test_spawned_ranks_may_meet_at_exit_and_a_child_may_fail():
 def test_a_watching_process_that_is_itself_a_stuck_rank_gets_an_exception():
     source = script("""
         import os, torch, torch.distributed as dist
-        from demo.devicesafe import watch
+        from devicesafe import watch
         def work(rank):
             dist.init_process_group("nccl", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
             groups = [dist.new_group(), dist.new_group()]
@@ -315,7 +315,7 @@ def test_every_kind_is_documented():
 
 def test_the_pytest_marker():
     Path("test_marked.py").write_text((SCRIPTS / "marked_tests.py").read_text())
-    options = ["-p", "demo.devicesafe.pytest_plugin", "--strict-markers", "-rA", "test_marked.py"]
+    options = ["-p", "devicesafe.pytest_plugin", "--strict-markers", "-rA", "test_marked.py"]
     printed = run(python(*options, package="pytest"), status=1).stdout
     outcomes = re.findall(r"^(PASSED|FAILED|ERROR) \S+::test_(\w+)", printed, re.MULTILINE)
     assert sorted(outcomes) == [

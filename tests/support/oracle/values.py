@@ -10,7 +10,7 @@ from . import samples, variants
 @samples.quick_seeding()
 def differing(name, subject):
     """How many of the subject's samples were compared, and the keys of those that differ."""
-    from demo.devicesafe import DeviceError, virtual_gpus
+    from devicesafe import DeviceError, virtual_gpus
 
     expected = []
     for sample in list(subject(6, 0)):

@@ -47,7 +47,7 @@ def of_cuda(name, subject):
 
 def of_simulator(file, name, subject):
     """The verdict and the message for each of CUDA's verdicts in `file` that this torch can run."""
-    from demo.devicesafe import virtual_gpus
+    from devicesafe import virtual_gpus
 
     cuda = read(file)
     wanted = {

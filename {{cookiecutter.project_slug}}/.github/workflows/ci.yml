@@ -15,8 +15,7 @@ jobs:
         with:
           python-version: "3.11"
           cache: pip
-      - name: Install torch's CPU build, which spares gigabytes of CUDA libraries
-        run: |
-          python -m venv .venv
-          .venv/bin/pip install "torch>=2.11,<2.17" --index-url https://download.pytorch.org/whl/cpu
       - run: make test
+        env:
+          # torch's CPU build, which spares gigabytes of CUDA libraries
+          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu

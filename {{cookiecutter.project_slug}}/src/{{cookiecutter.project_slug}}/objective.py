@@ -5,9 +5,8 @@ The engine calls it on each micro-batch, and does the backward pass and the opti
 
 from typing import Any
 
+from devicesafe.engine import count_items
 from torch import Tensor, nn
-
-from .counting import count_items
 
 
 class Objective(nn.Module):

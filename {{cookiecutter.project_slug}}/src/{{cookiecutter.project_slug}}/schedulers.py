@@ -2,10 +2,9 @@
 
 import math
 
+from devicesafe.engine import InputError
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-
-from .errors import InputError
 
 
 class WarmupCosine(LRScheduler):

@@ -1,9 +1,7 @@
 from typing import Any
 
+from devicesafe.engine import InputError, count_items, suggest
 from torch import Tensor, nn
-
-from ..counting import count_items
-from ..errors import InputError, suggest
 
 
 class WeightedSum(nn.Module):

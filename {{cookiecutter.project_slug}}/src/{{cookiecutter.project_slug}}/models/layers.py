@@ -7,10 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .previous_difference import PreviousDifference
-
-__all__ = ["AppendCoordinates", "MaskedLinear", "PreviousDifference"]
-
 
 class MaskedLinear(nn.Module):
     """A linear layer with a fixed mask, which lets output i see only inputs 0 to i."""

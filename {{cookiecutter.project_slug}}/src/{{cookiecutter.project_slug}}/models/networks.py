@@ -1,10 +1,10 @@
 """A network for each example task. Delete any you do not use, and its name in `__init__.py`."""
 
 import torch
+from devicesafe.images import tiled
 from torch import Tensor, nn
 
 from .previous_difference import PreviousDifference
-from .tiling import tiled
 from .unet import UNet
 
 

@@ -1,8 +1,7 @@
 import torch
 import torch.nn.functional as F
+from devicesafe.engine import InputError
 from torch import Tensor, nn
-
-from ..errors import InputError
 
 
 class UNet(nn.Module):
@@ -21,7 +20,7 @@ class UNet(nn.Module):
         self.narrow = nn.ModuleList(nn.Conv2d(2 * c, c, 1) for c in reversed(widths))
         self.up = nn.ModuleList(_block(c, c) for c in reversed(widths))
         self.out = nn.Conv2d(width, out_channels, 1)
-        # The overlap for tiling.py: a multiple of the stride, above the receptive radius.
+        # The overlap for @tiled: a multiple of the stride, above the receptive radius.
         self.tile_margin = 8 * 2**depth
 
     def forward(self, x: Tensor) -> Tensor:

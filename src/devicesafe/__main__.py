@@ -1,0 +1,154 @@
+"""The command line: `check` examines a module, and `run` runs a script on virtual GPUs."""
+
+import argparse
+import math
+import re
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from .checker.modes import PRECISIONS
+from .checker.report import SETTINGS
+from .checker.schedule import check
+from .checker.target import Target, is_target
+from .errors import BadInput, CannotSimulate
+from .installation import version
+from .sizes import parse_size
+from .watching.command import command_line, run_watched
+from .watching.monitor import Monitor
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise BadInput(message)
+
+
+def make_parser() -> Parser:
+    parser = Parser(prog="devicesafe", description="Find multi-GPU bugs on a CPU.")
+    parser.add_argument("--version", action="version", version=f"devicesafe {version()}")
+    commands = parser.add_subparsers(required=True, metavar="{check,run}")
+
+    examine = commands.add_parser("check", help="find the device bugs in a module")
+    examine.set_defaults(command=check_command)
+    examine.add_argument(
+        "module",
+        nargs="*",
+        metavar="MODULE [ARG ...]",
+        help="FILE.py:Class or package.module:Class, then its arguments: "
+        "torch.nn:Linear 3 4 bias=False, or 'torch.nn:Linear(3, 4, bias=False)'",
+    )
+    examine.add_argument(
+        "--inputs",
+        required=True,
+        nargs="+",
+        metavar=("FUNCTION", "ARG"),
+        help="a function that returns forward's arguments, named like MODULE: torch:randn 8 3",
+    )
+    examine.add_argument("--gpus", type=int, default=4, metavar="N", help="default: 4")
+    examine.add_argument(
+        "--skip", action="append", default=[], choices=SETTINGS, help="leave out this setting"
+    )
+    examine.add_argument(
+        "--timeout", type=float, default=60, metavar="SECONDS", help="limit per run; default: 60"
+    )
+    examine.add_argument(
+        "--precision", default="32-true", choices=PRECISIONS, help="default: 32-true"
+    )
+    examine.add_argument(
+        "--deterministic", action="store_true", help="allow only deterministic algorithms"
+    )
+    examine.add_argument("--json", action="store_true", help="print the findings as JSON")
+
+    run = commands.add_parser("run", help="run a script on virtual GPUs, and find its bugs")
+    run.set_defaults(command=run_command)
+    run.add_argument("--gpus", type=int, default=4, metavar="N", help="default: 4")
+    run.add_argument(
+        "--memory", metavar="SIZE", help="memory of each GPU, such as 24GB; default: no limit"
+    )
+    run.add_argument("--timeout", type=float, metavar="SECONDS", help="limit for the whole run")
+    run.add_argument("--report", type=Path, metavar="FILE", help="write the findings as JSON")
+    run.add_argument(
+        "--ignore", action="append", default=[], metavar="KIND", help="hide findings of this kind"
+    )
+    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="MODULE [ARG ...]")
+    run.add_argument(
+        "script", nargs=argparse.REMAINDER, help="(SCRIPT.py | torchrun | python) [ARG ...]"
+    )
+    return parser
+
+
+def check_command(options: argparse.Namespace) -> int:
+    module, inputs = options.module, options.inputs
+    # A module named after --inputs was parsed as its value.
+    if not (module and is_target(module[0])):
+        start = next((i for i, word in enumerate(inputs) if i and is_target(word)), len(inputs))
+        module, inputs = inputs[start:] + module, inputs[:start]
+    if not module:
+        raise BadInput("name the module to check, as FILE.py:name or package.module:name")
+    report = check(
+        Target.parse(*module),
+        Target.parse(*inputs),
+        gpus=options.gpus,
+        skip=options.skip,
+        timeout=options.timeout,
+        precision=options.precision,
+        deterministic=options.deterministic,
+    )
+    print(report.to_json() if options.json else report)
+    return report.exit_status
+
+
+def run_command(options: argparse.Namespace) -> int:
+    words = options.script if options.module is None else ["-m", *options.module, *options.script]
+    command = command_line(words[1:] if words[:1] == ["--"] else words)
+    if options.gpus < 1:
+        raise BadInput(f"the number of virtual GPUs must be 1 or more, not {options.gpus}")
+    if options.timeout is not None and not 0 < options.timeout < math.inf:
+        raise BadInput(f"the timeout must be a positive number, not {options.timeout:g}")
+    memory = None if options.memory is None else parse_size(options.memory)
+    monitor = Monitor([kind for kinds in options.ignore for kind in kinds.split(",")])
+    write_report(options.report, "")  # fails early on a bad path, and clears any earlier report
+
+    status = run_watched(command, monitor, options.gpus, memory, options.timeout)
+    report = monitor.report
+    write_report(options.report, report.to_json())
+    if report.not_simulated:
+        raise CannotSimulate(report.not_simulated)
+    if report.findings or any(report.memory.values()):
+        print(report, file=sys.stderr)
+    return 1 if report.errors else status
+
+
+def write_report(file: Path | None, text: str) -> None:
+    if file is None:
+        return
+    if file.suffix == ".py":
+        raise BadInput(f"--report needs a file name of its own, and would overwrite {file}")
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+    except OSError as error:
+        raise BadInput(f"cannot write the report to {file}: {error.strerror}") from None
+
+
+def parse(arguments: list[str] | None) -> argparse.Namespace:
+    options, rest = make_parser().parse_known_args(arguments)
+    # argparse does not assign a module's arguments if they follow a flag.
+    if options.command is check_command and not any(re.match(r"-[^\d.]", word) for word in rest):
+        options.module += rest
+    elif rest:
+        raise BadInput(f"unrecognized arguments: {' '.join(rest)}")
+    return options
+
+
+def main(arguments: list[str] | None = None) -> int:
+    try:
+        options = parse(arguments)
+        return options.command(options)
+    except (BadInput, CannotSimulate) as error:
+        print(f"devicesafe: {error}", file=sys.stderr)
+        return 2
+
+
+if __name__ == "__main__":
+    sys.exit(main())

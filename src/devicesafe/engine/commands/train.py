@@ -1,0 +1,45 @@
+"""The `train` command."""
+
+from ..building.data_report import prepare_data
+from ..config import Config
+from ..config.credentials import conceal_credentials
+from ..config.trust import remember_blocks
+from ..system.console import forgiving_output
+from ..training.devices.launch import launch
+from ..training.devices.layout import Layout, check_batch_size, plan
+from ..training.devices.numerics import cuda_numerics
+from ..training.randomness.global_state import restoring_global_state
+from ..training.records.continuing import as_begun
+from .outcome import TrainOutcome
+from .rehearsal import rehearse
+
+
+@restoring_global_state()
+def train(config: Config, virtual_gpus: int | None = None, fresh: bool = False) -> TrainOutcome:
+    """Trains, or continues the run in `config.run_dir`. Python code can call it repeatedly.
+
+    `fresh` moves an earlier run aside first.
+    """
+    config = as_begun(config, fresh)
+    with rehearse(virtual_gpus, config):
+        layout = plan(config.trainer)
+        check_batch_size(config, layout)
+        with forgiving_output():
+            result = launch(_train_rank, layout, config, virtual_gpus, fresh)
+    return result or TrainOutcome()
+
+
+def _train_rank(
+    layout: Layout, config: Config, virtual_gpus: int | None, fresh: bool
+) -> TrainOutcome | None:
+    # Imported here, because a process that only starts others needs no Lightning.
+    from ..preflight import parts_for_training
+    from ..training.engine import fit
+
+    conceal_credentials(config)  # this process may not be the one that has read them
+    with rehearse(virtual_gpus, config), cuda_numerics(config.trainer):
+        config, train_set, val_set, warnings = prepare_data(config, layout.rank)
+        parts, cautions = parts_for_training(config, layout, train_set, val_set)
+        remember_blocks(config)
+        result = fit(config, layout, parts, train_set, warnings + cautions, fresh)
+    return result and TrainOutcome(result.closing_line, 0, result.summary, result.run_dir)

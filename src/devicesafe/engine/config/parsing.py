@@ -1,0 +1,120 @@
+"""Parses YAML and overrides. `1e-3` is a number, `007` is text, and duplicate keys are refused."""
+
+import re
+from dataclasses import fields
+from typing import Any
+
+import yaml
+
+from ...failures import InputError
+from .limits import check_yaml
+from .schema import Config
+
+Key = tuple[str, ...]
+NUMBER = r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?"
+TUPLE = rf"\((\s*{NUMBER}\s*,)+(\s*{NUMBER})?\s*\)"
+
+
+class _Loader(yaml.SafeLoader):
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        if kind is yaml.ScalarNode and implicit[0]:
+            if re.fullmatch(r"0\d+|\d+(:\d+)+|\d{4}-\d\d?-\d.*", value):  # octal, base 60, a date
+                return "tag:yaml.org,2002:str"
+            if re.fullmatch(r"[-+]?(\d+(\.\d*)?|\.\d+)[eE][-+]?\d+", value):
+                return "tag:yaml.org,2002:float"
+        return super().resolve(kind, value, implicit)
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
+        seen = set()
+        for key, _ in node.value:
+            if (name := str(key.value)) in seen:
+                raise yaml.MarkedYAMLError(None, None, f"duplicate key {name}", key.start_mark)
+            seen.add(name)
+        return super().construct_mapping(node, deep)
+
+
+class _HandwrittenLoader(_Loader):
+    """Also takes Python's `None` and `(0.9, 0.999)`. In quotes they stay text."""
+
+    def compose_scalar_node(self, anchor: Any) -> Any:
+        node: Any = super().compose_scalar_node(anchor)
+        if node.style is None and node.value == "None":
+            node.tag = "tag:yaml.org,2002:null"
+        elif node.style is None and re.fullmatch(TUPLE, node.value):
+            node.tag = "!tuple"
+        return node
+
+
+_HandwrittenLoader.add_constructor(
+    "!tuple", lambda _, node: parse(f"[{node.value[1:-1]}]", node.value)
+)
+
+
+def parse(text: str | bytes, source: str, key: Key = (), by_hand: bool = True) -> Any:
+    """Parses a whole config, or the value of `key`. Bytes may be UTF-8 or UTF-16."""
+    try:
+        check_yaml(text, source)
+        loader = _HandwrittenLoader(text) if by_hand else _Loader(text)
+        if (node := loader.get_single_node()) is None:
+            return None
+        _keep_text(node, key)
+        return loader.construct_document(node)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        invisible = isinstance(text, bytes) and re.search(b"\t|\xc2\xa0", text)
+        hint = " Replace its tabs and non-breaking spaces with spaces." if invisible else ""
+        raise InputError(f"{source}{line}: bad YAML: {error.problem}.{hint}") from None
+    except (yaml.YAMLError, UnicodeError):
+        raise InputError(f"{source} is not readable text: save it as UTF-8.") from None
+    except InputError:
+        raise
+    except ValueError as error:  # such as a number with thousands of digits
+        raise InputError(f"{source}: bad YAML: {error}.") from None
+
+
+def parse_override(override: str) -> tuple[Key, Any]:
+    """Splits `a.b=value` into the key ("a", "b") and the parsed value."""
+    name, equals, text = override.partition("=")
+    if name.startswith("~"):
+        raise InputError(f"to remove {name[1:]}, write {name[1:]}=null.")
+    key = tuple(name.lstrip("+").split("."))  # Hydra marks a new key with +
+    if not equals or not all(key):
+        raise InputError(f"{override!r} is not of the form key=value.")
+    as_typed = _is_text(key) and text not in ("null", "None")
+    value = text if as_typed else parse(text, f"{override:.200}", key)
+    if key[0] == "param_groups" and len(key) > 2:  # the dots in a pattern do not nest
+        whole_group = isinstance(value, dict | None)
+        rest = [".".join(key[1:])] if whole_group else [".".join(key[1:-1]), key[-1]]
+        key = (key[0], *rest)
+    return key, value
+
+
+def as_numbers(value: Any) -> Any:
+    """Converts each string that spells a number, since `${oc.env:...}` gives only strings."""
+    if isinstance(value, dict):
+        return {name: as_numbers(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [as_numbers(item) for item in value]
+    if isinstance(value, str) and re.fullmatch(NUMBER, value.strip()):
+        return int(value) if value.strip().lstrip("+-").isdecimal() else float(value)
+    return value
+
+
+def _is_text(key: Key) -> bool:
+    """Whether a key names a file or folder, whose name may look like a number or a truth value."""
+    if key[:1] == ("data",):
+        return key[-1] == "root"
+    names = [field.name for field in fields(Config) if field.metadata.get("text")]
+    return key[:1] == ("extends",) or (len(key) == 1 and key[0] in names)
+
+
+def _keep_text(node: yaml.Node, key: Key) -> None:
+    """Marks file and folder names as strings, so that 1.10 or no stay as typed."""
+    if isinstance(node, yaml.MappingNode):
+        for name, child in node.value:
+            _keep_text(child, (*key, str(name.value)))
+    elif isinstance(node, yaml.SequenceNode):
+        for index, child in enumerate(node.value):
+            _keep_text(child, (*key, str(index)))
+    elif node.tag.endswith(("int", "float", "bool", "tuple")) and _is_text(key):
+        node.tag = "tag:yaml.org,2002:str"

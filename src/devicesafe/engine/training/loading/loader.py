@@ -1,0 +1,205 @@
+"""Loads the samples that a plan names, and collates each micro-batch."""
+
+import itertools
+import pickle
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NoReturn
+
+from torch.utils.data import DataLoader, Dataset
+from torch.utils.data._utils.pin_memory import pin_memory
+
+from ....failures import Failure, InputError
+from ...config import Config
+from ...system.signals import STOP_SIGNALS
+from ..devices.group import Group
+from ..devices.layout import Layout
+from ..randomness.seeding import SeedKey
+from .batches import BatchPlan, MicroBatch, TrainingPlans
+from .samples import Samples
+
+
+class CannotPickle(InputError):
+    """Workers that are spawned, and not forked, cannot receive the dataset."""
+
+
+class Batch:
+    """One process's part of a step's batch, as callbacks get it.
+
+    `input`, `target`, `rows` and indexing refer to the first micro-batch.
+    """
+
+    def __init__(self, passes: list[list[MicroBatch]], total: int, seed: SeedKey) -> None:
+        self.passes = passes
+        self.total = total  # the samples of all processes
+        self.seed = seed
+        self.micro_batches = [micro_batch for one_pass in passes for micro_batch in one_pass]
+        first = self.micro_batches[0]
+        self.input, self.target, self.rows = first.input, first.target, first.rows
+
+    def __getitem__(self, index: Any) -> Any:
+        return (self.input, self.target, self.rows, self.total)[index]
+
+    def map(self, convert: Callable[[Any], Any]) -> "Batch":
+        """A batch with `convert` applied to each input and target."""
+
+        def converted(part: MicroBatch) -> MicroBatch:
+            return replace(part, input=convert(part.input), target=convert(part.target))
+
+        passes = [[converted(part) for part in one_pass] for one_pass in self.passes]
+        return Batch(passes, self.total, self.seed)
+
+    def pin_memory(self) -> "Batch":
+        return self.map(pin_memory)
+
+
+@dataclass
+class _Batches(Dataset):
+    """A dataset indexed by plans, so that a worker loads a whole batch at a time."""
+
+    samples: Samples
+
+    def __getitem__(self, plan: BatchPlan) -> Batch:
+        def load(micro_batch: MicroBatch) -> MicroBatch:
+            indices = [plan.indices[position] for position in micro_batch.positions]
+            try:
+                input, target = self.samples.load(indices, plan.sample_seed)
+            except Exception as error:
+                dataset = type(self.samples.dataset).__name__
+                error.add_note(f"It came from loading the samples {indices} of {dataset}.")
+                raise
+            return replace(micro_batch, input=input, target=target)
+
+        passes = [[load(part) for part in one_pass] for one_pass in plan.passes]
+        return Batch(passes, len(plan.indices), plan.seed)
+
+
+class Loader:
+    """A DataLoader that carries on when a worker dies.
+
+    When a worker fails, this process loads the batch itself. A bug in the dataset then raises here,
+    with its own traceback. If the batch loads, the worker itself was the problem: `on_worker_death`
+    is called, so that the run can finish its step and save.
+
+    If any rank of `group` cannot load a batch, they all call `on_failure` and then raise. That
+    saves the run, and returns the remedy for the message.
+    """
+
+    def __init__(
+        self,
+        samples: Samples,
+        plans: TrainingPlans | list[BatchPlan],
+        config: Config,
+        layout: Layout,
+        on_worker_death: Callable[[], object] = lambda: None,
+        group: Group | None = None,
+        on_failure: Callable[[], str] = lambda: "",
+    ) -> None:
+        self.group, self.on_failure = group or Group(), on_failure
+        self.batches, self.plans, self.on_worker_death = _Batches(samples), plans, on_worker_death
+        self.iterator: Any = None
+        self.workers_failed = False
+        self.data_loader = DataLoader(
+            self.batches,
+            sampler=plans,
+            batch_size=None,
+            collate_fn=_unchanged,
+            num_workers=config.workers,
+            persistent_workers=config.workers > 0,
+            pin_memory=layout.accelerator == "cuda",
+            worker_init_fn=partial(_ignore_stop_signals, config.trainer.timeout),
+        )
+
+    def __len__(self) -> int:
+        return len(self.plans)
+
+    def __iter__(self) -> Iterator[Batch]:
+        batches = self._load()
+        for _ in range(len(self)):
+            failure = None
+            try:
+                batch = next(batches)
+            except CannotPickle:
+                raise
+            except Exception as error:
+                failure = error
+            if self.group.any([failure is not None])[0]:
+                self._fail(failure)
+            yield batch
+
+    def _fail(self, error: Exception | None) -> NoReturn:
+        """Raises on every rank. An error in the user's code keeps its traceback."""
+        own = error
+        if error and not isinstance(error, Failure):
+            own = Failure(" ".join([f"{error!r}.", *getattr(error, "__notes__", [])]))
+        first = next(filter(None, self.group.all_gather(own and (type(own), str(own)))))
+        remedy = self.on_failure()
+        if error is own:
+            kind, message = first
+            raise kind(f"{message} {remedy}".rstrip()) from None
+        assert error
+        error.add_note(remedy)
+        raise error
+
+    def _load(self) -> Iterator[Batch]:
+        loaded = 0
+        if not self.workers_failed:
+            try:
+                for batch in self._start():
+                    loaded += 1
+                    yield batch
+                return
+            except Exception as error:
+                if self.data_loader.num_workers == 0 or isinstance(error, CannotPickle):
+                    raise
+            self.workers_failed = True
+            self.close()
+        for plan in itertools.islice(self.plans, loaded, None):
+            batch = self.batches[plan]
+            self.on_worker_death()
+            yield batch
+
+    def close(self) -> None:
+        """Ends the workers now. torch would wait until nothing refers to their iterator."""
+        if self.data_loader.num_workers and self.iterator is not None:
+            self.iterator._shutdown_workers()
+
+    def _start(self) -> Iterator[Batch]:
+        """Starts the workers without torch's SIGCHLD handler, which would raise in mid-step."""
+        number = getattr(signal, "SIGCHLD", None)
+        handler = signal.getsignal(number) if number else None
+        try:
+            self.iterator = iter(self.data_loader)
+        except (
+            pickle.PicklingError,
+            AttributeError,
+            TypeError,
+        ) as error:  # pickle raises all three
+            if not self.data_loader.num_workers:
+                raise
+            raise CannotPickle(
+                f"{type(self.batches.samples.dataset).__name__} or data.collate cannot be pickled, "
+                f"which spawned data workers need ({error}). Replace lambdas and local functions "
+                "with module-level ones, open files in __getitem__, or set workers=0."
+            ) from None
+        if number and signal.getsignal(number) is not handler:
+            signal.signal(number, handler)
+        return self.iterator
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _ignore_stop_signals(seconds: int, worker: int) -> None:
+    """Keeps a worker alive through stop signals, since its rank needs batches until it has saved.
+
+    After SIGTERM the worker still ends, `seconds` later.
+    """
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    if sys.platform != "win32":  # where no other process can send SIGTERM
+        signal.signal(signal.SIGTERM, lambda *_: signal.alarm(seconds))

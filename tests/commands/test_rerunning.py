@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from demo import load_config, train
-from devicesafe.engine.training import engine
+from devicesafe.engine.training import run as engine
 from devicesafe.engine.training.records.lock import lock_folder
 from devicesafe.failures import Terminated
 from running import (

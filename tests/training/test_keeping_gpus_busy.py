@@ -79,7 +79,7 @@ def validation_loader(accelerator, *overrides):
 def test_batches_for_a_gpu_are_in_pinned_memory(workdir):
     with virtual_gpus(1):
         (batch,) = validation_loader("cuda")
-        assert batch.input.is_pinned()
+        assert batch.micro_batches[0].input.is_pinned()
 
 
 def test_each_validation_reuses_the_same_worker(workdir):

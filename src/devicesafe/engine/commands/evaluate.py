@@ -71,7 +71,7 @@ def _evaluate_rank(
     layout: Layout, config: Config, checkpoint: str, split: str, virtual_gpus: int | None
 ) -> dict[str, float]:
     from ..preflight import parts_for_evaluation
-    from ..training.engine import validate
+    from ..training.run import validate
 
     with rehearse(virtual_gpus, config), cuda_numerics(config.trainer):
         samples = build_samples(config, split)

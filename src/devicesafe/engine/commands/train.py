@@ -34,7 +34,7 @@ def _train_rank(
 ) -> TrainOutcome | None:
     # Imported here, because a process that only starts others needs no Lightning.
     from ..preflight import parts_for_training
-    from ..training.engine import fit
+    from ..training.run import fit
 
     conceal_credentials(config)  # this process may not be the one that has read them
     with rehearse(virtual_gpus, config), cuda_numerics(config.trainer):

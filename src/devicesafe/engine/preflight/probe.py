@@ -25,21 +25,20 @@ from torch.utils._pytree import tree_leaves, tree_map
 from ..config import Config
 from ..training.devices.group import Group
 from ..training.devices.layout import Layout
-from ..training.loading.batches import MicroBatch
+from ..training.loading.batches import Batch, MicroBatch
 from ..training.loading.samples import Samples
-from ..training.randomness.generators import find_generators, reseed
+from ..training.randomness.generators import find_generators
 from ..training.randomness.seeding import seed_all, seeds
 from ..training.step.buffers import scratch_state
-from ..training.step.calling import Output, call_objective, weigh
+from ..training.step.calling import Output, weigh
 from ..training.step.objective import Objective
 from ..training.step.whole_batch import (
-    WholeBatch,
     WholeBatchError,
     has_rows,
-    install_hooks,
     is_plain_list,
-    whole_batch_losses,
 )
+from ..training.strategies.parallelism import Parallelism
+from ..training.strategies.runner import Runner
 
 T = TypeVar("T")
 PROBED_SAMPLES = 8
@@ -128,28 +127,21 @@ class Probe:
         self, phase: str, parts: list[range], seed: int = 0, keep: bool = False
     ) -> list[Output]:
         """Calls the objective on each part as a step would. `keep` keeps the last one's state."""
-        micro_batches = self.micro_batches(parts, seed)
-        whole_batch = WholeBatch(sum(map(len, parts)), Group())
-
-        def run(part: MicroBatch, keep: bool = False) -> Output:
-            seed_all(*self.seed, seed, cuda=self.device.type == "cuda")
-            reseed(self.generators, *self.seed, seed)
-            with (
-                self.precision.forward_context(),
-                register_module_forward_pre_hook(self._stop_at_deadline),
-                scratch_state(self.objective, enabled=not keep),
-                self.noise(),
-            ):
-                return call_objective(self.objective, part, phase, whole_batch)
-
-        with contextlib.ExitStack() as stack:
-            for hook in install_hooks(self.objective):
-                stack.enter_context(hook)
-            if whole_batch_losses(self.objective) and len(parts) > 1:
-                with whole_batch.collecting():
-                    for part in micro_batches:
-                        run(part)
-            return [run(part, keep and part is micro_batches[-1]) for part in micro_batches]
+        passes = [[part] for part in self.micro_batches(parts, seed)]
+        batch, outputs = Batch(passes, sum(map(len, parts)), self.seed), []
+        one_device = Parallelism(self.objective, Group())
+        with (
+            contextlib.closing(
+                Runner(one_device, self.precision, self.device, self.generators)
+            ) as runner,
+            register_module_forward_pre_hook(self._stop_at_deadline),
+            self.noise(),
+        ):
+            whole_batch = runner.gather_whole_batch(batch, phase)
+            for one_pass in passes:
+                with scratch_state(self.objective, enabled=not (keep and one_pass is passes[-1])):
+                    outputs += runner.evaluate(one_pass, phase, whole_batch)
+        return outputs
 
     def micro_batches(self, parts: list[range], seed: int = 0) -> list[MicroBatch]:
         micro_batches = []
@@ -159,7 +151,9 @@ class Probe:
             else:
                 batch = self._collate(positions, seed)
             input, target = move_data_to_device(self.precision.convert_input(batch), self.device)
-            micro_batches.append(MicroBatch(positions, self.seed, input=input, target=target))
+            micro_batches.append(
+                MicroBatch(positions, (*self.seed, seed), input=input, target=target)
+            )
         weigh(self.objective, micro_batches, sum(map(len, parts)), Group())
         return micro_batches
 

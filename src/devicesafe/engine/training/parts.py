@@ -44,9 +44,7 @@ class Parts:
 
     def prepare(self, group: Group) -> None:
         """Adapts the objective alike on every rank, or raises rank 0's refusal on all of them."""
-        if isinstance(verdict := group.broadcast(self.verdict), InputError):
-            raise verdict
-        verdict.apply_to(self.objective)
+        group.broadcast_or_raise(self.verdict).apply_to(self.objective)
         replace_torchs_sync(self.objective)
 
     def val_plans(self, config: Config, layout: Layout) -> list[BatchPlan]:

@@ -69,6 +69,12 @@ class Group:
             dist.broadcast_object_list(objects, group=self.handle)
         return objects[0]
 
+    def broadcast_or_raise(self, value: Any) -> Any:
+        """Like `broadcast`, but every rank raises the value if it is an InputError."""
+        if isinstance(value := self.broadcast(value), InputError):
+            raise value
+        return value
+
     def all_gather(self, value: Any) -> list[Any]:
         """Returns every rank's value, in rank order. Tensors in them arrive on the CPU."""
         values = [value] * self.size
@@ -90,9 +96,7 @@ def process_group(layout: Layout, seconds: int, backend: str | None = None) -> I
         yield Group()
         return
     cuda, timeout = layout.accelerator == "cuda", timedelta(seconds=seconds)
-    backend = backend or (
-        "nccl" if cuda and dist.is_nccl_available() else "gloo"
-    )  # Windows lacks it
+    backend = backend or ("nccl" if cuda and dist.is_nccl_available() else "gloo")
     membership: dict[str, Any] = {
         "rank": layout.rank,
         "world_size": layout.processes,

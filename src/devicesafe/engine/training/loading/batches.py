@@ -5,11 +5,12 @@ batch runs in one or more passes (gradient accumulation), with one micro-batch p
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from torch.utils.data._utils.pin_memory import pin_memory
 
 from ...config import Config
 from ..devices.layout import Layout
@@ -39,6 +40,33 @@ class MicroBatch:
     def rows(self) -> int:
         """The number of samples that count: none for a stand-in."""
         return 0 if self.stand_in else len(self.positions)
+
+    def holding(self, input: Any, target: Any) -> "MicroBatch":
+        return MicroBatch(self.positions, self.seed, self.stand_in, input, target, self.weight)
+
+
+class Batch:
+    """One process's part of a step's batch, as callbacks get it.
+
+    It is no dataclass, since Lightning would convert the precision of everything in one.
+    """
+
+    def __init__(self, passes: list[list[MicroBatch]], total: int, seed: SeedKey) -> None:
+        self.passes = passes
+        self.total = total  # the samples of all processes
+        self.seed = seed
+        self.micro_batches = [micro_batch for one_pass in passes for micro_batch in one_pass]
+
+    def map(self, convert: Callable[[Any], Any]) -> "Batch":
+        """A batch with `convert` applied to each input and target."""
+        passes = [
+            [part.holding(convert(part.input), convert(part.target)) for part in one_pass]
+            for one_pass in self.passes
+        ]
+        return Batch(passes, self.total, self.seed)
+
+    def pin_memory(self) -> "Batch":
+        return self.map(pin_memory)
 
 
 @dataclass

@@ -5,55 +5,23 @@ import pickle
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
 from torch.utils.data import DataLoader, Dataset
-from torch.utils.data._utils.pin_memory import pin_memory
 
 from ....failures import Failure, InputError
 from ...config import Config
 from ...system.signals import STOP_SIGNALS
 from ..devices.group import Group
 from ..devices.layout import Layout
-from ..randomness.seeding import SeedKey
-from .batches import BatchPlan, MicroBatch, TrainingPlans
+from .batches import Batch, BatchPlan, MicroBatch, TrainingPlans
 from .samples import Samples
 
 
 class CannotPickle(InputError):
     """Workers that are spawned, and not forked, cannot receive the dataset."""
-
-
-class Batch:
-    """One process's part of a step's batch, as callbacks get it.
-
-    `input`, `target`, `rows` and indexing refer to the first micro-batch.
-    """
-
-    def __init__(self, passes: list[list[MicroBatch]], total: int, seed: SeedKey) -> None:
-        self.passes = passes
-        self.total = total  # the samples of all processes
-        self.seed = seed
-        self.micro_batches = [micro_batch for one_pass in passes for micro_batch in one_pass]
-        first = self.micro_batches[0]
-        self.input, self.target, self.rows = first.input, first.target, first.rows
-
-    def __getitem__(self, index: Any) -> Any:
-        return (self.input, self.target, self.rows, self.total)[index]
-
-    def map(self, convert: Callable[[Any], Any]) -> "Batch":
-        """A batch with `convert` applied to each input and target."""
-
-        def converted(part: MicroBatch) -> MicroBatch:
-            return replace(part, input=convert(part.input), target=convert(part.target))
-
-        passes = [[converted(part) for part in one_pass] for one_pass in self.passes]
-        return Batch(passes, self.total, self.seed)
-
-    def pin_memory(self) -> "Batch":
-        return self.map(pin_memory)
 
 
 @dataclass
@@ -71,7 +39,7 @@ class _Batches(Dataset):
                 dataset = type(self.samples.dataset).__name__
                 error.add_note(f"It came from loading the samples {indices} of {dataset}.")
                 raise
-            return replace(micro_batch, input=input, target=target)
+            return micro_batch.holding(input, target)
 
         passes = [[load(part) for part in one_pass] for one_pass in plan.passes]
         return Batch(passes, len(plan.indices), plan.seed)

@@ -12,7 +12,7 @@ def training_row(module: Experiment) -> dict[str, float]:
     rates: dict[str, float] = {}
     for phase in reversed(module.phases):
         prefix = "" if phase is module.phases[-1] else f"/{phase.name}"
-        terms = {"loss": 0.0} | module.losses[phase.name].compute(module.group)
+        terms = {"loss": 0.0} | module.step.losses[phase.name].compute(module.group)
         losses |= {f"train{prefix}/{name}": mean for name, mean in terms.items()}
         groups = phase.optimizer.param_groups
         rates[f"lr{prefix}"] = float(groups[0]["lr"])

@@ -25,14 +25,6 @@ class Output(NamedTuple):
     def loss(self) -> Tensor:
         return torch.as_tensor(self.terms["loss"])
 
-    def without_graph(self) -> "Output":
-        """The detached loss terms alone, for logging."""
-        terms = {
-            name: mean.detach() if isinstance(mean, Tensor) else mean
-            for name, mean in self.terms.items()
-        }
-        return Output(self.micro_batch, terms, None)
-
 
 def call_objective(
     objective: nn.Module, micro_batch: MicroBatch, phase: str, whole_batch: WholeBatch

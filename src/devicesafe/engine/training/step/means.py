@@ -21,7 +21,8 @@ class Means:
         if not weight:
             return  # the mean of nothing is NaN
         for name, mean in means.items():
-            share = (mean.double() if isinstance(mean, Tensor) else mean) * weight
+            mean = mean.detach().to(torch.float64, copy=True) if isinstance(mean, Tensor) else mean
+            share = mean if weight == 1 else mean * weight
             self.sums[name] = self.sums[name] + share if name in self.sums else share
             self.weights[name] += weight
 

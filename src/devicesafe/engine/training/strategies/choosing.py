@@ -5,14 +5,20 @@ from datetime import timedelta
 
 import torch.distributed as dist
 from lightning.pytorch import strategies
+from torch.nn.parallel import DistributedDataParallel
 
 from ....failures import InputError, suggest
-from ...config import build
+from ...config import Config, build
 from ...config.schema import TrainerConfig
+from ..devices.group import Group
 from ..devices.layout import Layout
 from ..step.objective import Objective
-from .data_parallel import DataParallelStrategy
-from .sharded import ShardedStrategy
+from .data_parallel import DataParallelStrategy, Replicas
+from .ddp import DDP
+from .parallelism import Parallelism
+from .ranks import Ranks
+from .sharded import Sharded, ShardedStrategy
+from .sync_batchnorm import synchronise_layers
 
 
 def choose_strategy(
@@ -39,6 +45,27 @@ def choose_strategy(
             return name
     hint = suggest(layout.strategy, ["auto", "single", "dp", "ddp", "ddp_spawn", "fsdp"])
     raise InputError(f"trainer.strategy cannot be {layout.strategy}. {hint}")
+
+
+def parallelism_of(
+    strategy: strategies.Strategy, objective: Objective, group: Group, config: Config
+) -> Parallelism:
+    """Call it after the strategy has wrapped or sharded the objective."""
+    fixed_split = config.micro_batch_size is not None
+    parallelism: Parallelism
+    if isinstance(strategy, DataParallelStrategy):
+        parallelism = Replicas(objective, group)
+    elif isinstance(strategy, ShardedStrategy):
+        parallelism = Sharded(objective, group, strategy)
+    elif isinstance(strategy.model, DistributedDataParallel):
+        parallelism = DDP(objective, group, strategy, fixed_split)
+    elif group.size > 1:
+        parallelism = Ranks(objective, group, strategy)
+    else:
+        return Parallelism(objective, group)
+    if not fixed_split and (group.size > 1 or isinstance(parallelism, Replicas)):
+        synchronise_layers(objective, parallelism.lockstep, bool(config.trainer.sync_batchnorm))
+    return parallelism
 
 
 def timeout_and_backend(settings: TrainerConfig, layout: Layout) -> tuple[int, str | None]:

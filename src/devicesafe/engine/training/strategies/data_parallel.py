@@ -1,8 +1,6 @@
 """DataParallel, which Lightning no longer has: one process, and a thread for each GPU."""
 
 import threading
-from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,35 +10,44 @@ from lightning.pytorch.utilities import move_data_to_device
 from torch import nn
 
 from ....failures import Failure
+from ..devices.group import Group
 from ..loading.batches import MicroBatch
 from ..step.buffers import take_state
 from ..step.calling import Output
+from ..step.objective import Objective
 from .lockstep import ReplicaLockstep
+from .parallelism import Call, Parallelism
 from .usage import ParameterUsage
 
 
 class DataParallelStrategy(SingleDeviceStrategy):
-    """Runs a replica of the objective on each GPU. Lightning sees a single device.
+    """Lightning sees a single device."""
+
+    def __init__(self) -> None:
+        super().__init__("cuda:0")
+
+
+class Replicas(Parallelism):
+    """Runs a replica of the objective on each GPU.
 
     It uses `replicate` and `parallel_apply`, as `nn.DataParallel` does. It needs no scatter: each
     replica's micro-batch is collated separately, so lists and strings work as inputs.
     """
 
-    def __init__(self) -> None:
-        super().__init__("cuda:0")
+    lockstep: ReplicaLockstep
+
+    def __init__(self, objective: Objective, group: Group) -> None:
+        super().__init__(objective, group)
         self.usage, self.lockstep = ParameterUsage(), ReplicaLockstep()
 
-    def run(
-        self,
-        objective: nn.Module,
-        call: Callable[[nn.Module, MicroBatch], Output],
-        micro_batches: list[MicroBatch],
-        seed: Callable[[MicroBatch], None],
-        concurrently: bool,
-    ) -> list[Output]:
-        """Calls a replica on each micro-batch, and returns the outputs on the first GPU."""
+    def run(self, call: Call, micro_batches: list[MicroBatch], training: bool) -> list[Output]:
+        """Returns the outputs on the first GPU.
+
+        Threads share the CPU's generators. So in validation, the replicas take turns.
+        """
+        objective = self.objective
         gpus = list(range(len(micro_batches)))
-        replicas = [objective]
+        replicas: list[Objective] = [objective]
         if len(gpus) > 1:
             replicas = nn.parallel.replicate(objective, gpus, detach=not torch.is_grad_enabled())
         for replica in replicas:
@@ -56,13 +63,12 @@ class DataParallelStrategy(SingleDeviceStrategy):
         def run_on(gpu: int) -> Output:
             own = micro_batches[gpu]
             input, target = move_data_to_device((own.input, own.target), f"cuda:{gpu}")
-            seed(own)
             with autocast():
-                _, terms, prediction = call(replicas[gpu], replace(own, input=input, target=target))
+                _, terms, prediction = call(replicas[gpu], own.holding(input, target))
             if self.lockstep.normalises:
                 self.lockstep.end_forward()
             prediction = None if torch.is_grad_enabled() else prediction
-            return Output(own, *_to_first_gpu((terms, prediction)))
+            return Output(own, *move_data_to_device((terms, prediction), "cuda:0"))
 
         def run_in_thread(gpu: int) -> Output | Failure | None:
             try:
@@ -77,7 +83,7 @@ class DataParallelStrategy(SingleDeviceStrategy):
 
         outputs: list[Any] = []
         with self.lockstep.forward_pass(len(gpus)):
-            for together in [gpus] if concurrently else [[gpu] for gpu in gpus]:
+            for together in [gpus] if training else [[gpu] for gpu in gpus]:
                 threads: Any = [partial(run_in_thread, gpu) for gpu in together]
                 outputs += nn.parallel.parallel_apply(
                     threads, [()] * len(threads), devices=together
@@ -89,6 +95,5 @@ class DataParallelStrategy(SingleDeviceStrategy):
             take_state(objective, replicas[0])
         return outputs
 
-
-def _to_first_gpu(value: Any) -> Any:
-    return move_data_to_device(value, "cuda:0")
+    def finish_gradients(self) -> None:
+        self.usage.drop_unused_gradients(list(self.objective.parameters()), self.group)

@@ -8,16 +8,28 @@ import contextlib
 from collections.abc import Iterator
 
 import torch
+from lightning.pytorch.strategies import Strategy
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ....failures import InputError
+from ..devices.group import Group
+from ..step.objective import Objective
+from .ranks import Ranks
 from .usage import ParameterUsage
 
 
-class GradientSync:
-    def __init__(self, wrapper: DistributedDataParallel) -> None:
+class DDP(Ranks):
+    usage: ParameterUsage
+
+    def __init__(
+        self, objective: Objective, group: Group, strategy: Strategy, fixed_split: bool
+    ) -> None:
+        super().__init__(objective, group, strategy)
+        wrapper = strategy.model
+        assert isinstance(wrapper, DistributedDataParallel)
         self.wrapper, self.usage = wrapper, ParameterUsage()
+        self.broadcasts_state &= fixed_split  # DDP's own broadcast then goes to scratch buffers
         self.parameters = [weight for weight in wrapper.parameters() if weight.requires_grad]
         self.frozen = {n: w for n, w in wrapper.module.named_parameters() if not w.requires_grad}
         embeddings = (m for m in wrapper.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
@@ -28,8 +40,8 @@ class GradientSync:
             self._settle_buckets()
 
     @contextlib.contextmanager
-    def one_pass(self, last: bool) -> Iterator[None]:
-        """Wraps one forward and backward pass. Only the step's last pass all-reduces."""
+    def gradient_sync(self, last: bool) -> Iterator[None]:
+        """Only the last pass all-reduces. FSDP reduces in each, which saves memory."""
         for name, weight in self.frozen.items():
             if weight.requires_grad:
                 raise InputError(

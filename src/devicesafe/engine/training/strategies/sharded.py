@@ -17,6 +17,12 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
 from ....failures import InputError
+from ..devices.group import Group
+from ..loading.batches import MicroBatch
+from ..step.calling import Output
+from ..step.objective import Objective
+from .parallelism import Call
+from .ranks import Ranks
 from .usage import ParameterUsage
 
 Slot = tuple[nn.Module, str]  # a layer, and its name for a parameter
@@ -68,11 +74,6 @@ class ShardedStrategy(DDPStrategy):
         for slot, shard in shards.items():
             self.usage.watch(shard, getattr(*slot))
 
-    def reshard(self) -> None:
-        """Frees the outermost gathered parameters, which FSDP would keep until a backward pass."""
-        if isinstance(self.objective, FSDPModule):
-            self.objective.reshard()
-
     def lightning_module_state_dict(self) -> dict[str, Any]:
         return self._gathered(super().lightning_module_state_dict())
 
@@ -99,6 +100,27 @@ class ShardedStrategy(DDPStrategy):
         """Shards the state first, since loading would move all of it to this rank's GPU."""
         states = map(_sharded_state, self.optimizers, checkpoint["optimizer_states"])
         super().load_optimizer_state_dict({"optimizer_states": list(states)})
+
+
+class Sharded(Ranks):
+    def __init__(self, objective: Objective, group: Group, strategy: ShardedStrategy) -> None:
+        super().__init__(objective, group, strategy)
+        self.usage = strategy.usage
+        self.meet_before(strategy.units, "sharded layer")
+
+    def run(self, call: Call, micro_batches: list[MicroBatch], training: bool) -> list[Output]:
+        outputs = super().run(call, micro_batches, training)
+        if isinstance(self.objective, FSDPModule) and not torch.is_grad_enabled():
+            self.objective.reshard()  # or its parameters stay gathered until a backward pass
+        return outputs
+
+    def before_backward(self, loss: Tensor, counts: bool) -> Tensor:
+        if not (loss.requires_grad or counts):
+            raise InputError(
+                "fsdp needs a backward pass on every rank. Where there is nothing to count, "
+                "return prediction.sum() * 0 in place of a constant."
+            )
+        return super().before_backward(loss, counts)
 
 
 @contextlib.contextmanager

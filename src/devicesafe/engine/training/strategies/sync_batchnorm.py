@@ -16,6 +16,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from ....failures import InputError
+from ..step.whole_batch import whole_batch_losses
 from .lockstep import Lockstep
 
 
@@ -39,6 +40,15 @@ def replace_torchs_sync(objective: nn.Module) -> None:
             layer.__class__ = SharedBatchNorm  # type: ignore[assignment]
         elif isinstance(layer, nn.SyncBatchNorm) and not isinstance(layer, SharedBatchNorm):
             layer.__class__ = type(type(layer).__name__, (type(layer), _WithoutTorchsSync), {})
+
+
+def synchronise_layers(objective: nn.Module, lockstep: Lockstep, all_layers: bool) -> None:
+    """Without `all_layers`, only those that were a SyncBatchNorm. A whole-batch loss needs none."""
+    kind = _BatchNorm if all_layers else SharedBatchNorm
+    has_whole_batch = {layer for loss in whole_batch_losses(objective) for layer in loss.modules()}
+    for name, layer in objective.named_modules():
+        if isinstance(layer, kind) and layer not in has_whole_batch:
+            synchronise(layer, name, lockstep)
 
 
 def synchronise(layer: nn.Module, name: str, lockstep: Lockstep) -> None:

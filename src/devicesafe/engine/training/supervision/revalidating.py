@@ -1,8 +1,7 @@
-"""Validates outside the schedule, as a resumed run may have to, and abandons a validation."""
+"""What a validation needs if it is abandoned, or is repeated on the weights of best.ckpt."""
 
 import contextlib
 import copy
-import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -10,15 +9,6 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, WeightAveraging
 from torch.distributed.tensor import DTensor, distribute_tensor
-
-
-def run_validation(trainer: Trainer, as_sanity_check: bool = False) -> None:
-    """Lightning's callbacks neither save nor stop in a sanity check."""
-    trainer.validating = True
-    trainer.sanity_checking = as_sanity_check
-    trainer.num_sanity_val_steps = math.inf  # type: ignore[attr-defined]
-    trainer.fit_loop.epoch_loop.val_loop.run()
-    trainer.training = True
 
 
 def abandon_validation(trainer: Trainer, callbacks: Iterable[Callback]) -> None:

@@ -3,6 +3,7 @@
 Assigning to a name that Lightning has renamed would pass silently, so each one is checked.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
@@ -10,7 +11,7 @@ from typing import Any
 
 import lightning
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from lightning.pytorch.strategies import DDPStrategy, Strategy
@@ -25,6 +26,13 @@ AUTOMATIC_STEPS = f"{LOOP}.automatic_optimization.optim_progress.optimizer.step.
 
 # Lightning sets this attribute of the module before and after each hook, some 30 times a step.
 CURRENT_HOOK = "_current_fx_name"
+STEP_HOOKS = (
+    "on_train_batch_start",
+    "on_before_backward",
+    "on_after_backward",
+    "on_before_optimizer_step",
+    "on_train_batch_end",
+)
 
 
 def disable_replaced_features(trainer: Trainer, module: LightningModule) -> None:
@@ -37,10 +45,10 @@ def disable_replaced_features(trainer: Trainer, module: LightningModule) -> None
     _replace(trainer, f"{LOOP}._broadcast_sigterm_tensor", lambda: None)
     # Lightning would run a whole step inside autocast and inside one forward pass of DDP.
     # The runner enters both for each micro-batch, as plain PyTorch does.
-    _replace(trainer, "strategy.training_step", module.training_step)
+    _replace(trainer, f"{LOOP}.manual_optimization.run", lambda step: module.training_step(*step))
     _replace(trainer, "strategy.validation_step", module.validation_step)
     # Lightning would inspect the signature of `training_step` again at every step.
-    _replace(trainer, f"{LOOP}._build_kwargs", _step_arguments)
+    _replace(trainer, f"{LOOP}._build_kwargs", lambda _, batch, index: (batch, index))
     # Lightning's tip about TF32 reads a flag that raises once any code has set `fp32_precision`.
     if type(trainer.accelerator) is CUDAAccelerator:
         _replace(trainer, "accelerator.setup_device", torch.cuda.set_device)
@@ -50,9 +58,35 @@ def disable_replaced_features(trainer: Trainer, module: LightningModule) -> None
         _replace(trainer, "strategy._setup_model", partial(_wrap_in_ddp, trainer.strategy))
 
 
-def validate_when(trainer: Trainer, is_due: Callable[[], bool]) -> None:
-    """Replaces Lightning's own schedule of validations."""
-    _replace(trainer, f"{LOOP}._should_check_val_fx", lambda data_fetcher: is_due())
+def skip_unused_hooks(callback: Callback) -> None:
+    """Spares a fast step the empty hooks of one of our callbacks. Lightning skips those of None."""
+    for name in STEP_HOOKS:
+        if getattr(type(callback), name) is getattr(Callback, name):
+            _replace(callback, name, None)
+
+
+def after_each_step(trainer: Trainer, function: Callable[[], None]) -> None:
+    """Calls the function in place of Lightning's own schedule of validations."""
+    loop = _get(trainer, LOOP)
+
+    def on_advance_end(data_fetcher: Any) -> None:
+        function()
+        loop._batches_that_stepped += 1
+
+    _replace(loop, "_should_check_val_fx", lambda data_fetcher: False)
+    _replace(loop, "on_advance_end", on_advance_end)
+
+
+def run_validation(trainer: Trainer, as_sanity_check: bool = False) -> None:
+    """Validates within training. Lightning's callbacks neither save nor stop in a sanity check."""
+    logging_state = _get(trainer, "_logger_connector._first_loop_iter")
+    trainer.validating = True
+    trainer.sanity_checking = as_sanity_check
+    _replace(trainer, "num_sanity_val_steps", math.inf if as_sanity_check else 0)
+    trainer.lightning_module.on_validation_model_zero_grad()  # which frees their memory
+    trainer.fit_loop.epoch_loop.val_loop.run()
+    trainer.training = True
+    _replace(trainer, "_logger_connector._first_loop_iter", logging_state)
 
 
 def count_step(trainer: Trainer) -> None:
@@ -111,10 +145,6 @@ def copy_unaveraged_buffers(callback: WeightAveraging) -> None:
     _replace(callback, "on_train_batch_end", on_train_batch_end)
 
 
-def _step_arguments(kwargs: dict[str, Any], batch: Any, batch_idx: int) -> dict[str, Any]:
-    return kwargs | {"batch": batch, "batch_idx": batch_idx}
-
-
 def _wrap_in_ddp(strategy: Strategy, module: nn.Module) -> DistributedDataParallel:
     device_ids = _get(strategy, "determine_ddp_device_ids")()
     return DistributedDataParallel(module, device_ids, **_get(strategy, "_ddp_kwargs"))
@@ -144,5 +174,5 @@ def _replace(root: object, path: str, value: object) -> None:
 def _missing(path: str) -> Failure:
     return Failure(
         f"Lightning {lightning.__version__} has no {path}, which the engine needs. "
-        f"Install the newest lightning 2.6, or update {__file__}."
+        "Install the newest lightning 2.6, or update the library."
     )

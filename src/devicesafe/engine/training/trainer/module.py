@@ -13,16 +13,19 @@ from torch.optim import Optimizer
 from ...config import Config
 from ...config.saved import to_stored
 from ..devices.group import Group
-from ..loading.loader import Batch
+from ..loading.batches import Batch
+from ..randomness.generators import find_generators
 from ..records.checkpoints import FORMAT_VERSION, explaining_a_misfit
 from ..step.buffers import get_attributes, set_attributes
 from ..step.calling import Output, weigh
-from ..step.means import Means
 from ..step.objective import Objective
 from ..step.optimizers import Phase, build_phases
+from ..strategies.choosing import parallelism_of
 from ..strategies.runner import Runner
 from .lightning_internals import CURRENT_HOOK, count_step, restart_loop_at, swap_with_average
-from .optimizer_step import optimizer_step
+from .optimizer_step import OptimizerStep
+
+PER_STEP = {CURRENT_HOOK, "batch_rows", "batch_total"}
 
 
 class Experiment(LightningModule):
@@ -37,25 +40,25 @@ class Experiment(LightningModule):
         self.automatic_optimization = False
         self.config, self.group, self.monitor_mode = config, group, monitor_mode
         self.phases: list[Phase] = []
-        self.losses: dict[str, Means] = {}  # of the latest step, by phase
         self.logged_names: dict[str, None] = {}  # what callbacks have logged since the last row
-        self.batch_rows = 1
+        self.batch_rows = self.batch_total = 1  # of this process, and of all
         self.shows_average = False
         self.runner: Runner
+        self.step: OptimizerStep
         # Share the objective's submodules, so that keys are `model.*` and not `objective.model.*`.
         for registry in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
             vars(self)[registry] = vars(objective)[registry]
         vars(self)["objective"] = objective
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == CURRENT_HOOK:  # nn.Module's checks on it would take a tenth of a fast step
+        if name in PER_STEP:  # nn.Module's checks on them would take a tenth of a fast step
             vars(self)[name] = value
         else:
             super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves the run's state out of a copy, such as weight averaging makes."""
-        return super().__getstate__() | dict.fromkeys(["group", "runner", "phases", "losses"])
+        return super().__getstate__() | dict.fromkeys(["group", "runner", "step", "phases"])
 
     def on_train_start(self) -> None:
         self._make_runner()
@@ -65,16 +68,24 @@ class Experiment(LightningModule):
             self._make_runner()
 
     def _make_runner(self) -> None:
-        vars(self)["runner"] = Runner(self, self.objective, self.group, self.config)
+        """Only now has the strategy wrapped or sharded the objective."""
+        config, strategy = self.config, self.trainer.strategy
+        parallelism = parallelism_of(strategy, self.objective, self.group, config)
+        generators = [] if config.has_first_rules else find_generators(self.objective)
+        self.runner = Runner(
+            parallelism, strategy.precision_plugin, strategy.root_device, generators
+        )
+        self.step = OptimizerStep(self, self.runner, config.micro_batch_size is not None)
 
     def forward(self, run_objective: Callable[[], Any]) -> Any:
-        """DDP wraps this module, so the runner passes each forward pass through here."""
+        """DDP wraps this module, so each forward pass goes through here."""
         return run_objective()
 
     def transfer_batch_to_device(
         self, batch: Batch, device: torch.device, dataloader_idx: int
     ) -> Batch:
         self.batch_rows = sum(micro_batch.rows for micro_batch in batch.micro_batches)
+        self.batch_total = batch.total
         convert = self.trainer.precision_plugin.convert_input
         moved = batch.map(lambda value: move_data_to_device(convert(value), device))
         if self.config.trainer.precision == "bf16-true" and not self.training:
@@ -84,11 +95,11 @@ class Experiment(LightningModule):
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
         try:
-            self.losses.update(optimizer_step(self.runner, self.phases, batch))
-        except StopIteration as error:  # Lightning would swallow it, and skip the step
+            self.step(batch, self.phases)
+        except StopIteration as error:  # Lightning would take it for the end of the data
             raise RuntimeError("a callback or an optimizer raised StopIteration") from error
         count_step(self.trainer)
-        return {"loss": self.losses[self.phases[-1].name].total("loss")}
+        return {"loss": self.step.losses[self.phases[-1].name].total("loss")}
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         """Clips the gradients' norm, which Lightning does not under manual optimization."""

@@ -4,15 +4,19 @@ import contextlib
 from collections.abc import Iterator
 from functools import partial
 
+from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from ..loading.loader import Batch
+from ..loading.batches import Batch, MicroBatch
+from ..randomness.seeding import seed_all
 from ..step.buffers import scratch_state
 from ..step.calling import weigh
+from ..step.graphs import discard_nan_gradients
 from ..step.means import Means
 from ..step.optimizers import Phase
+from ..step.whole_batch import WholeBatch
 from ..strategies.runner import Runner
 
 
@@ -20,51 +24,82 @@ class _NothingToUnscale(Exception):
     """No parameter has a gradient, which the gradient scaler of 16-mixed takes for an error."""
 
 
-def optimizer_step(runner: Runner, phases: list[Phase], batch: Batch) -> dict[str, Means]:
-    """Trains every phase on the batch, and returns this process's loss terms by phase.
+class OptimizerStep:
+    """Trains on a batch, however it is split.
 
     The batch's mean loss is the sum of its micro-batches' means, each weighted by its share of
     the samples or tokens. So their gradients add up to those of the whole batch.
     """
-    weigh(runner.objective, batch.micro_batches, batch.total, runner.group)
-    losses: dict[str, Means] = {}
 
-    def compute_gradients(phase: Phase) -> Tensor:
+    def __init__(self, module: LightningModule, runner: Runner, fixed_split: bool) -> None:
+        self.module, self.runner, self.fixed_split = module, runner, fixed_split
+        self.parallelism, self.precision = runner.parallelism, runner.precision
+        self.group = runner.group
+        self.losses: dict[str, Means] = {}  # this process's terms in the latest step, by phase
+
+    def __call__(self, batch: Batch, phases: list[Phase]) -> None:
+        """Trains every phase on the batch."""
+        weigh(self.runner.objective, batch.micro_batches, batch.total, self.group)
+        for phase in phases:
+            compute_gradients = partial(self._compute_gradients, batch, phase)
+            with _frozen(phase.other_parameters):
+                try:  # calls the function, unscales and clips the gradients, and steps
+                    self.module.trainer.strategy.optimizer_step(phase.optimizer, compute_gradients)
+                except _NothingToUnscale:
+                    phase.optimizer.step()  # as in float32, where it leaves such parameters alone
+            if phase.scheduler and not isinstance(phase.scheduler, ReduceLROnPlateau):
+                phase.scheduler.step()
+
+    def _compute_gradients(self, batch: Batch, phase: Phase) -> Tensor:
         phase.optimizer.zero_grad()
-        losses[phase.name] = terms = Means()
-        whole_batch = runner.gather_whole_batch(batch, phase.name)
+        self.losses[phase.name] = terms = Means()
+        whole_batch = self.runner.gather_whole_batch(batch, phase.name, training=True)
 
         # A pass runs one micro-batch on each device. Gradients accumulate over the passes.
         # With micro_batch_size set, only micro-batch 0 updates the buffers. It runs last, so that
         # every micro-batch starts from the same buffers, as it would on a device of its own.
-        passes = batch.passes[::-1] if runner.fixed_split else batch.passes
+        passes = batch.passes[::-1] if self.fixed_split else batch.passes
         for micro_batches in passes:
             last = micro_batches is passes[-1]
             with (
-                runner.gradient_sync(last),
-                scratch_state(runner.objective, enabled=runner.fixed_split and not last),
+                self.parallelism.gradient_sync(last),
+                scratch_state(self.runner.objective, enabled=self.fixed_split and not last),
+                self.runner.in_lockstep(micro_batches, training=True),
             ):
-                outputs = runner.forward_and_backward(micro_batches, phase.name, whole_batch)
-            for output in outputs:
-                terms.add(output.terms, output.micro_batch.weight)
+                self._forward_and_backward(micro_batches, phase.name, whole_batch, terms)
 
-        runner.finish_gradients(batch, phase.name)
-        if getattr(runner.precision, "scaler", None) and not _has_gradients(phase.optimizer):
+        self.parallelism.finish_gradients()
+        if self.group.size > 1 or self.fixed_split:  # an optimizer may draw noise, as SGLD does
+            seed_all(*batch.seed, "optimizer", phase.name, cuda=self.runner.on_cuda)
+        if getattr(self.precision, "scaler", None) and not _has_gradients(phase.optimizer):
             raise _NothingToUnscale
         loss = terms.total("loss")
         # LBFGS's line search reads this loss, so all-reduce it to keep the ranks in step.
-        return runner.group.sum(loss.cpu()) if isinstance(phase.optimizer, LBFGS) else loss
+        return self.group.sum(loss.cpu()) if isinstance(phase.optimizer, LBFGS) else loss
 
-    for phase in phases:
-        with _frozen(phase.other_parameters):
-            try:
-                # Calls the function, unscales and clips the gradients, and steps the optimizer.
-                runner.strategy.optimizer_step(phase.optimizer, partial(compute_gradients, phase))
-            except _NothingToUnscale:
-                phase.optimizer.step()  # as in float32, where it leaves such parameters alone
-        if phase.scheduler and not isinstance(phase.scheduler, ReduceLROnPlateau):
-            phase.scheduler.step()
-    return losses
+    def _forward_and_backward(
+        self, micro_batches: list[MicroBatch], phase: str, whole_batch: WholeBatch, terms: Means
+    ) -> None:
+        """Adds the pass's weighted gradients to the parameters, and its loss terms to `terms`."""
+
+        def forward() -> Tensor:
+            losses = []
+            for output in self.runner.forward(micro_batches, phase, whole_batch, training=True):
+                weight = output.micro_batch.weight
+                terms.add(output.terms, weight)
+                if not weight:
+                    discard_nan_gradients(output.loss)
+                # DDP and FSDP average over the ranks, but the weighted gradients must add up.
+                scale = weight * self.group.size
+                losses.append(output.loss if scale == 1 else output.loss * scale)
+            return sum(losses[1:], start=losses[0])
+
+        counts = any(micro_batch.weight for micro_batch in micro_batches)
+        loss = self.parallelism.before_backward(self.parallelism.through_wrapper(forward), counts)
+        if loss.requires_grad or counts:
+            loss = self.precision.pre_backward(loss, self.module)
+            self.precision.backward(loss, self.module, None)
+            self.precision.post_backward(loss, self.module)
 
 
 def _has_gradients(optimizer: Optimizer) -> bool:

@@ -1,29 +1,19 @@
-"""Assembles Lightning's Trainer and runs it, to fit or to validate."""
+"""A whole run, to fit or to validate: it picks the folder, and starts the Trainer."""
 
 import contextlib
-import logging
 import math
 import threading
 import time
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
-
-from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import ProgressBar
-from lightning.pytorch.plugins import TorchCheckpointIO
-from lightning.pytorch.plugins.environments import LightningEnvironment, TorchElasticEnvironment
-from lightning.pytorch.strategies import Strategy
-from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from ...failures import InputError
 from ..config import Config
 from ..config.loading import in_folder
 from ..system.atomic import reporting_a_full_disk
 from ..system.signals import handling_stop_signals
-from .devices.gpus import disable_nvml_check
 from .devices.group import Group, process_group
 from .devices.layout import Layout
 from .loading.batches import TrainingPlans
@@ -32,7 +22,7 @@ from .loading.samples import Samples
 from .loading.schedule import Schedule
 from .parts import Parts
 from .randomness.global_state import restoring_global_state
-from .records.checkpoints import load_fitting_weights, load_weights, write_checkpoint
+from .records.checkpoints import load_fitting_weights, load_weights
 from .records.identity import Identity
 from .records.lock import FolderTaken
 from .records.provenance import is_restart
@@ -42,11 +32,12 @@ from .records.stored import read_state
 from .reporting.report import Report, Result, tensorboard_logger
 from .scoring.validation import Validation
 from .step.objective import Objective
-from .strategies.choosing import choose_strategy, timeout_and_backend
+from .strategies.choosing import timeout_and_backend
 from .supervision.stopping import Reason, StopRequests, TimeIsUp
 from .supervision.supervisor import Supervisor
+from .trainer.assembly import build_trainer, quiet_lightning
 from .trainer.callbacks import build_callbacks, build_loggers, monitors, take_time_limit
-from .trainer.lightning_internals import disable_replaced_features, validate_when
+from .trainer.lightning_internals import after_each_step, skip_unused_hooks
 from .trainer.module import Experiment
 from .trainer.monitoring import check_monitors, monitor_mode
 from .trainer.profiling import Profile
@@ -69,7 +60,7 @@ def fit(
     seconds, backend = timeout_and_backend(config.trainer, layout)
     mode = monitor_mode(config, parts.metrics)
 
-    with _quiet_lightning(), process_group(layout, seconds, backend) as group:
+    with quiet_lightning(), process_group(layout, seconds, backend) as group:
         parts.prepare(group)
         identity, taken = Identity(config, train, parts.val), list[Path]()
         while True:
@@ -116,9 +107,7 @@ def _on_rank_0(function: Callable[[], Any], layout: Layout, group: Group) -> Any
         finally:
             done.set()
             thread.join()
-    if isinstance(answer := group.broadcast(answer), InputError):
-        raise answer
-    return answer
+    return group.broadcast_or_raise(answer)
 
 
 def _fit_in(
@@ -143,10 +132,9 @@ def _fit_in(
         module.configure_optimizers()
         validation = Validation(parts.val, parts.metrics, group, monitors(callbacks))
         supervisor = Supervisor(module, validation, folder, stops, time_limit)
-        trainer = _build_trainer(
+        trainer = build_trainer(
             module,
             layout,
-            choose_strategy(config.trainer, layout, parts.objective),
             [validation, *callbacks, supervisor],
             default_root_dir=folder.path,
             max_steps=last_step,
@@ -156,7 +144,9 @@ def _fit_in(
             log_every_n_steps=config.trainer.log_every_n_steps,
             num_sanity_val_steps=0,
         )
-        validate_when(trainer, lambda: supervisor.due.validate)
+        skip_unused_hooks(validation)
+        skip_unused_hooks(supervisor)
+        after_each_step(trainer, supervisor.after_step)
         if config.init_from and (folder.fresh or not folder.last.exists()):
             warning_texts = [*warning_texts, *_load_initial_weights(config, parts.objective)]
 
@@ -221,76 +211,13 @@ def _load_validation_set(config: Config, layout: Layout, group: Group, parts: Pa
 def validate(config: Config, layout: Layout, parts: Parts, checkpoint: str) -> dict[str, float]:
     """Returns the scores of a checkpoint's weights on `parts.val`."""
     seconds, backend = timeout_and_backend(config.trainer, layout)
-    with _quiet_lightning(), process_group(layout, seconds, backend) as group:
+    with quiet_lightning(), process_group(layout, seconds, backend) as group:
         parts.prepare(group)
         module = Experiment(config, parts.objective, group)
         validation = Validation(parts.val, parts.metrics, group)
-        strategy = choose_strategy(config.trainer, layout, parts.objective)
-        trainer = _build_trainer(module, layout, strategy, [validation], enable_checkpointing=False)
+        trainer = build_trainer(module, layout, [validation], enable_checkpointing=False)
         load_weights(parts.objective, checkpoint)
         loader = Loader(parts.val, parts.val_plans(config, layout), config, layout, group=group)
         with contextlib.closing(loader):
             trainer.validate(module, loader, verbose=False)
     return validation.scores
-
-
-class _AtomicCheckpointIO(TorchCheckpointIO):
-    def save_checkpoint(self, checkpoint: dict, path: Any, storage_options: Any = None) -> None:
-        write_checkpoint(checkpoint, Path(path))
-
-
-def _build_trainer(
-    module: Experiment,
-    layout: Layout,
-    strategy: Strategy | str,
-    callbacks: list[Callback],
-    **options: Any,
-) -> Trainer:
-    """Builds a Trainer that leaves launching, sampling and logging to the engine."""
-    settings = module.config.trainer
-    ranks = TorchElasticEnvironment() if layout.distributed else LightningEnvironment()
-    precision: Any = settings.precision
-    if layout.accelerator == "cpu":
-        disable_nvml_check()
-    trainer = Trainer(
-        strategy=strategy,
-        accelerator=layout.accelerator,
-        devices=layout.devices if layout.distributed else 1,
-        num_nodes=layout.nodes,
-        precision=precision,
-        deterministic=settings.deterministic,
-        callbacks=callbacks,
-        plugins=[ranks, _AtomicCheckpointIO()],
-        use_distributed_sampler=False,
-        inference_mode=False,  # so that an objective can turn gradients on, as in training
-        logger=False,
-        enable_autolog_hparams=False,
-        enable_progress_bar=any(isinstance(callback, ProgressBar) for callback in callbacks),
-        enable_model_summary=False,
-        **options,
-    )
-    if trainer.world_size != layout.processes:
-        raise InputError(f"{layout.strategy} cannot use {layout.processes} devices.")
-    disable_replaced_features(trainer, module)
-    trainer.precision_plugin.convert_module(module)  # before float64 weights are loaded into it
-    if settings.compile:
-        module.objective.compile()
-    return trainer
-
-
-@contextlib.contextmanager
-def _quiet_lightning() -> Iterator[None]:
-    """Hides Lightning's tips on epochs, samplers and launching, but not what callbacks print."""
-    levels = {
-        logging.getLogger("lightning.pytorch"): logging.WARNING,
-        logging.getLogger("lightning.fabric"): logging.WARNING,
-        logging.getLogger("lightning.pytorch.callbacks"): logging.INFO,
-    }
-    previous = {logger: logger.level for logger in levels}
-    with contextlib.ExitStack() as stack, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", category=PossibleUserWarning)
-        warnings.filterwarnings("ignore", ".*LeafSpec.* is deprecated")
-        for logger, level in levels.items():
-            logger.setLevel(level)
-            stack.callback(logger.setLevel, previous[logger])
-        yield

@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
+from rendering import REPO
 from running import run
 
 CODE_BLOCK = re.compile(
@@ -40,6 +41,11 @@ def anchors(page):
     """The anchors that GitHub gives to the page's headings."""
     headings = re.findall(r"^#+ (.*)", prose(page), re.M)
     return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def moved_names():
+    """The changelog's table, from each dotted name that has moved to its new one."""
+    return dict(re.findall(r"^\| `(\S+)` \| `(\S+)`", (REPO / "CHANGELOG.md").read_text(), re.M))
 
 
 def shell(script, env=None, status=0):

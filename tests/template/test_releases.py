@@ -16,7 +16,8 @@ from demo.models import PreviousDifference
 from devicesafe.engine.config import Config
 from devicesafe.engine.config.saved import flatten
 from devicesafe.images import Crop
-from rendering import REPO, project
+from pages import moved_names
+from rendering import project
 from running import checkpoint, logged, python, run, summary
 
 RELEASE = Path(__file__).parents[1] / "releases" / "1"
@@ -74,10 +75,9 @@ def test_a_finished_run_is_not_taken_for_another_experiment(cli, second_release)
 
 @pytest.mark.parametrize("interface", INTERFACES)
 def test_a_documented_name_stays_or_has_a_row_in_the_changelog(interface):
-    rows = dict(re.findall(r"^\| `(\S+)` \| `(\S+)`", (REPO / "CHANGELOG.md").read_text(), re.M))
     for name in interface["names"]:
         package, _, below = name.partition(".")
-        if moved_to := rows.get(f"my_experiment.{below}"):
+        if moved_to := moved_names().get(f"my_experiment.{below}"):
             with pytest.raises((ImportError, AttributeError)):  # no re-export is left behind
                 pkgutil.resolve_name(name)
             name = moved_to.replace("my_experiment", package)

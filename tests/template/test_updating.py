@@ -1,5 +1,7 @@
-"""`cruft update` brings the template's changes into a project, as the manual's page says."""
+"""Updates reach a project as the manual and the changelog say."""
 
+import ast
+import importlib.util
 import re
 import shutil
 import subprocess
@@ -8,15 +10,42 @@ from pathlib import Path
 import pytest
 
 from installing import GIT_IDENTITY, commit_all, make_venv
-from pages import code, shell
+from pages import code, moved_names, shell
 from rendering import MANUAL, REPO, contents, render
-from running import assert_same_weights, python, run, summary
+from running import assert_same_weights, run, summary
 
-FIRST_RELEASE = "11b7fe14ec4750723b359258f6a3545442e274c5"
-FIRST_COMMIT, UPDATE, CONTINUE = code(MANUAL / "updating.md", "bash")
-CONFIG = Path("configs/default.yaml")
-UNET = Path("src/my_experiment/models/unet.py")
-SCHEMA = Path("src/my_experiment/config/schema.py")
+exhaustive = pytest.mark.exhaustive
+FIRST, SECOND = "11b7fe1", "146d377"
+FIRST_COMMIT, UPDATE = code(MANUAL / "updating.md", "bash")
+UPGRADE, INSTALL_AND_CONTINUE = code(REPO / "CHANGELOG.md", "bash")
+TRAIN = "python -m my_experiment train"
+PACKAGE, CONFIG = Path("src/my_experiment"), Path("configs/default.yaml")
+UNET, DATASET = PACKAGE / "models/unet.py", PACKAGE / "data/darkened.py"
+DARKENED = """\
+import torch
+
+from .crops import Crop
+from .folders import find_pictures
+from .pictures import read_picture
+
+
+class Darkened(torch.utils.data.Dataset):
+    def __init__(self, root, augment):
+        self.files, self.crop = find_pictures(root), Crop(16, augment)
+
+    def __len__(self):
+        return 5 * len(self.files)
+
+    def __getitem__(self, index):
+        (image,) = self.crop(read_picture(self.files[index // 5]))
+        return image * torch.rand(()), image
+"""
+OWN_DATA = """\
+data:
+  train: {_target_: my_experiment.data.darkened.Darkened, root: samples/train, augment: true}
+  val: {_target_: my_experiment.data.darkened.Darkened, root: samples/val, augment: false}
+
+model:"""
 STOP_AT_STEP_3 = """
 import signal
 from lightning.pytorch import Callback
@@ -38,114 +67,122 @@ def replace(file, pattern, replacement):
     file.write_text(text)
 
 
-def test_a_later_change_arrives_and_edits_stay(template, monkeypatch):
-    run(python("create", template, "--no-input", package="cruft"))
+@pytest.fixture
+def env(tmp_path):
+    return make_venv(tmp_path / "env") | GIT_IDENTITY
+
+
+def test_a_fix_in_the_library_is_one_changed_line(template, env, monkeypatch):
+    shell(f"cruft create {template} --no-input", env)
+    monkeypatch.chdir("my_experiment")
+    shell(f'{FIRST_COMMIT}pip install -e ".[dev]"', env)
+    replace(template / "src/devicesafe/engine/cli.py", "compare runs", "compare all runs")
+    commit_all(template)
+
+    shell(UPDATE, env)
+    assert git("diff", "HEAD", "--numstat", ":!.cruft.json") == "1\t1\tpyproject.toml\n"
+    assert "compare all runs" in shell("my_experiment --help", env).stdout
+
+
+def test_a_change_to_the_example_arrives_and_edits_stay(template, env, monkeypatch):
+    shell(f"cruft create {template} --no-input", env)
     monkeypatch.chdir("my_experiment")
     replace(CONFIG, "width: 16", "width: 4")
     commit_all(".")
-
     replace(next(template.rglob("denoise.yaml")), "every_n_steps: 100", "every_n_steps: 77")
-    replace(next(template.rglob("first-run.md")), "# A first run", "# A first run of my_experiment")
     commit_all(template)
 
-    run(python("update", "--skip-apply-ask", package="cruft"))
+    shell(UPDATE.splitlines()[0], env)
     assert "width: 4" in CONFIG.read_text()
     assert "every_n_steps: 77" in CONFIG.read_text()
-    assert "# A first run of my_experiment" in Path("docs/first-run.md").read_text()
 
 
 @pytest.fixture
 def history(template):
-    """The template's repository, with the working tree as a commit on top of the first release."""
-    lookup = subprocess.run(["git", "cat-file", "-e", FIRST_RELEASE], cwd=REPO, capture_output=True)
-    if lookup.returncode != 0:
+    """The template's repository, with the working tree as a commit on top of the last release."""
+    if subprocess.run(["git", "cat-file", "-e", FIRST], cwd=REPO, capture_output=True).returncode:
         pytest.skip("this clone lacks the first release's commit: run `git fetch --unshallow`")
     git("fetch", "--update-shallow", str(REPO), "HEAD", cwd=template)
-    git("reset", "--soft", FIRST_RELEASE, cwd=template)
+    git("reset", "--soft", SECOND, cwd=template)
     commit_all(template)
     return template
 
 
-@pytest.fixture
-def env(tmp_path):
-    return make_venv(tmp_path / "env") | GIT_IDENTITY | {"PYTHONPATH": "src"}
-
-
-def edit_the_model():
-    replace(UNET, r"nn\.ReLU\(", "nn.ELU(")
-
-
 def edit_as_an_owner():
-    edit_the_model()
+    replace(UNET, r"nn\.ReLU\(", "nn.ELU(")
+    DATASET.write_text(DARKENED)
+    replace(CONFIG, r"(?ms)^data:.*?^model:", OWN_DATA)
     replace(CONFIG, "width: 16", "width: 4")
-    replace(CONFIG, "lr: 2e-3", "lr: 1e-3")
     replace(CONFIG, "max_steps: 300", "max_steps: 8")
-    # The template has since rewritten this line too, so there is always a conflict to resolve.
-    replace(SCHEMA, r"timeout: int = .*", "timeout: int = 60")
 
 
 def train_one_run_and_half_of_another(env):
-    shell(f"{CONTINUE.strip()} run_dir=runs/uninterrupted", env)
+    env = env | {"PYTHONPATH": "src"}
+    shell(f"{TRAIN} run_dir=runs/uninterrupted", env)
     Path("stop.py").write_text(STOP_AT_STEP_3)
-    shell(f"{CONTINUE.strip()} trainer.callbacks.stop._target_=stop.Stop", env, status=143)
+    shell(f"{TRAIN} trainer.callbacks.stop._target_=stop.Stop", env, status=143)
     Path("stop.py").unlink()
 
 
-def assert_the_run_continues(env):
-    assert "nn.ELU(" in UNET.read_text()
-    assert "Continuing from step 3" in shell(CONTINUE, env).stdout
-    assert summary("runs/default")["steps"] == 8
-    # Each step moves a weight by up to 1e-3, and a lost optimizer state or edit about as much.
-    assert_same_weights("runs/default", "runs/uninterrupted", within=1e-4)
+def change_imports(file):
+    """Rewrites a file's relative imports by the changelog's table."""
+    text, table = file.read_text(), moved_names()
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            relative = "." * node.level + node.module
+            module = importlib.util.resolve_name(relative, ".".join(file.parts[1:-1]))
+            for alias in node.names:
+                if moved := table.get(f"{module}.{alias.name}"):
+                    new_module, _, name = moved.rpartition(".")
+                    text = text.replace(f"from {relative} import", f"from {new_module} import")
+                    text = text.replace(alias.name, name)
+    file.write_text(text)
 
 
 def differences_from_a_new_project(tmp_path):
-    """The files that an update has left different from those of a project generated now."""
     names = git("ls-files", "--cached", "--others", "--exclude-standard").splitlines()
     ours = {name: Path(name).read_bytes() for name in names if Path(name).is_file()}
     theirs = contents(render(tmp_path / "new"))
-    return {name for name in ours | theirs if ours.get(name) != theirs.get(name)}
+    return {Path(name) for name in ours | theirs if ours.get(name) != theirs.get(name)}
 
 
-@pytest.mark.exhaustive
-def test_from_the_first_release_made_with_cruft(history, env, tmp_path, monkeypatch):
-    """Git merges, and marks conflicts in the files. The owner takes the template's side."""
-    shell(f"cruft create {history} --checkout {FIRST_RELEASE} --no-input", env)
+@pytest.mark.parametrize(
+    ("release", "tool"),
+    [
+        (FIRST, "cookiecutter"),
+        (SECOND, "cruft"),
+        pytest.param(FIRST, "cruft", marks=exhaustive),
+        pytest.param(SECOND, "cookiecutter", marks=exhaustive),
+    ],
+)
+def test_a_released_project_moves_to_the_library(
+    history, env, tmp_path, monkeypatch, release, tool
+):
+    source = f"cruft create {history}" if tool == "cruft" else f"cookiecutter git+file://{history}"
+    shell(f"{source} --checkout {release} --no-input", env)
     monkeypatch.chdir("my_experiment")
-    shell(FIRST_COMMIT, env)
+    if tool == "cruft":
+        shell(FIRST_COMMIT, env)
+    else:  # it is edited before its first commit, so git cannot merge, and leaves .rej files
+        shell(f"cruft link {history} --checkout {release} --no-input", env)
     edit_as_an_owner()
+    train_one_run_and_half_of_another(env)
     commit_all(".")
-    train_one_run_and_half_of_another(env)
 
-    status = shell(UPDATE, env).stdout
-    conflicts = {Path(name) for name in re.findall(r"^(?:UU|AA) (.*)", status, re.M)}
-    assert {SCHEMA} <= conflicts <= {SCHEMA, UNET}
-    assert not list(Path().rglob("*.rej"))
-    git("checkout", "--theirs", *conflicts)
-    if UNET in conflicts:
-        edit_the_model()
+    shell(UPGRADE.replace("YOUR_FILES", f"{UNET} {CONFIG}"), env)
+    for file in (UNET, DATASET):
+        change_imports(file)
+    own = {UNET, DATASET, CONFIG, Path(".cruft.json"), Path("pyproject.toml")}
+    assert differences_from_a_new_project(tmp_path) == own
 
-    assert differences_from_a_new_project(tmp_path) == {".cruft.json", str(CONFIG), str(UNET)}
-    assert_the_run_continues(env)
+    printed = shell(INSTALL_AND_CONTINUE, env)
+    assert "Continuing from step 3" in printed.stdout
+    assert "warning: " not in printed.stderr  # such as that the source has changed
+    assert summary("runs/default")["steps"] == 8
+    assert_same_weights("runs/default", "runs/uninterrupted", within=1e-6)
 
-
-@pytest.mark.exhaustive
-def test_from_the_first_release_made_with_cookiecutter(history, env, tmp_path, monkeypatch):
-    """Edited before its first commit, so git cannot merge and leaves .rej files."""
-    shell(f"cookiecutter git+file://{history} --checkout {FIRST_RELEASE} --no-input", env)
-    monkeypatch.chdir("my_experiment")
-    edit_as_an_owner()
-    shell(f"cruft link {history} --checkout {FIRST_RELEASE} --no-input", env)
-    shell(FIRST_COMMIT, env)
-    train_one_run_and_half_of_another(env)
-
-    shell(UPDATE, env)
-    rejected = {file.with_suffix("") for file in Path().rglob("*.rej")}
-    assert {SCHEMA} <= rejected <= {SCHEMA, UNET, CONFIG}
-    # The owner keeps the models and the config, and takes the rest from a new project.
-    git("checkout", "HEAD", "--", UNET.parent, CONFIG)
-    shutil.copy(render(tmp_path / "fresh") / SCHEMA, SCHEMA)
-    for file in rejected:
-        Path(f"{file}.rej").unlink()
-
-    assert_the_run_continues(env)
+    if release == SECOND:  # the first stored no hashes of its source
+        assert "source changed" not in shell("python -m my_experiment runs", env).stdout
+        replace(DATASET, r"torch\.rand\(\(\)\)", "0.5")
+        assert shell("python -m my_experiment runs", env).stdout.count("source changed") == 2
+    shutil.rmtree(tmp_path / "env")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..blame import raise_if_ours
-from .cuda.accounts import Account
+from .accounts import Account
 
 
 class Stream:

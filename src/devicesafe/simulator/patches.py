@@ -8,17 +8,8 @@ import torch
 from ..internals import find, original
 from .collectives import distributed, groups, works
 from .cuda import generators, runtime, streams
-from .functions import (
-    autocast,
-    calls,
-    compilers,
-    gradients,
-    legacy_types,
-    methods,
-    storages,
-    transfers,
-)
-from .libraries import attention
+from .functions import calls, compilers, gradients, legacy_types, methods, storages, transfers
+from .libraries import attention, autocast
 from .stand_ins import refusing_class, returns
 
 # These bind CUDA's functions on import, so they must see the real ones.

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..internals import find
-from .cuda.accounts import Allocation
+from .accounts import Allocation
 from .simulation import CPU, device_name, simulations, synchronise, temporarily, thread
 
 TAG = "_virtual_gpu"

@@ -14,9 +14,9 @@ from ..internals import original, replace
 from ..sizes import parse_size
 from .collectives.distributed import NCCL_CLASS
 from .cuda.generators import Generator
-from .functions import autocast
+from .dispatch import Dispatch
 from .functions.calls import Calls, intercepting
-from .ops.dispatch import Dispatch
+from .libraries import autocast
 from .patches import load_patches
 from .simulation import Simulation, simulations, temporarily, thread
 from .turns import start_in_turn, wait_out_of_turn

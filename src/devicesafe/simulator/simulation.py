@@ -12,7 +12,7 @@ import torch
 
 from ..errors import DeviceError
 from ..places import torch_caller
-from .cuda.accounts import Account
+from .accounts import Account
 from .events import GpuUsed, stream
 
 CPU = -1

@@ -11,7 +11,7 @@ from multiprocessing.connection import Client, Connection
 from typing import Any, NamedTuple
 
 from ..places import Place, user_lines
-from ..simulator.cuda.accounts import Account
+from ..simulator.accounts import Account
 from .threads import helper_threads
 
 MONITOR = "DEVICESAFE_MONITOR"  # names the monitor's threads, and the variable with its address

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...places import Place, user_line
-from ...simulator.cuda.accounts import BLOCK, Account
+from ...simulator.accounts import BLOCK, Account
 from ...simulator.events import OpRan
 from ...simulator.placement import storage_notes
 from ...sizes import format_size

@@ -4,8 +4,8 @@ from dataclasses import asdict
 from typing import Any
 
 from ...errors import DeviceError
+from ..accounts import Account, Statistic
 from ..simulation import gpu_index, simulations
-from .accounts import Account, Statistic
 
 IN_BYTES = ("allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes")
 IN_BLOCKS = ("allocation", "segment", "active")

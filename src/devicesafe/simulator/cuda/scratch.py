@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..accounts import Allocation
 from ..ops.operation import Operation
 from ..simulation import CPU, simulations
-from .accounts import Allocation
 from .runtime import GPU_PROPERTIES
 
 # From ATen/native/cuda/Reduce.cuh.

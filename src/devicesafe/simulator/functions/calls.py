@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from ...blame import raise_if_slip
 from ...errors import DeviceError, DeviceTypeError, unsupported
 from ...internals import original
-from ..libraries import attention, cudnn, cufft
+from ..libraries import attention, autocast, cudnn, cufft
 from ..ops.rules import common_device
 from ..ops.tables import ANY_DEVICE
 from ..placement import device_of, in_fake_mode, move, move_gradient_back, pin, tag, tensors_in
@@ -28,7 +28,7 @@ from ..simulation import (
     temporarily,
     thread,
 )
-from . import autocast, gradients
+from . import gradients
 from .methods import METHODS
 
 NO_PLACEMENT = {"__get__", "__set__", "dim", "size"}

@@ -1,1 +1,1 @@
-"""Simulates the kernels that only CUDA has: cuDNN, cuFFT, fused attention and SyncBatchNorm."""
+"""Simulates what a function does differently on CUDA: autocast, attention, cuDNN and cuFFT."""

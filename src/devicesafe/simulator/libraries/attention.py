@@ -10,9 +10,9 @@ from torch.backends import cuda as backends
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...errors import DeviceError
-from ..functions import autocast
 from ..placement import device_of
 from ..simulation import CPU
+from . import autocast
 
 HALF_PRECISION = (torch.float16, torch.bfloat16)
 PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")

@@ -9,8 +9,8 @@ from torch.utils._pytree import tree_map_only
 
 from ...errors import DeviceError
 from ...places import Place, torch_caller
-from ..functions import autocast
 from ..placement import tensors_in
+from . import autocast
 
 RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 DTYPES = (torch.float16, torch.float32, torch.float64)

@@ -1,1 +1,1 @@
-"""Applies CUDA's device, dtype and determinism rules to each op in the dispatcher."""
+"""CUDA's device, dtype and determinism rules for each op, and the kernels that only CUDA has."""

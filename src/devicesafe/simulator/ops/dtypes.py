@@ -9,8 +9,8 @@ from torch.utils._pytree import tree_map
 
 from ...blame import pass_on
 from ...errors import DeviceError, MissingKernel, unsupported
-from ..libraries.kernels import KERNELS
 from ..placement import tensors_in
+from .kernels import KERNELS
 from .operation import Operation
 from .tables import EXTRA_DTYPES, MISSING_DTYPES, REFUSED_MIXES
 

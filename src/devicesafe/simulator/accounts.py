@@ -3,9 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ...errors import OutOfMemory
-from ...places import Place, user_line
-from ...sizes import format_size
+from ..errors import OutOfMemory
+from ..places import Place, user_line
+from ..sizes import format_size
 
 BLOCK = 512  # bytes
 USUAL_CAPACITY = 16 * 2**30  # the capacity that a GPU without a limit reports

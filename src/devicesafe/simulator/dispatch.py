@@ -9,15 +9,17 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ...blame import pass_on, raise_if_ours
-from ...internals import find
-from ...places import owner, stack
-from ..collectives import nccl, works
-from ..cuda import generators, scratch
-from ..events import OpRan, TensorAwaited, stream
-from ..functions.calls import intercepting
-from ..libraries import cufft
-from ..placement import (
+from ..blame import pass_on, raise_if_ours
+from ..internals import find
+from ..places import owner, stack
+from .collectives import nccl, works
+from .cuda import generators, scratch
+from .events import OpRan, TensorAwaited, stream
+from .functions.calls import intercepting
+from .libraries import cufft
+from .ops import determinism, dtypes, rules
+from .ops.operation import Operation
+from .placement import (
     TAG,
     device_of,
     in_fake_mode,
@@ -27,7 +29,7 @@ from ..placement import (
     tag_memory,
     tensors_in,
 )
-from ..simulation import (
+from .simulation import (
     CPU,
     GuessedDevice,
     device_index,
@@ -36,9 +38,7 @@ from ..simulation import (
     temporarily,
     thread,
 )
-from ..stand_ins import refuses
-from . import determinism, dtypes, rules
-from .operation import Operation
+from .stand_ins import refuses
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _EXPLICIT = torch._C.DispatchKey.CompositeExplicitAutograd

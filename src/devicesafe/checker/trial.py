@@ -14,9 +14,9 @@ from ..errors import BadInput
 from ..places import UNKNOWN, model_lines, traceback_frames
 from ..simulator.placement import unsimulated
 from ..simulator.simulation import simulations
-from .diagnosis.source import forward_line
-from .diagnosis.state import Snapshot, all_same, cpu_copy, overwrite, tensors_of
-from .diagnosis.tracing import BUILDING, Tracer
+from .inspection.source import forward_line
+from .inspection.state import Snapshot, all_same, cpu_copy, overwrite, tensors_of
+from .inspection.tracing import BUILDING, Tracer
 from .modes import Mode
 
 # Whether each step trains. Three training steps show whether state keeps changing.

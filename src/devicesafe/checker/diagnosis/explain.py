@@ -10,11 +10,11 @@ from ...errors import BadInput, CannotSimulate, DeviceError, unsupported
 from ...places import model_lines, owner, traceback_frames
 from ...simulator.placement import device_of, tensors_in
 from ...simulator.simulation import CPU, device_name, simulations, thread
+from ..inspection import state
+from ..inspection.tracing import last_assignment, origin_of
 from ..report import Fault, Kind
 from ..trial import Skip, Trial
-from . import state
 from .strays import Frames, wrong_device
-from .tracing import last_assignment, origin_of
 
 # The fix for each of the simulator's rules, other than that against mixing devices.
 FIXES: dict[Kind, str] = {

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from ...places import Place, model_lines, owner
 from ...simulator.placement import device_of
 from ...simulator.simulation import CPU, device_name
+from ..inspection.source import cache_test, caller_chooses
+from ..inspection.state import Slot, contents, has_values, slots, tensor_slots, tensors_of
+from ..inspection.tracing import BUILDING, Origin, Parent, last_assignment, origin_of
 from ..report import Fault, Kind
 from ..trial import Trial
-from .source import cache_test, caller_chooses
-from .state import Slot, contents, has_values, slots, tensor_slots, tensors_of
-from .tracing import BUILDING, Origin, Parent, last_assignment, origin_of
 
 Frames = list[tuple[FrameType, int]]
 

@@ -14,9 +14,9 @@ from torch import Tensor
 from ...errors import CannotSimulate, DeviceError
 from ...places import Place
 from ..diagnosis.explain import explain
-from ..diagnosis.source import return_line
-from ..diagnosis.state import Slot, Snapshot, all_same, cpu_copy, tensors_of
-from ..diagnosis.tracing import (
+from ..inspection.source import return_line
+from ..inspection.state import Slot, Snapshot, all_same, cpu_copy, tensors_of
+from ..inspection.tracing import (
     BUILDING,
     last_assignment,
     last_change,

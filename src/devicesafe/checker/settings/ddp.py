@@ -22,8 +22,8 @@ from ...errors import DeviceError
 from ...places import Place, stack
 from ...simulator.placement import unsimulated
 from ..diagnosis.explain import explain
-from ..diagnosis.state import Snapshot, cpu_copy, same
-from ..diagnosis.tracing import last_assignment, last_change, last_shared_line, on_each_line
+from ..inspection.state import Snapshot, cpu_copy, same
+from ..inspection.tracing import last_assignment, last_change, last_shared_line, on_each_line
 from ..report import Fault
 from ..trial import STEPS, Batch, Skip, Trial, backward, seed
 

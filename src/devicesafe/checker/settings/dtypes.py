@@ -17,10 +17,10 @@ from ...simulator.events import OpRan, stream
 from ...simulator.placement import tensors_in, unsimulated
 from ...simulator.simulation import temporarily
 from ..diagnosis.explain import FIXES, explain
-from ..diagnosis.source import return_line
-from ..diagnosis.state import tensors_of
 from ..diagnosis.strays import wrong_dtype
-from ..diagnosis.tracing import Origin, origin_of
+from ..inspection.source import return_line
+from ..inspection.state import tensors_of
+from ..inspection.tracing import Origin, origin_of
 from ..modes import Mode
 from ..report import Fault
 from ..trial import EVALUATION_STEP, STEPS, Trial

@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...simulator.functions.gradients import grad_fn_of
-from ..diagnosis.state import Slot, tensor_slots, tensors_of
 from ..diagnosis.strays import FIXES
-from ..diagnosis.tracing import BUILDING, last_assignment, last_change, origin_of
+from ..inspection.state import Slot, tensor_slots, tensors_of
+from ..inspection.tracing import BUILDING, last_assignment, last_change, origin_of
 from ..report import Fault, Kind
 from ..trial import STEPS, Trial
 

@@ -13,10 +13,10 @@ from ...places import Place, model_lines, owner, traceback_frames
 from ...simulator.placement import device_of
 from ...simulator.simulation import CPU, simulations, temporarily, thread
 from ..diagnosis.explain import explain
-from ..diagnosis.source import return_line
-from ..diagnosis.state import contents, slots, tensors_of
 from ..diagnosis.strays import FIXES, wrong_device
-from ..diagnosis.tracing import last_assignment, on_each_line, origin_of
+from ..inspection.source import return_line
+from ..inspection.state import contents, slots, tensors_of
+from ..inspection.tracing import last_assignment, on_each_line, origin_of
 from ..report import Fault
 from ..trial import Batch, Trial, seed
 from .splitting import squeezed_batch

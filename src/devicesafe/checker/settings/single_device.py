@@ -11,8 +11,8 @@ from ...errors import DeviceError
 from ...places import stack
 from ...simulator.simulation import simulations, temporarily
 from ..diagnosis.explain import explain
-from ..diagnosis.state import Slot, tensor_slots, tensors_of
-from ..diagnosis.tracing import last_assignment, origin_of
+from ..inspection.state import Slot, tensor_slots, tensors_of
+from ..inspection.tracing import last_assignment, origin_of
 from ..modes import Mode
 from ..report import Fault
 from ..trial import EVALUATION_STEP, STEPS, Trial, backward

@@ -16,9 +16,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from ...blame import summary
 from ...simulator.placement import unsimulated
-from ..diagnosis.source import first_use, return_line
-from ..diagnosis.state import Snapshot, all_same, contents, cpu_copy, tensors_of
-from ..diagnosis.tracing import View
+from ..inspection.source import first_use, return_line
+from ..inspection.state import Snapshot, all_same, contents, cpu_copy, tensors_of
+from ..inspection.tracing import View
 from ..report import Fault
 from ..trial import EVALUATION_STEP, Batch, Trial, seed
 

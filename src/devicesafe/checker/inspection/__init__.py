@@ -1,0 +1,1 @@
+"""Looks into a module: its source, the state that it holds, and where each tensor came from."""

@@ -9,9 +9,10 @@ import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .checker.report import Finding, Report
+    from .checker.report import Report
     from .checker.schedule import assert_device_safe, check
     from .errors import BadInput, CannotSimulate, DeviceError
+    from .findings import Finding
     from .simulator.rehearsal import rehearsal
     from .simulator.session import virtual_gpus
     from .watching.report import RunReport
@@ -35,7 +36,8 @@ __all__ = [
     "watch",
 ]
 _MODULES = {
-    ".checker.report": ["Finding", "Report"],
+    ".checker.report": ["Report"],
+    ".findings": ["Finding"],
     ".checker.schedule": ["assert_device_safe", "check"],
     ".errors": ["BadInput", "CannotSimulate", "DeviceError"],
     ".simulator.rehearsal": ["rehearsal"],

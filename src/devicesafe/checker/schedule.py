@@ -13,11 +13,12 @@ import torch
 from torch import nn
 
 from ..errors import BadInput, CannotSimulate
+from ..findings import Finding
 from .isolation.interpreters import can_fork, has_fork, in_new_interpreter
 from .isolation.pickling import portable
 from .isolation.processes import Outcome, Run, Runner
 from .modes import PRECISIONS
-from .report import SETTINGS, Fault, Finding, Report
+from .report import SETTINGS, Fault, Report
 from .settings.data_parallel import under_data_parallel
 from .settings.ddp import under_ddp
 from .settings.dtypes import in_dtype

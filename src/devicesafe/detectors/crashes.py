@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..blame import reason_not_simulated, summary
-from ..checker.report import Finding
 from ..errors import DeviceError
+from ..findings import Finding
 from ..places import Place, owner, traceback_frames, user_lines
 from ..simulator.events import stream
 from ..watching.hooks import around

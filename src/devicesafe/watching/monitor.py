@@ -13,9 +13,9 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection, Listener
 from typing import Any
 
-from ..checker.report import Finding
 from ..detectors import JUDGES
 from ..errors import BadInput
+from ..findings import Finding
 from ..places import UNKNOWN, Place
 from .link import CONTINUE, MONITOR, STOPPED, Hello, Status
 from .processes import kill_process_trees

@@ -4,13 +4,12 @@ import json
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-from ..checker import report as checker
-from ..checker.report import Finding, count
+from ..findings import Finding, Findings, Kind
 from ..places import Place
 from ..sizes import format_size
 
 # Users' scripts test for these words, so none may be renamed. The checker's kinds occur too.
-Kind = Literal[
+RunKind = Literal[
     "collective_mismatch",
     "cut_gradient",
     "deadlock",
@@ -31,29 +30,25 @@ Kind = Literal[
     "unaveraged",
     "unordered_read",
 ]
-KINDS = {*get_args(Kind), *get_args(checker.Kind)}
+KINDS = {*get_args(RunKind), *get_args(Kind)}
 FIELDS = ("severity", "kind", "file", "line", "message", "fix")
 
 
-def error(kind: Kind | checker.Kind, place: Place, message: str, fix: str) -> Finding:
+def error(kind: RunKind | Kind, place: Place, message: str, fix: str) -> Finding:
     """A finding for code that is certainly wrong."""
     return Finding("error", "run", *place, message, fix, kind)
 
 
-def warning(kind: Kind, place: Place, message: str, fix: str) -> Finding:
+def warning(kind: RunKind, place: Place, message: str, fix: str) -> Finding:
     """A finding for code that is suspicious, but may be intended."""
     return Finding("warning", "run", *place, message, fix, kind)
 
 
 @dataclass
-class RunReport:
+class RunReport(Findings):
     findings: list[Finding] = field(default_factory=list)
     memory: dict[int, int] = field(default_factory=dict)  # each GPU's peak, in bytes
     not_simulated: str | None = None  # the reason, if the run could not be simulated
-
-    @property
-    def errors(self) -> list[Finding]:
-        return [finding for finding in self.findings if finding.severity == "error"]
 
     def to_json(self) -> str:
         findings = [{name: getattr(found, name) for name in FIELDS} for found in self.findings]
@@ -62,9 +57,6 @@ class RunReport:
         return json.dumps({"findings": findings, "memory": memory, **refusal}, indent=2)
 
     def __str__(self) -> str:
-        errors, warnings = len(self.errors), len(self.findings) - len(self.errors)
-        summary = f"{count(errors, 'error')}, {count(warnings, 'warning')}."
         used = sorted((gpu, peak) for gpu, peak in self.memory.items() if peak)
-        if peaks := [f"{format_size(peak)} on GPU {gpu}" for gpu, peak in used]:
-            summary += f" Peak memory: {', '.join(peaks)}."
-        return "\n\n".join([*map(str, self.findings), summary])
+        peaks = ", ".join(f"{format_size(peak)} on GPU {gpu}" for gpu, peak in used)
+        return super().__str__() + (f" Peak memory: {peaks}." if peaks else "")

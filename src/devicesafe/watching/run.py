@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from ..checker.report import Finding
+from ..findings import Finding
 from ..places import UNKNOWN
 from ..simulator.events import Stream
 from .link import Status, link

@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from devicesafe import BadInput, CannotSimulate, DeviceError, Finding, assert_device_safe, check
-from devicesafe.checker.report import Kind
 from devicesafe.engine.preflight import cautions
+from devicesafe.findings import Kind
 from rendering import MANUAL
 
 CASES = Path(__file__).parents[1] / "cases"

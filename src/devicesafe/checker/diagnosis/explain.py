@@ -1,49 +1,21 @@
 """Turns an exception into a fault: the line to change, and how."""
 
 import os
-from typing import cast
 
 import torch
 
 from ...blame import reason_not_simulated, shortened, summary
 from ...errors import BadInput, CannotSimulate, DeviceError, unsupported
+from ...findings import RULE_FIXES, Kind, kind_of_rule
 from ...places import model_lines, owner, traceback_frames
 from ...simulator.placement import device_of, tensors_in
 from ...simulator.simulation import CPU, device_name, simulations, thread
 from ..inspection import state
 from ..inspection.tracing import last_assignment, origin_of
-from ..report import Fault, Kind
+from ..report import Fault
 from ..trial import Skip, Trial
 from .strays import Frames, wrong_device
 
-# The fix for each of the simulator's rules, other than that against mixing devices.
-FIXES: dict[Kind, str] = {
-    "attention": "Permit SDPBackend.MATH too, or use a dtype, mask and size that fit the kernel.",
-    "autocast": "Use binary_cross_entropy_with_logits.",
-    "collective": (
-        "Give NCCL dense, contiguous tensors on this rank's GPU, and use only calls that it "
-        "supports."
-    ),
-    "cpu_argument": "Call .cpu() on it.",
-    "cpu_only": "Use an op that has a CUDA kernel, or run this one on a .cpu() copy.",
-    "deterministic": (
-        "Use an op that is deterministic on CUDA, or run this one on a .cpu() copy. To accept it, "
-        "let deterministic mode only warn."
-    ),
-    "dtype_mix": "Cast the operands to one dtype: unlike the CPU, CUDA does not mix these.",
-    "fft_size": "Call .float() on the input of the FFT, or pad its size to a power of two.",
-    "generator": "Draw the random numbers on the generator's device, then move the result.",
-    "gradient": "Move the gradient to the device of the input that it belongs to.",
-    "legacy_constructor": "Cast with .to(dtype), which keeps the device.",
-    "no_kernel": "Cast the operands with .float(), and keep autocast off for this call.",
-    "numpy": "Use torch's own function, or call .detach().cpu() first.",
-    "rnn_layout": "Call .contiguous() on the hidden state.",
-    "rnn_mode": (
-        "Keep the RNN in training mode, with dropout=0 and requires_grad_(False) if it is frozen. "
-        "Or call it under torch.backends.cudnn.flags(enabled=False)."
-    ),
-    "other": "Change this call: the CPU accepts it, but CUDA does not.",
-}
 # For these rules, blame the line that created the operand, and not the call.
 _ABOUT_AN_OPERAND = ("cpu_argument", "generator", "gradient", "numpy")
 _TORCH_CUDA = os.path.dirname(torch.cuda.__file__)
@@ -86,7 +58,7 @@ def _device_error(trial: Trial, error: DeviceError, frames: Frames) -> Fault:
         stray = min(strays, key=lambda tensor: device_of(tensor) != CPU)
         return wrong_device(trial, stray, expected, frames)
 
-    kind = cast(Kind, error.rule) if error.rule in FIXES else "other"
+    kind = kind_of_rule(error.rule)
     # An error in backward has no model code on its stack, so use the matching forward line.
     forward = error.place or getattr(error, "forward_line", None)
     used = place = next(model_lines(frames), forward or trial.place)
@@ -94,7 +66,7 @@ def _device_error(trial: Trial, error: DeviceError, frames: Frames) -> Fault:
     if kind not in _ABOUT_AN_OPERAND:
         in_backward = forward and not any(model_lines(frames))
         prefix = "The backward pass of this line fails: " if in_backward else ""
-        return Fault(kind, place, f"{prefix}{message}.", FIXES[kind])
+        return Fault(kind, place, f"{prefix}{message}.", RULE_FIXES[kind])
     if tensors:
         origin = origin_of(tensors[0])
         while origin.lines[:1] == (used,) and origin.parents:  # skip what torch itself derived
@@ -108,7 +80,7 @@ def _device_error(trial: Trial, error: DeviceError, frames: Frames) -> Fault:
     if place != used and any(model_lines(frames)):
         message += f", at {used}"
     message = f"`{name}`: {message}." if name else f"{message}."
-    return Fault(kind, place, message, FIXES[kind], name)
+    return Fault(kind, place, message, RULE_FIXES[kind], name)
 
 
 def _is_same(one: object, other: object) -> bool:

@@ -8,19 +8,20 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ...findings import REGISTER_A_BUFFER, Kind
 from ...places import Place, model_lines, owner
 from ...simulator.placement import device_of
 from ...simulator.simulation import CPU, device_name
 from ..inspection.source import cache_test, caller_chooses
 from ..inspection.state import Slot, contents, has_values, slots, tensor_slots, tensors_of
 from ..inspection.tracing import BUILDING, Origin, Parent, last_assignment, origin_of
-from ..report import Fault, Kind
+from ..report import Fault
 from ..trial import Trial
 
 Frames = list[tuple[FrameType, int]]
 
 FIXES = {
-    "attribute": "Register it as a buffer, so that it moves with the module.",
+    "attribute": REGISTER_A_BUFFER,
     "layers": "Keep the layers in an nn.ModuleList or nn.ModuleDict.",
     "parameters": "Keep the parameters in an nn.ParameterList or nn.ParameterDict.",
     "derived": "Keep only the nn.Parameter, with no .to() after it, and derive this in forward.",

@@ -22,12 +22,13 @@ from typing import Any
 import torch
 
 from ...errors import BadInput, CannotSimulate, unsupported
+from ...findings import Kind
 from ...places import Place, owner
 from ...simulator.patches import load_patches
 from ...simulator.session import virtual_gpus
 from ...watching.link import link
 from ..diagnosis.explain import explain
-from ..report import Fault, Kind
+from ..report import Fault
 from ..trial import Skip, Trial
 from .interpreters import Interpreter, fork
 

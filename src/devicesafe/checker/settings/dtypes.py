@@ -12,11 +12,12 @@ from torch import Tensor
 
 from ...blame import summary
 from ...errors import BadInput, CannotSimulate, DeviceError
+from ...findings import RULE_FIXES
 from ...places import Place, model_lines, stack, traceback_frames
 from ...simulator.events import OpRan, stream
 from ...simulator.placement import tensors_in, unsimulated
 from ...simulator.simulation import temporarily
-from ..diagnosis.explain import FIXES, explain
+from ..diagnosis.explain import explain
 from ..diagnosis.strays import wrong_dtype
 from ..inspection.source import return_line
 from ..inspection.state import tensors_of
@@ -56,7 +57,7 @@ def explain_in_mode(trial: Trial, error: Exception) -> Fault:
     if not fault.exception:
         return traced or fault
     if mode.deterministic and not _fails_at(fault.place, trial, replace(mode, deterministic=False)):
-        return Fault("deterministic", fault.place, fault.message, FIXES["deterministic"])
+        return Fault("deterministic", fault.place, fault.message, RULE_FIXES["deterministic"])
     if mode.dtype and not _fails_at(fault.place, trial, Mode()):
         return traced or _caused_by(mode, error, fault.place)
     return fault
@@ -110,7 +111,7 @@ def _caused_by(mode: Mode, error: Exception, place: Place) -> Fault:
     if "without overflow" in str(error):
         return Fault("overflow", place, message, "Take the constant from torch.finfo(x.dtype).")
     if _is_missing_kernel(error):
-        return Fault("no_kernel", place, message, FIXES["no_kernel"])
+        return Fault("no_kernel", place, message, RULE_FIXES["no_kernel"])
     fix = "Cast the operands to one dtype, as in .to(other.dtype), or compute this in float32"
     if mode.weights:
         return Fault("dtype_mix", place, message, f"{fix}.")

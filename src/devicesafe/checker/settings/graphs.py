@@ -6,11 +6,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ...findings import Kind
 from ...simulator.functions.gradients import grad_fn_of
 from ..diagnosis.strays import FIXES
 from ..inspection.state import Slot, tensor_slots, tensors_of
 from ..inspection.tracing import BUILDING, last_assignment, last_change, origin_of
-from ..report import Fault, Kind
+from ..report import Fault
 from ..trial import STEPS, Trial
 
 

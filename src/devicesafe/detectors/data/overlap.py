@@ -1,6 +1,6 @@
 """Checks that in each epoch every sample goes to exactly one rank."""
 
-from ...checker.report import Finding
+from ...findings import Finding
 from ...watching.report import warning
 from ...watching.run import Judge, Process, RankMessages, Run
 from .epochs import Epoch

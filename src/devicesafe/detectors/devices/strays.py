@@ -1,15 +1,13 @@
 """Traces a tensor on the wrong device back to the line that put it there."""
 
 import os
-from typing import cast
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...blame import shortened
-from ...checker.diagnosis import explain, strays
-from ...checker.report import Finding, Kind
 from ...errors import DeviceError, OutOfMemory
+from ...findings import REGISTER_A_BUFFER, RULE_FIXES, Finding, kind_of_rule
 from ...places import Place, traceback_frames, user_line, user_lines
 from ...simulator.collectives.nccl import DuplicateGpu
 from ...simulator.events import DeviceChosen, OpRan
@@ -25,7 +23,7 @@ OWN_GPU = (
 FIXES = {
     "tensor": "Create it on the device of the tensors that it is used with, or move it there.",
     "parameter": "Move its module with .to(device). Keep layers in an nn.ModuleList, not a list.",
-    "attribute": strays.FIXES["attribute"],
+    "attribute": REGISTER_A_BUFFER,
     "state": "Move the model to its GPU before you make the optimizer and load its state.",
     "collective": "Create it on this rank's GPU, or use a gloo group for CPU tensors.",
     "fork": "Keep datasets and collate functions on the CPU, and move each batch in the training "
@@ -76,8 +74,8 @@ def explain_device_error(exception: DeviceError) -> Finding:
         return error("forked_cuda", used, message, FIXES["fork"])
     if exception.rule == "mix" and tensors:
         return _stray(exception, tensors, used)
-    kind = cast(Kind, exception.rule) if exception.rule in explain.FIXES else "other"
-    return error(kind, exception.place or used, message, explain.FIXES[kind])
+    kind = kind_of_rule(exception.rule)
+    return error(kind, exception.place or used, message, RULE_FIXES[kind])
 
 
 def _stray(exception: DeviceError, tensors: list[Tensor], used: Place) -> Finding:

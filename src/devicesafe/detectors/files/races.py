@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...checker.report import Finding
+from ...findings import Finding
 from ...watching.report import error, warning
 from ...watching.run import Judge, Process, Run, RunEnded, World
 from ..hangs.branching import polls

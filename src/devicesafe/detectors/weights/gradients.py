@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ...checker.report import Finding
+from ...findings import Finding
 from ...places import Place, stack, user_line
 from ...simulator.events import CollectiveStarts, OpRan
 from ...simulator.functions import gradients

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from ...checker.report import Finding
+from ...findings import Finding
 from ...places import Place
 from ...watching.report import error, warning
 from ...watching.run import Judge, Process, RankMessages, Run, RunEnded

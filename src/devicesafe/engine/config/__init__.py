@@ -3,6 +3,7 @@
 schema.py         every key, with its default
 loading.py        merges the defaults, the files and `key=value` overrides
 parsing.py        reads YAML and overrides
+conversion.py     converts text to the number or truth value that a key or an argument takes
 limits.py         refuses a config that is too large or too deep
 habits.py         translates or explains Hydra's and Lightning's spellings
 checks.py         checks the keys and the values

@@ -2,19 +2,16 @@
 
 import os
 import re
-import typing
 from dataclasses import fields, is_dataclass
 from types import NoneType
 from typing import Any
 
 from ...failures import InputError, suggest
+from .conversion import as_whole_number, from_text, kinds_of
 from .environment import read_variable
 from .habits import advice_for, translate
-from .parsing import as_numbers, parse
 from .saved import flatten
 from .schema import Block, Config
-
-TRUE_WORDS, FALSE_WORDS = ("true", "yes", "y", "on", "1"), ("false", "no", "n", "off", "0")
 
 
 def check_keys(values: Any, schema: Any, prefix: str = "") -> dict[str, Any]:
@@ -33,11 +30,11 @@ def check_keys(values: Any, schema: Any, prefix: str = "") -> dict[str, Any]:
             raise InputError(f"unknown key {key}. {_hint(str(name), list(types))}")
         kind = types[name]
         if kind in (int, int | None, float | None):
-            value = _from_environment(value)
-        value = translate(key, value)
+            value = _from_environment(value, kind)
+        value = as_whole_number(translate(key, value), kind)
         if is_dataclass(kind):
             value = check_keys(value, kind, f"{key}.")
-        elif NoneType in typing.get_args(kind) and value in ("none", ""):
+        elif NoneType in kinds_of(kind) and value in ("none", ""):
             value = None
         elif kind in (Block, Block | None) and not isinstance(value, dict | None):
             if "${" not in str(value):
@@ -49,8 +46,6 @@ def check_keys(values: Any, schema: Any, prefix: str = "") -> dict[str, Any]:
             value = [value]
         elif kind in (bool, bool | None) and type(value) in (int, float):
             raise InputError(f"{key} must be true or false, not {value}.")
-        elif kind in (int, int | None) and isinstance(value, float) and value.is_integer():
-            value = int(value)
         checked[name] = value
     return checked
 
@@ -58,13 +53,15 @@ def check_keys(values: Any, schema: Any, prefix: str = "") -> dict[str, Any]:
 def check_values(config: Config) -> None:
     """Checks ranges and choices, and converts values that `${oc.env:...}` gave as text."""
     trainer = config.trainer
-    for name in ("accelerator", "precision", "devices"):
+    for name in ("accelerator", "precision", "devices", "deterministic"):
         setattr(trainer, name, translate(f"trainer.{name}", getattr(trainer, name)))
     _check_ranges(config)
-    trainer.devices = devices = as_numbers(trainer.devices)
+    trainer.devices = devices = from_text(trainer.devices, int)
     if devices != "auto" and (type(devices) is not int or devices < 1):
         raise InputError(f"trainer.devices must be auto or a count of 1 or more, not {devices}.")
-    trainer.deterministic = _deterministic(trainer.deterministic)
+    trainer.deterministic = mode = from_text(trainer.deterministic, bool)
+    if mode != "warn" and not isinstance(mode, bool):
+        raise InputError(f"trainer.deterministic must be true, false or warn, not {mode}.")
     if trainer.max_steps is None and trainer.max_epochs is None:
         raise InputError("set trainer.max_steps or trainer.max_epochs.")
     if (share := config.data.val_share) is not None and not 0 < share < 1:
@@ -82,11 +79,11 @@ def sweep_hint(value: Any) -> str:
     return " To try several values, use `sweep`." if isinstance(value, str) and "," in value else ""
 
 
-def _from_environment(value: Any) -> Any:
-    """Parses `${oc.env:NAME}` as if its value were typed here. OmegaConf refuses 1e3 and None."""
+def _from_environment(value: Any, kind: Any) -> Any:
+    """Resolves `${oc.env:NAME}` for a key that takes a number. OmegaConf refuses 1e3 and None."""
     reference = re.fullmatch(r"\$\{oc\.env:(\w+)(,[^{}]*)?\}", str(value))
     if reference and os.environ.get(reference[1]):
-        return parse(str(read_variable(reference[1])), f"${reference[1]}")
+        return from_text(read_variable(reference[1]), kind)
     return value
 
 
@@ -99,15 +96,6 @@ def _hint(name: str, siblings: list[str]) -> str:
             return advice_for(name) or f"Did you mean {section.name}.{name}?"
     typo = suggest(name, siblings, likeness=0.75)
     return advice_for(name) or typo or "config-keys.md in the manual lists the keys."
-
-
-def _deterministic(value: Any) -> bool | str:
-    """Converts `trainer.deterministic` to True, False or "warn"."""
-    if value == "warn" or isinstance(value, bool):
-        return value
-    if isinstance(value, str) and value.lower() in TRUE_WORDS + FALSE_WORDS:
-        return value.lower() in TRUE_WORDS
-    raise InputError(f"trainer.deterministic must be true, false or warn, not {value}.")
 
 
 def _check_ranges(section: Any, prefix: str = "") -> None:

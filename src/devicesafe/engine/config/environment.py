@@ -17,9 +17,9 @@ from omegaconf import OmegaConf
 from omegaconf.resolvers import oc
 
 from ...failures import HIDDEN, SHORTEST_SECRET, InputError, conceal
+from .conversion import NUMBER
 from .credentials import is_credential, takes_credential
 from .nested import escape, walk
-from .parsing import NUMBER
 
 # A reference in a stored value, or an escaped `${`. Nothing else in a checkpoint is resolved.
 STORED = re.compile(r"(\\*)\$\{(?:oc\.env:([^{},]+)(,null|,'')?\})?")

@@ -75,6 +75,8 @@ def translate(key: str, value: Any) -> Any:
     text = str(value).lower()
     if text in ALIASES.get(key, ()):
         return ALIASES[key][text]
+    if key == "trainer.deterministic" and isinstance(value, str):  # as OmegaConf reads a bool
+        return {"1": True, "y": True, "0": False, "n": False}.get(text, value)
     if key in COUNTS and isinstance(value, float) and 0 < value <= 1:
         raise InputError(
             f"{key} counts {COUNTS[key]}, and cannot be a share of an epoch such as {value}. "

@@ -13,6 +13,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from ...failures import InputError
 from ..package import Package
 from .checks import check_folders, check_keys, check_values, sweep_hint
+from .conversion import as_numbers
 from .credentials import conceal_credentials
 from .datasets import shared_arguments
 from .environment import find_references, noting_variables
@@ -20,7 +21,7 @@ from .habits import translate_blocks
 from .limits import MAX_BYTES, MAX_DEPTH, check_references
 from .moved import migrate_target
 from .nested import escape, is_block, map_leaves
-from .parsing import Key, as_numbers, parse, parse_override
+from .parsing import Key, parse, parse_override
 from .saved import HEADER, from_stored
 from .schema import Config
 

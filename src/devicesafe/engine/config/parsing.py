@@ -7,11 +7,11 @@ from typing import Any
 import yaml
 
 from ...failures import InputError
+from .conversion import NUMBER
 from .limits import check_yaml
 from .schema import Config
 
 Key = tuple[str, ...]
-NUMBER = r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?"
 TUPLE = rf"\((\s*{NUMBER}\s*,)+(\s*{NUMBER})?\s*\)"
 
 
@@ -87,17 +87,6 @@ def parse_override(override: str) -> tuple[Key, Any]:
         rest = [".".join(key[1:])] if whole_group else [".".join(key[1:-1]), key[-1]]
         key = (key[0], *rest)
     return key, value
-
-
-def as_numbers(value: Any) -> Any:
-    """Converts each string that spells a number, since `${oc.env:...}` gives only strings."""
-    if isinstance(value, dict):
-        return {name: as_numbers(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [as_numbers(item) for item in value]
-    if isinstance(value, str) and re.fullmatch(NUMBER, value.strip()):
-        return int(value) if value.strip().lstrip("+-").isdecimal() else float(value)
-    return value
 
 
 def _is_text(key: Key) -> bool:

@@ -7,12 +7,12 @@ import math
 import pkgutil
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from types import NoneType, UnionType
+from types import NoneType
 from typing import Any
 
 from ...failures import InputError, suggest
 from .checks import sweep_hint
-from .parsing import as_numbers, parse
+from .conversion import as_whole_number, from_text, kinds_of
 
 # An error in these libraries' constructors is reported as a bad config, without a traceback.
 LIBRARIES = {"torch", "torchmetrics", "lightning"}
@@ -71,7 +71,7 @@ def build(block: Any, key: str, *args: Any) -> Any:
         if block["_target_"].partition(".")[0] not in LIBRARIES:
             raise
         reason = str(error).partition("\n")[0]
-        known = inspect.signature(target).parameters  # with **kwargs, a typo gets this far
+        known = _signature(target).parameters  # with **kwargs, a typo gets this far
         hints = [suggest(name, known) for name in kwargs if name in reason and name not in known]
         message = f"{key}: {block['_target_']} refuses {kwargs}: {reason}"
         raise InputError(". ".join([message, *hints])) from None
@@ -120,22 +120,22 @@ def _build_nested(value: Any, key: str) -> Any:
     return value
 
 
+def _signature(target: Callable) -> inspect.Signature:
+    try:
+        return inspect.signature(target)
+    except ValueError:  # written in C, so it may take anything
+        return inspect.signature(lambda *args, **kwargs: None)
+
+
 def _check_arguments(
     target: Callable, args: tuple, kwargs: dict[str, Any], key: str, complete: bool
 ) -> None:
     """Checks the arguments against the target's signature, and converts `kwargs` in place."""
-    try:
-        signature = inspect.signature(target)
-    except ValueError:  # written in C
-        return
+    signature = _signature(target)
     known = {name: p for name, p in signature.parameters.items() if p.kind != p.VAR_KEYWORD}
     for name, value in kwargs.items():
         if name in known:
-            if name == "reduction" and value is None and known[name].annotation is str:
-                raise InputError(f"{key}.reduction is empty. Write mean, or none in lower case.")
-            value = _as_root(value, known[name]) if name == "root" else value
-            value = _from_text(value, known[name])
-            kwargs[name] = _check_type(value, known[name].annotation, f"{key}.{name}")
+            kwargs[name] = _as_argument(value, known[name], f"{key}.{name}")
         elif str(name).endswith(")"):  # inside {...}, the comma has cut a tuple in two
             raise InputError(f"{key}: write a list in square brackets, such as [0.9, 0.999].")
         elif len(known) == len(signature.parameters):
@@ -149,28 +149,15 @@ def _check_arguments(
         raise InputError(f"{key}: {error}.") from None
 
 
-def _as_root(value: Any, parameter: inspect.Parameter) -> Any:
-    """Converts `root` to its parameter's type, since the parser assumed that it is a folder."""
-    kinds = (parameter.annotation, type(parameter.default))
-    if isinstance(value, str) and any(kind in (bool, int, float) for kind in kinds):
-        return parse(value, "root")
-    return str(value) if type(value) is int and str in kinds else value
-
-
-def _from_text(value: Any, parameter: inspect.Parameter) -> Any:
-    """Converts a string from `${oc.env:...}`, if the parameter takes a number or a bool."""
-    annotation = parameter.annotation
-    kinds = set(_kinds(type(parameter.default) if annotation is parameter.empty else annotation))
-    if isinstance(annotation, str):  # as under `from __future__ import annotations`
-        kinds = {kind for kind in ACCEPTED_TYPES if kind.__name__ in annotation.split(" | ")}
-    if isinstance(value, list | dict):  # dict[str, float] and list[int] hold numbers
-        items = {typing.get_args(kind)[-1] for kind in kinds if typing.get_args(kind)}
-        return as_numbers(value) if items and items <= {int, float} else value
-    if not isinstance(value, str) or not kinds & {int, float, bool} or str in kinds:
-        return value
-    words: dict[str, Any] = {"true": True, "false": False} if bool in kinds else {}
-    words |= {"none": None, "null": None} if NoneType in kinds else {}
-    return words.get(value.lower(), as_numbers(value))
+def _as_argument(value: Any, parameter: inspect.Parameter, key: str) -> Any:
+    """Converts a value by the parameter's annotation, or else by its default, and checks it."""
+    annotation, default_type = parameter.annotation, type(parameter.default)
+    if parameter.name == "reduction" and value is None and annotation is str:
+        raise InputError(f"{key} is empty. Write mean, or none in lower case.")
+    if parameter.name == "root" and type(value) is int and str in (annotation, default_type):
+        return str(value)  # a folder that is named by a reference, such as ${year}
+    value = from_text(value, default_type if annotation is parameter.empty else annotation)
+    return _check_type(as_whole_number(value, annotation), annotation, key)
 
 
 def _blame_an_argument(target: Callable, kwargs: dict[str, Any], key: str) -> None:
@@ -178,14 +165,11 @@ def _blame_an_argument(target: Callable, kwargs: dict[str, Any], key: str) -> No
 
     Checking earlier would refuse arguments that work despite their annotation.
     """
-    try:
-        parameters = inspect.signature(target).parameters
-    except ValueError:  # written in C
-        return
+    parameters = _signature(target).parameters
     for name, value in kwargs.items():
         if name not in parameters or value is parameters[name].default:
             continue
-        kinds = [typing.get_origin(kind) or kind for kind in _kinds(parameters[name].annotation)]
+        kinds = [typing.get_origin(kind) or kind for kind in kinds_of(parameters[name].annotation)]
         spellings = [SPELLINGS.get(kind) for kind in kinds if not _is_tensor(kind)] or [None]
         if value is None and NoneType not in kinds and (all(spellings) or name == "root"):
             raise InputError(f"{key}.{name} is empty, but needs a value.") from None
@@ -197,25 +181,17 @@ def _is_tensor(kind: Any) -> bool:
     return getattr(kind, "__name__", "") == "Tensor"  # by name, to import no torch
 
 
-def _kinds(annotation: Any) -> tuple[Any, ...]:
-    """Returns the members of a union annotation, or else the annotation alone."""
-    is_union = typing.get_origin(annotation) in (UnionType, typing.Union)
-    return typing.get_args(annotation) if is_union else (annotation,)
-
-
 def _check_type(value: Any, annotation: Any, key: str) -> Any:
     """Refuses a plain value that contradicts the annotation. Makes a list a tensor if needed."""
-    kinds = _kinds(annotation)
+    kinds = kinds_of(annotation)
     # A config cannot spell a tensor, so `float | Tensor` means float here, and `Tensor` a list.
     tensors = [kind for kind in kinds if _is_tensor(kind)]
     kinds = tuple(kind for kind in kinds if kind not in tensors)
     numbers = isinstance(value, list) and all(type(item) in ACCEPTED_TYPES[float] for item in value)
     if tensors and numbers and set(kinds) <= {NoneType}:
         return tensors[0](value)
-    if value is None or not any(kind in ACCEPTED_TYPES and kind is not NoneType for kind in kinds):
+    if value is None or set(kinds) <= {NoneType}:
         return value
-    if kinds[0] is int and float not in kinds and isinstance(value, float) and value.is_integer():
-        return int(value)
     plain = type(value) in ACCEPTED_TYPES and all(kind in ACCEPTED_TYPES for kind in kinds)
     if plain and not any(type(value) in ACCEPTED_TYPES[kind] for kind in kinds):
         expected = kinds[0].__name__

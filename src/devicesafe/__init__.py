@@ -2,6 +2,10 @@
 
 The names below need only torch. `devicesafe.engine` trains a project, and `devicesafe.images` reads
 its images. Any name that one of these three does not export is private.
+
+Four folders do the work, and each imports only from those before it: `simulator/` gives the virtual
+GPUs, `watching/` connects a run's processes to a monitor, `checker/` examines a module, and
+`detectors/` finds the bugs in a watched run. All four use the files beside this one.
 """
 
 import importlib
@@ -11,12 +15,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .checker.report import Report
     from .checker.schedule import assert_device_safe, check
+    from .detectors.session import watch
     from .errors import BadInput, CannotSimulate, DeviceError
     from .findings import Finding
     from .simulator.rehearsal import rehearsal
     from .simulator.session import virtual_gpus
     from .watching.report import RunReport
-    from .watching.session import watch
 
 if "DEVICESAFE_REHEARSAL" in os.environ:
     # This import starts the simulator, which must not find its own modules partly imported.
@@ -37,13 +41,13 @@ __all__ = [
 ]
 _MODULES = {
     ".checker.report": ["Report"],
-    ".findings": ["Finding"],
     ".checker.schedule": ["assert_device_safe", "check"],
+    ".detectors.session": ["watch"],
     ".errors": ["BadInput", "CannotSimulate", "DeviceError"],
+    ".findings": ["Finding"],
     ".simulator.rehearsal": ["rehearsal"],
     ".simulator.session": ["virtual_gpus"],
     ".watching.report": ["RunReport"],
-    ".watching.session": ["watch"],
 }
 
 if not TYPE_CHECKING:

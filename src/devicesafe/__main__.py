@@ -11,6 +11,7 @@ from .checker.modes import PRECISIONS
 from .checker.report import SETTINGS
 from .checker.schedule import check
 from .checker.target import Target, is_target
+from .detectors import JUDGES
 from .errors import BadInput, CannotSimulate
 from .installation import version
 from .sizes import parse_size
@@ -106,7 +107,7 @@ def run_command(options: argparse.Namespace) -> int:
     if options.timeout is not None and not 0 < options.timeout < math.inf:
         raise BadInput(f"the timeout must be a positive number, not {options.timeout:g}")
     memory = None if options.memory is None else parse_size(options.memory)
-    monitor = Monitor([kind for kinds in options.ignore for kind in kinds.split(",")])
+    monitor = Monitor(JUDGES, [kind for kinds in options.ignore for kind in kinds.split(",")])
     write_report(options.report, "")  # fails early on a bad path, and clears any earlier report
 
     status = run_watched(command, monitor, options.gpus, memory, options.timeout)

@@ -16,10 +16,11 @@ import traceback
 from multiprocessing.connection import wait
 
 from devicesafe import virtual_gpus
+from devicesafe.detectors import JUDGES
 from devicesafe.detectors.crashes import announce
+from devicesafe.detectors.session import probing
 from devicesafe.simulator.patches import load_patches
 from devicesafe.watching.monitor import Monitor
-from devicesafe.watching.probes import probing
 
 TIMEOUT = 60
 
@@ -42,7 +43,7 @@ def run_rank(arguments, variables, log):
 def run_job(script, version, size=2):
     with socket.create_server(("127.0.0.1", 0)) as free:
         world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
-    monitor, start = Monitor(), time.monotonic()
+    monitor, start = Monitor(JUDGES), time.monotonic()
     with tempfile.TemporaryDirectory() as out, tempfile.TemporaryFile("w+") as log:
         with monitor.serving() as variables:
             ranks = []

@@ -1,4 +1,8 @@
-"""The detectors of `devicesafe run`. `watching/` explains their two parts, probes and judges."""
+"""The detectors of `devicesafe run`. `watching/` explains their two parts, probes and judges.
+
+`session.py` starts those listed here. They find `crashes.py`, `hangs/`, and faults in `devices/`,
+`weights/`, `data/` and `files/`. `training.py` and `audit.py` add events for them to listen to.
+"""
 
 from .crashes import CrashJudge, CrashProbe
 from .data.augmentation import AugmentationJudge, AugmentationProbe

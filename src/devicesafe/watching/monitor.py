@@ -8,12 +8,11 @@ import secrets
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection, Listener
 from typing import Any
 
-from ..detectors import JUDGES
 from ..errors import BadInput
 from ..findings import Finding
 from ..places import UNKNOWN, Place
@@ -21,19 +20,20 @@ from .link import CONTINUE, MONITOR, STOPPED, Hello, Status
 from .processes import kill_process_trees
 from .ranks import RankJudge
 from .report import KINDS, RunReport, error
-from .run import TICK_SECONDS, Process, Run, RunEnded, Tick
+from .run import TICK_SECONDS, Judge, Process, Run, RunEnded, Tick
 
 IGNORE_COMMENT = re.compile(r"#\s*devicesafe:\s*ignore\[([^\]]*)\]")
 
 
 class Monitor:
-    def __init__(self, ignore: Collection[str] = ()) -> None:
+    def __init__(self, judges: Iterable[type[Judge]], ignore: Collection[str] = ()) -> None:
         if unknown := set(ignore) - KINDS:
             raise BadInput(
                 f"unknown kind of finding: {min(unknown)}. The kinds are {', '.join(sorted(KINDS))}"
             )
         self.ignore = ignore
         self.run = Run()
+        self.judges = [make(self.run) for make in (RankJudge, *judges)]
         # The launched process, ended with the run even if it never reports.
         self.root: int | None = None
         self.failed = False  # set by the code that started the run
@@ -51,11 +51,10 @@ class Monitor:
         Yields the environment variables through which a process finds the monitor.
         """
         key = secrets.token_hex()
-        judges = [make(self.run) for make in (RankJudge, *JUDGES)]
         with (
             _address() as address,
             Listener(address, authkey=key.encode(), backlog=128) as listener,
-            self.run.stream.listening(self, *judges),
+            self.run.stream.listening(self, *self.judges),
         ):
             done = threading.Event()
             threads = [_start(self._accept, listener), _start(self._tick, done)]

@@ -40,7 +40,7 @@ def simulate(root: str, count: int, memory: int | str | None, visible: str | Non
     session = importlib.import_module("devicesafe.simulator.session")
     block.enter_context(session.virtual_gpus(count, memory=memory)).outer_visible = visible
     if "DEVICESAFE_MONITOR" in os.environ:
-        block.enter_context(importlib.import_module("devicesafe.watching.probes").probing())
+        block.enter_context(importlib.import_module("devicesafe.detectors.session").probing())
     atexit.register(block.close)
 
 

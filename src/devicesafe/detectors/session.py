@@ -1,17 +1,20 @@
-"""Watches a block of Python code, and the processes that start in it."""
+"""Starts the detectors: for a block and the processes that start in it, or in one process."""
 
 import contextlib
 import os
 from collections.abc import Collection, Iterator
 from unittest import mock
 
-from ..detectors.crashes import Crash, announce
 from ..errors import CannotSimulate, DeviceError
+from ..simulator.events import stream
 from ..simulator.rehearsal import rehearsal
-from .link import MONITOR, link
-from .monitor import Monitor
-from .probes import probing
-from .report import RunReport
+from ..watching.hooks import hooked
+from ..watching.link import MONITOR, link
+from ..watching.monitor import Monitor
+from ..watching.ranks import Exiting, RankProbe
+from ..watching.report import RunReport
+from . import JUDGES, make_probes
+from .crashes import Crash, announce
 
 
 @contextlib.contextmanager
@@ -31,7 +34,7 @@ def watch(
                 link.send(Crash(None), wait=True)  # the ranks that wait for it are not deadlocked
                 raise
         return
-    monitor = Monitor(ignore)
+    monitor = Monitor(JUDGES, ignore)
     try:
         with (
             monitor.serving() as variables,
@@ -49,3 +52,19 @@ def watch(
     finally:
         if monitor.report.not_simulated:
             raise CannotSimulate(monitor.report.not_simulated)
+
+
+@contextlib.contextmanager
+def probing() -> Iterator[None]:
+    """Runs the probes, which report to the monitor in the environment. Needs virtual GPUs."""
+    link.open()
+    link.send(link.status())
+    probes = [RankProbe(), *make_probes()]
+    try:
+        with stream.listening(*probes), hooked(*probes):
+            try:
+                yield
+            finally:
+                stream.emit(Exiting())
+    finally:
+        link.close()

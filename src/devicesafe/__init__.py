@@ -5,7 +5,8 @@ its images. Any name that one of these three does not export is private.
 
 Four folders do the work, and each imports only from those before it: `simulator/` gives the virtual
 GPUs, `watching/` connects a run's processes to a monitor, `checker/` examines a module, and
-`detectors/` finds the bugs in a watched run. All four use the files beside this one.
+`detectors/` finds the bugs in a watched run. `__main__.py` and `startup/` are entry points, and
+the other files here serve all four.
 """
 
 import importlib

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from unittest import mock
 
 from ..installation import LIBRARY
@@ -25,7 +24,7 @@ def rehearsal(count: int, memory: int | str | None = None) -> Iterator[Simulatio
 
 def environment(count: int, memory: int | str | None) -> dict[str, str]:
     """The environment variables that give a new Python process virtual GPUs."""
-    startup = str(Path(__file__).with_name("startup"))  # Python runs its sitecustomize.py
+    startup = str(LIBRARY / "startup")  # Python runs its sitecustomize.py
     others = [p for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p and p != startup]
     # This value is about real GPUs, unlike one that a launcher sets later.
     visible = os.environ.get(VISIBLE)

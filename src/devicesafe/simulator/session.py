@@ -40,7 +40,7 @@ def virtual_gpus(
     limit = None if memory is None else parse_size(memory)
     with contextlib.ExitStack() as undo:
         try:
-            # The marker is on torch, since an outer block may come from another copy of this code.
+            # The marker is on torch, where an older project's own copy of the simulator looks too.
             if not hasattr(torch, "_virtual_block"):
                 _install(undo)
             yield undo.enter_context(vars(torch)["_virtual_block"](count, record, limit))

@@ -6,7 +6,6 @@ environment variables first.
 
 import atexit
 import contextlib
-import importlib
 import importlib.machinery
 import importlib.util
 import json
@@ -36,11 +35,14 @@ class AfterTorch:
 
 def simulate(root: str, count: int, memory: int | str | None, visible: str | None) -> None:
     sys.path.append(root)
+    from devicesafe.simulator.session import virtual_gpus
+
     block = contextlib.ExitStack()
-    session = importlib.import_module("devicesafe.simulator.session")
-    block.enter_context(session.virtual_gpus(count, memory=memory)).outer_visible = visible
+    block.enter_context(virtual_gpus(count, memory=memory)).outer_visible = visible
     if "DEVICESAFE_MONITOR" in os.environ:
-        block.enter_context(importlib.import_module("devicesafe.detectors.session").probing())
+        from devicesafe.detectors.session import probing
+
+        block.enter_context(probing())
     atexit.register(block.close)
 
 

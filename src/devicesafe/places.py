@@ -7,7 +7,7 @@ import site
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import NamedTuple
 
@@ -82,17 +82,22 @@ def _is_outside_torch(file: str) -> bool:
     return owner(file) in ("user", "library")
 
 
+def _innermost(is_wanted: Callable[[str], bool]) -> Place | None:
+    """The innermost running line in a wanted file."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not is_wanted(frame.f_code.co_filename):  # `stack` is too slow for every op
+        frame = frame.f_back
+    return Place(frame.f_code.co_filename, frame.f_lineno) if frame else None
+
+
+def torch_caller() -> Place:
+    """The line that called into torch, be it the user's or a library's."""
+    return _innermost(_is_outside_torch) or UNKNOWN
+
+
 def user_line() -> Place:
     """The innermost running line of the user's code, or of a library if there is none."""
-    frame: FrameType | None = sys._getframe(1)
-    fallback = None
-    while frame:  # walks the frames itself, since `stack` is too slow to call for every op
-        if _is_outside_torch(frame.f_code.co_filename):
-            if _is_users(frame.f_code.co_filename):
-                return Place(frame.f_code.co_filename, frame.f_lineno)
-            fallback = fallback or frame
-        frame = frame.f_back
-    return Place(fallback.f_code.co_filename, fallback.f_lineno) if fallback else UNKNOWN
+    return _innermost(_is_users) or torch_caller()
 
 
 def user_lines(frames: Iterable[tuple[FrameType, int]]) -> list[Place]:
@@ -100,14 +105,6 @@ def user_lines(frames: Iterable[tuple[FrameType, int]]) -> list[Place]:
     places = [Place(frame.f_code.co_filename, line) for frame, line in frames]
     places = [place for place in places if _is_outside_torch(place.file)]
     return [place for place in places if _is_users(place.file)] or places or [UNKNOWN]
-
-
-def torch_caller() -> Place:
-    """The line that called into torch. Unlike `user_line`, it does not skip libraries."""
-    for frame, line in stack():
-        if _is_outside_torch(frame.f_code.co_filename):
-            return Place(frame.f_code.co_filename, line)
-    return UNKNOWN
 
 
 def model_lines(frames: Iterable[tuple[FrameType, int]]) -> Iterator[Place]:

@@ -137,7 +137,7 @@ class CrashJudge(Judge):
 
     def on_crash(self, event: Crash, sender: Process) -> None:
         follows = any(member.failed for member in sender.world.members.values())
-        sender.failed = sender.crashed = True
+        sender.crashed = True
         # A script may try something in a child, such as a batch size, and handle its failure.
         is_child = sender.rank < 0 and any(sender.parent == p.pid for p in self.run.processes)
         if event.not_simulated:

@@ -68,6 +68,8 @@ class RankProbe:
 
 
 class RankJudge(Judge):
+    """Keeps each Process's rank and world up to date. It sees a message before any detector."""
+
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.worlds: list[World] = []
@@ -83,7 +85,11 @@ class RankJudge(Judge):
         if (sender.rank, world.size) != (event.rank, event.size) or has_lost_one:
             self._join(sender, event)
         sender.generation += 1
-        sender.failed = sender.crashed = False
+        sender.left_at, sender.left_failing, sender.crashed = None, False, False
+
+    def on_left(self, event: RankLeft, sender: Process) -> None:
+        sender.left_at = event.stack or sender.left_at or []
+        sender.left_failing, sender.has_exited = event.failing, not event.stack
 
     def _join(self, process: Process, event: Launched | WorldConnects) -> None:
         """Adds the process to the latest matching world that lacks its rank, or to a new world."""

@@ -8,7 +8,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from ..findings import Finding
-from ..places import UNKNOWN
+from ..places import UNKNOWN, Place
 from ..simulator.events import Stream
 from .link import Status, link
 from .report import RunReport
@@ -34,12 +34,21 @@ class Process:
     launched_with: World | None = None  # the world that torchrun started it in
     generation: int = 0  # how often it has called init_process_group in its world
     is_waiting: bool = False  # blocked in a collective
-    failed: bool = False
-    crashed: bool = False  # it failed with an exception
+    crashed: bool = False  # it has reported an exception
+    left_at: list[Place] | None = None  # its stack as it left its world. Empty if it just exited
+    left_failing: bool = False  # it left during an exception, or with an error status
     has_exited: bool = False  # it has reported the end of its script
     ended: bool = False
     status: Status = Status([UNKNOWN], {})  # noqa: RUF009  # it is never changed
     status_connection: Connection | None = None
+
+    @property
+    def failed(self) -> bool:
+        return self.crashed or self.left_failing
+
+    @property
+    def has_left(self) -> bool:
+        return self.left_at is not None
 
     def ask(self) -> Status:
         """Asks the process for its status. If it does not answer, returns the last one known."""

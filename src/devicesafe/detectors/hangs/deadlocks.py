@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ...places import Place
-from ...simulator.events import WorldConnects
 from ...watching.ranks import RankLeft
 from ...watching.report import error
 from ...watching.run import TICK_SECONDS, Judge, Process, Run, Tick, World
@@ -30,12 +29,8 @@ class DeadlockJudge(Judge):
         super().__init__(run)
         self.open: dict[Process, dict[int, Round]] = defaultdict(dict)  # by call id
         self.waits: dict[Process, Wait] = {}
-        self.left: dict[Process, list[Place]] = {}  # with the stack at which each left
         self.ticks_since_end: Counter[Process] = Counter()
         self.suspects: set[Round] = set()
-
-    def on_world(self, event: WorldConnects, sender: Process) -> None:
-        self.left.pop(sender, None)
 
     def on_joined(self, event: CallJoinsRound, sender: Process) -> None:
         paired = event.round
@@ -58,9 +53,6 @@ class DeadlockJudge(Judge):
 
     def on_left(self, event: RankLeft, sender: Process) -> None:
         self._end_wait(sender)
-        sender.failed = event.failing or sender.crashed
-        self.left[sender] = event.stack or self.left.get(sender, [])
-        sender.has_exited = not event.stack
         self._check_for_deadlock()
         self._check_for_abandoned_calls(sender.world)
 
@@ -69,7 +61,7 @@ class DeadlockJudge(Judge):
             if process.ended and process.rank >= 0 and not (process.has_exited or process.failed):
                 self.ticks_since_end[process] += 1
                 if self.ticks_since_end[process] * TICK_SECONDS > LAUNCHER_SECONDS:
-                    self.on_left(RankLeft([], failing=False), process)
+                    self.run.stream.emit(RankLeft([], failing=False), process)
         # A thread that has just been given work still looks idle, so wait for a second tick.
         stuck = self._stuck(lambda process: any(process.ask().threads))
         if stuck and {self.waits[process].round for process in stuck} == self.suspects:
@@ -90,7 +82,7 @@ class DeadlockJudge(Judge):
         NCCL finishes every collective before it shuts down, even if the script never waited for it.
         """
         members = world.members.values()
-        if all(process in self.left and not process.failed for process in members):
+        if all(process.has_left and not process.failed for process in members):
             for process in members:
                 for paired in self.open[process].values():
                     call = paired.calls[process.rank]
@@ -118,7 +110,7 @@ class DeadlockJudge(Judge):
         def can_still_call(other: Process) -> bool:
             if other.failed:  # its own error is the finding, and its launcher ends the run
                 return True
-            is_gone = other.has_exited or (other in self.left and not wait.call.connects)
+            is_gone = other.has_exited or (other.has_left and not wait.call.connects)
             return not is_gone and other not in stuck
 
         for rank in wait.round.missing:
@@ -137,13 +129,10 @@ class DeadlockJudge(Judge):
     def _report(self, stuck: set[Process]) -> None:
         first = min(stuck, key=lambda process: process.rank)
         launched = first.launched_with.members.values() if first.launched_with else ()
-        involved = {
-            *stuck,
-            *(p for p in (*first.world.members.values(), *launched) if p in self.left),
-        }
+        gone = {p for p in (*first.world.members.values(), *launched) if p.has_left}
         lines, stacks = [], []
-        for process in sorted(involved, key=lambda process: process.rank):
-            places = self.waits[process].stack if process in stuck else self.left[process]
+        for process in sorted(stuck | gone, key=lambda process: process.rank):
+            places = self.waits[process].stack if process in stuck else process.left_at or []
             location = f" at {places[0]}: {places[0].source}" if places else ""
             if process in stuck:
                 doing = f"waits in {self.waits[process].call}"

@@ -96,29 +96,23 @@ class Run:
 class Judge:
     """The part of a detector that runs in the monitor, and compares the ranks' messages."""
 
-    def __init__(self, run: Run) -> None:
-        self.run = run
-
-
-class RankMessages:
-    """Collects one message from each rank for the same key, such as one step or one epoch."""
-
     KEPT = 256  # some keys never get every rank's message, as when one rank validates alone
 
-    def __init__(self) -> None:
-        self.open: dict[Hashable, dict[int, Any]] = {}
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self._incomplete: dict[Hashable, dict[int, Any]] = {}
 
     def collect(self, sender: Process, ranks: Sequence[int], key: Hashable, message: Any) -> list:
-        """Stores a message.
+        """Collects one message from each rank for the same key, such as one step or one epoch.
 
         Returns all ranks' messages, in rank order, once the last has arrived.
         """
         key = (sender.world, tuple(ranks), key)
-        arrived = self.open.setdefault(key, {})
+        arrived = self._incomplete.setdefault(key, {})
         arrived[sender.rank] = message
         if arrived.keys() >= set(ranks) and len(ranks) > 1:
-            del self.open[key]
+            del self._incomplete[key]
             return [arrived[rank] for rank in ranks]
-        if len(self.open) > self.KEPT:
-            del self.open[next(iter(self.open))]
+        if len(self._incomplete) > self.KEPT:
+            del self._incomplete[next(iter(self._incomplete))]
         return []

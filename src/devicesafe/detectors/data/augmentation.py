@@ -15,7 +15,7 @@ from ...simulator.placement import unsimulated
 from ...watching.hooks import around
 from ...watching.link import link
 from ...watching.report import warning
-from ...watching.run import Judge, Process, RankMessages, Run, RunEnded
+from ...watching.run import Judge, Process, Run, RunEnded
 from ..fingerprints import digest
 from .epochs import Epoch, EpochProbe
 
@@ -58,7 +58,6 @@ def _states() -> dict[str, int]:
 class AugmentationJudge(Judge):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self.messages = RankMessages()
         # The generators that were always equal on all ranks.
         self.shared: dict[Place, set[str]] = {}
         self.trained: set[Place] = set()
@@ -69,7 +68,7 @@ class AugmentationJudge(Judge):
 
     def on_draw(self, event: RandomDraw, sender: Process) -> None:
         rank = next((p for p in self.run.processes if p.pid == event.rank_pid), sender)
-        if draws := self.messages.collect(rank, range(rank.world.size), event.loader, event):
+        if draws := self.collect(rank, range(rank.world.size), event.loader, event):
             equal = set.intersection(*(set(draw.states.items()) for draw in draws))
             names = {name for name, _ in equal}
             self.shared[event.loader] = self.shared.get(event.loader, names) & names

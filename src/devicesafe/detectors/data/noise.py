@@ -9,7 +9,7 @@ from ...places import Place, user_line
 from ...simulator.events import OpRan
 from ...watching.link import link
 from ...watching.report import warning
-from ...watching.run import Judge, Process, RankMessages, Run, RunEnded
+from ...watching.run import Judge, Process, Run, RunEnded
 from ..fingerprints import batch_digest, batched, is_plain
 from ..training import BackwardPass, ModelCalled, Training
 
@@ -68,12 +68,11 @@ class NoiseProbe:
 class NoiseJudge(Judge):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self.messages = RankMessages()
         self.noise: Streaks = Counter()
         self.batches: Streaks = Counter()
 
     def on_pass(self, event: PassInputs, sender: Process) -> None:
-        if passes := self.messages.collect(sender, event.ranks, event.number, event):
+        if passes := self.collect(sender, event.ranks, event.number, event):
             for place, drawn in event.noise.items():
                 is_equal = all(each.noise.get(place) == drawn for each in passes)
                 _extend(self.noise, (event.ranks, place), is_equal)

@@ -2,7 +2,7 @@
 
 from ...findings import Finding
 from ...watching.report import warning
-from ...watching.run import Judge, Process, RankMessages, Run
+from ...watching.run import Judge, Process
 from .epochs import Epoch
 
 SHARE = "Give the loader a DistributedSampler, with the same seed and dataset on every rank."
@@ -10,15 +10,11 @@ SHARE_STREAM = "In the dataset's __iter__, give each rank and each worker a part
 
 
 class OverlapJudge(Judge):
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
-        self.messages = RankMessages()
-
     def on_epoch(self, event: Epoch, sender: Process) -> None:
         if event.trained_on and (finding := _repeated_by_workers(event)):
             self.run.add(finding)
         key = (event.loader, bool(event.trained_on), event.number)
-        if epochs := self.messages.collect(sender, event.ranks, key, event):
+        if epochs := self.collect(sender, event.ranks, key, event):
             checks = (_other_datasets, _overlap, _skipped) if event.trained_on else (_padding,)
             if finding := next(filter(None, (check(epochs) for check in checks)), None):
                 self.run.add(finding)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from ...findings import Finding
 from ...places import Place
 from ...watching.report import error, warning
-from ...watching.run import Judge, Process, RankMessages, Run, RunEnded
+from ...watching.run import Judge, Process, Run, RunEnded
 from .parameters import OptimizerHistory, Reading, Snapshot
 
 TOLERANCE = 1e-6  # relative to a parameter's norm, since ranks may sum in a different order
@@ -38,12 +38,11 @@ class Replicas:
 class ReplicaJudge(Judge):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self.messages = RankMessages()
         self.replicas: dict[tuple, Replicas] = defaultdict(Replicas)
 
     def on_snapshot(self, event: Snapshot, sender: Process) -> None:
         key = (sender.generation, event.moment)
-        if not (snapshots := self.messages.collect(sender, event.ranks, key, event)):
+        if not (snapshots := self.collect(sender, event.ranks, key, event)):
             return
         replicas = self.replicas[sender.world, sender.generation, event.ranks]
         tables = [{each.history.key: each for each in s.readings} for s in snapshots]

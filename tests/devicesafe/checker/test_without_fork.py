@@ -9,6 +9,7 @@ import pickle
 import subprocess
 import sys
 import threading
+import types
 import xml.dom.minidom
 from typing import Generic, NamedTuple, TypeVar
 
@@ -149,6 +150,13 @@ def test_local_classes_of_every_sort_arrive_whole():
     (copy,) = sent(use)
     assert copy()[0] is not Concrete
     assert copy()[1:] == use()[1:]
+
+
+def test_a_module_that_cannot_be_imported_arrives_with_its_contents():
+    settings = types.ModuleType("settings")
+    settings.width = 3
+    (copy,) = sent(lambda: settings.width)
+    assert copy() == 3
 
 
 def test_what_two_functions_share_stays_shared():

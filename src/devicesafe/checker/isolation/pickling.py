@@ -31,8 +31,9 @@ _FUNCTION_ATTRIBUTES = ("__defaults__", "__kwdefaults__", "__dict__", "__module_
 _IDENTITY = ("__name__", "__package__", "__file__")
 _MADE_WITH_A_CLASS = ("__module__", "__qualname__", "__slots__", "__orig_bases__")
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
-# dataclasses compares these by identity.
-_MARKERS = {
+_TYPES = ("CellType", "MappingProxyType", "MethodType", "ModuleType")
+# pickle finds no name for those types, and would copy markers that dataclasses compares with `is`.
+_NAMES = {id(getattr(types, name)): f"types:{name}" for name in _TYPES} | {
     id(value): f"dataclasses:{name}"
     for name, value in vars(dataclasses).items()
     if type(value).__module__ == "dataclasses"
@@ -85,8 +86,8 @@ class Pickler(pickle.Pickler):
         self.namespaces: dict[int, dict] = {}  # functions with the same globals keep sharing them
 
     def reducer_override(self, value: Any) -> Any:
-        if id(value) in _MARKERS:
-            return pkgutil.resolve_name, (_MARKERS[id(value)],)
+        if id(value) in _NAMES:
+            return pkgutil.resolve_name, (_NAMES[id(value)],)
         match value:
             case types.FunctionType() if not _has_importable_name(value):
                 return self._reduce_function(value)
@@ -100,14 +101,14 @@ class Pickler(pickle.Pickler):
             case types.CellType():
                 with contextlib.suppress(ValueError):  # the variable has no value yet
                     state = {"cell_contents": value.cell_contents}
-                    return _new_cell, (), state, None, None, _set_attributes
-                return _new_cell, ()
+                    return types.CellType, (), state, None, None, _set_attributes
+                return types.CellType, ()
             case types.CodeType():
                 return marshal.loads, (marshal.dumps(value),)
             case types.MethodType() if isinstance(value.__func__, types.FunctionType):
-                return _bind, (value.__func__, value.__self__)
+                return types.MethodType, (value.__func__, value.__self__)
             case types.MappingProxyType():
-                return _read_only, (dict(value),)
+                return types.MappingProxyType, (dict(value),)
             case property():
                 return type(value), (value.fget, value.fset, value.fdel)
             case classmethod() | staticmethod():
@@ -227,15 +228,3 @@ def _new_class(metaclass: type, name: str, bases: tuple, early: dict) -> type:
 def _set_attributes(target: object, attributes: dict[str, Any]) -> None:
     for name, value in attributes.items():
         setattr(target, name, value)
-
-
-def _bind(function: Callable, instance: object) -> Callable:
-    return types.MethodType(function, instance)
-
-
-def _new_cell() -> types.CellType:
-    return types.CellType()
-
-
-def _read_only(mapping: dict) -> types.MappingProxyType:
-    return types.MappingProxyType(mapping)

@@ -11,13 +11,15 @@ from torch.nn.parallel.scatter_gather import scatter_kwargs
 from torch.utils._pytree import tree_map, tree_map_only
 
 from ..errors import BadInput
+from ..findings import Kind
 from ..places import UNKNOWN, model_lines, traceback_frames
 from ..simulator.placement import unsimulated
 from ..simulator.simulation import simulations
 from .inspection.source import forward_line
-from .inspection.state import Snapshot, all_same, cpu_copy, overwrite, tensors_of
-from .inspection.tracing import BUILDING, Tracer
+from .inspection.state import Slot, Snapshot, all_same, cpu_tensors_of, overwrite, tensors_of
+from .inspection.tracing import BUILDING, Tracer, last_change
 from .modes import Mode
+from .report import Fault
 
 # Whether each step trains. Three training steps show whether state keeps changing.
 STEPS = (True, True, True, False)
@@ -140,6 +142,13 @@ class Trial:
             backward(output)
         return output
 
+    def fault_in(
+        self, slot: Slot, kind: Kind, problem: str, fix: str, severity: str = "error"
+    ) -> Fault:
+        """A fault in the module's state, at the line that last changed it."""
+        place = last_change(slot) or self.place
+        return Fault(kind, place, f"`{slot.name}` {problem}", fix, slot.name, severity)
+
     def first_that_changes_output(self, others: dict[str, Any], batch: Batch) -> str | None:
         """The first name whose value in `others` would change the module's next output."""
         start = Snapshot(self.module)
@@ -149,9 +158,7 @@ class Trial:
                 overwrite(start.slots[name].value, others[name])
             seed(0)
             try:
-                return [
-                    cpu_copy(t) for t in tensors_of(self.forward(batch.to(self.device or "cuda")))
-                ]
+                return cpu_tensors_of(self.forward(batch.to(self.device or "cuda")))
             finally:
                 start.restore()
 

@@ -100,6 +100,10 @@ def cpu_copy(value: Any) -> Any:
         return value.detach().to_dense().clone()
 
 
+def cpu_tensors_of(value: object) -> list[Tensor]:
+    return [cpu_copy(tensor) for tensor in tensors_of(value)]
+
+
 def same(ours: Any, theirs: Any, noise: float = 0.0) -> bool:
     """Whether two values are equal up to rounding, plus an absolute tolerance `noise`."""
     if not (isinstance(ours, Tensor) and isinstance(theirs, Tensor)):

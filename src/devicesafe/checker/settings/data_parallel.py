@@ -15,14 +15,8 @@ from ...errors import CannotSimulate, DeviceError
 from ...places import Place
 from ..diagnosis.explain import explain
 from ..inspection.source import return_line
-from ..inspection.state import Slot, Snapshot, all_same, cpu_copy, tensors_of
-from ..inspection.tracing import (
-    BUILDING,
-    last_assignment,
-    last_change,
-    last_shared_line,
-    on_each_line,
-)
+from ..inspection.state import Slot, Snapshot, all_same, cpu_copy, cpu_tensors_of, tensors_of
+from ..inspection.tracing import BUILDING, last_assignment, last_shared_line, on_each_line
 from ..report import Fault
 from ..trial import STEPS, Skip, Trial, backward, seed
 from .replicas import Failed, Replicas, written_to_original
@@ -101,7 +95,7 @@ def _on_one_device(trial: Trial, start: Snapshot, gpus: int) -> list[Step]:
                 before.restore()
                 seed(step)
                 output = trial.forward(chunk)
-                outputs.insert(0, [cpu_copy(tensor) for tensor in tensors_of(output)])
+                outputs.insert(0, cpu_tensors_of(output))
                 backward(output)
                 if len(outputs) == 1:
                     last_chunk = Snapshot(trial.module).values
@@ -121,7 +115,7 @@ def _on_replicas(trial: Trial, start: Snapshot, replicas: Replicas) -> list[Step
 
 
 def _record(trial: Trial, outputs: list, last_chunk: dict[str, Any]) -> Step:
-    tensors = [cpu_copy(tensor) for output in outputs for tensor in tensors_of(output)]
+    tensors = [tensor for output in outputs for tensor in cpu_tensors_of(output)]
     # An unused parameter's gradient is zeros under DataParallel, and None on one device.
     parameters = trial.module.parameters()
     gradients = [cpu_copy(torch.zeros_like(p) if p.grad is None else p.grad) for p in parameters]
@@ -182,20 +176,18 @@ def _explain_difference(
 ) -> Fault:
     if fault := written_to_original(trial):
         return fault
+    problem = f"is set on replicas, which DataParallel discards, so {difference}."
     if lost := _lost(expected, found):
         accumulating = _accumulating(trial, expected[2].state, gpus)
         varying = expected[2].state.differences(expected[1].state.values)
         slot = max(lost, key=lambda slot: (slot.name in accumulating, slot.name in varying))
-        message = f"`{slot.name}` is set on replicas, which DataParallel discards, so {difference}."
-        return Fault("lost_state", last_change(slot) or trial.place, message, IN_PLACE, slot.name)
+        return trial.fault_in(slot, "lost_state", problem, IN_PLACE)
     for layer_name, layer in trial.module.named_modules():
         for key in set(layer._modules) | set(vars(layer)):
             made = last_assignment(layer, key)
             if made and made.call != BUILDING and not made.by_torch:
                 name = f"{layer_name}.{key}".lstrip(".")
-                message = (
-                    f"`{name}` is set on replicas, which DataParallel discards, so {difference}."
-                )
+                message = f"`{name}` {problem}"
                 return Fault("lost_state", made.place, message, "Create it in __init__.", name)
     message = f"On the same chunks, {difference}."
     if not trial.tracer.listed_parameters and (branch := _branch_of_replicas(trial, gpus)):
@@ -238,9 +230,8 @@ def _lost_without_effect(
         saved = slot.is_buffer and slot.key not in slot.layer._non_persistent_buffers_set
         if slot.name in accumulating or slot.name in varying:
             severity = "error" if slot.name in accumulating or saved else "warning"
-            message = f"`{slot.name}` is set on replicas, so the original module never gets it."
-            place = last_change(slot) or trial.place
-            yield Fault("lost_state", place, message, IN_PLACE, slot.name, severity)
+            problem = "is set on replicas, so the original module never gets it."
+            yield trial.fault_in(slot, "lost_state", problem, IN_PLACE, severity)
 
 
 def _kept_from_first_replica(trial: Trial, step: Step, gpus: int) -> Iterator[Fault]:
@@ -254,9 +245,6 @@ def _kept_from_first_replica(trial: Trial, step: Step, gpus: int) -> Iterator[Fa
         if getattr(step.state.values[name], "shape", None) == step.last_chunk[name].shape
     }
     if name := trial.first_that_changes_output(others, trial.batch(2).split(gpus, 0)[0]):
-        message = (
-            f"`{name}` keeps only the first replica's update, and affects later training steps."
-        )
+        problem = "keeps only the first replica's update, and affects later training steps."
         fix = "Use DDP and all_reduce the update, or take and return the state as an argument."
-        place = last_change(step.state.slots[name]) or trial.place
-        yield Fault("unsynced_buffer", place, message, fix, name)
+        yield trial.fault_in(step.state.slots[name], "unsynced_buffer", problem, fix)

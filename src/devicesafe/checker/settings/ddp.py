@@ -136,12 +136,10 @@ class Ranks:
                 return fault
         start.restore()
         lost_gradient = trained_alone.intersection(*(each.unused for each in passes))
-        if lost_gradient and self.trial.tracer.collective:
+        if lost_gradient and (place := self.trial.tracer.collective):
             message = f"No gradient passes back through this collective to `{min(lost_gradient)}`."
             fix = "Use the differentiable form from torch.distributed.nn.functional."
-            return Fault(
-                "collective", self.trial.tracer.collective, message, fix, min(lost_gradient)
-            )
+            return Fault("collective", place, message, fix, min(lost_gradient))
         if all(len(each.unused) == len(self.trained) for each in passes):
             raise Skip("no parameter gets a gradient")
         # Without unused parameters, the option would only break reentrant checkpoints.
@@ -230,20 +228,18 @@ class Ranks:
         for name in differing if self.trained else ():
             shapes = [getattr(v, "shape", None) for v in (state.values[name], theirs.get(name))]
             if shapes[0] != shapes[1]:
-                message = f"`{name}` gets a different shape on each rank, so DDP cannot copy it."
+                problem = "gets a different shape on each rank, so DDP cannot copy it."
                 fix = "Give the buffer a fixed size, or keep the cache in a plain attribute."
-                place = last_change(state.slots[name]) or self.trial.place
-                return Fault("broadcast", place, message, fix, name)
+                return self.trial.fault_in(state.slots[name], "broadcast", problem, fix)
         others = {name: theirs[name] for name in differing if isinstance(theirs.get(name), Tensor)}
         found = self.exchange(self.trial.first_that_changes_output(others, self.batch(step + 1)))
         if name := found[0] or found[1]:
-            message = (
-                f"`{name}` depends on each rank's own data and affects later training steps, "
+            problem = (
+                "depends on each rank's own data and affects later training steps, "
                 "but DDP overwrites it with rank 0's."
             )
             fix = "All-reduce the update, or take and return the state as an argument."
-            place = last_change(state.slots[name]) or self.trial.place
-            return Fault("unsynced_buffer", place, message, fix, name)
+            return self.trial.fault_in(state.slots[name], "unsynced_buffer", problem, fix)
         self.trial.agreed = {name for name in names if name not in differing}
         return None
 

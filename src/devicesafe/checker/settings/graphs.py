@@ -6,13 +6,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...findings import Kind
 from ...simulator.functions.gradients import grad_fn_of
 from ..diagnosis.strays import FIXES
 from ..inspection.state import Slot, tensor_slots, tensors_of
-from ..inspection.tracing import BUILDING, last_assignment, last_change, origin_of
+from ..inspection.tracing import BUILDING, last_assignment, origin_of
 from ..report import Fault
 from ..trial import STEPS, Trial
+
+DETACH = "Store a .detach()ed value."
 
 
 class GraphWatch:
@@ -44,32 +45,28 @@ class GraphWatch:
         grows = all(before < after for before, after in itertools.pairwise(self.kept))
         if len(self.kept) == len(STEPS) and grows:
             slot = list(self.old.values())[-1]
-            message = f"`{slot.name}` keeps the graph of every step, so memory keeps growing."
-            return self._fault("kept_graph", slot, message, "Store a .detach()ed value.")
+            problem = "keeps the graph of every step, so memory keeps growing."
+            return self.trial.fault_in(slot, "kept_graph", problem, DETACH)
         return None
 
     def _old_graph(self, slot: Slot) -> Fault:
         if len(self.kept) == 1:
-            message = (
-                f"`{slot.name}` was computed from a parameter once, when the module was built. "
+            problem = (
+                "was computed from a parameter once, when the module was built. "
                 "It is not a parameter itself, so neither training nor .to() updates it."
             )
-            return self._fault("unregistered", slot, message, FIXES["derived"])
-        message = f"`{slot.name}` keeps an earlier step's graph, which this step uses or extends."
-        return self._fault("kept_graph", slot, message, "Store a .detach()ed value.")
+            return self.trial.fault_in(slot, "unregistered", problem, FIXES["derived"])
+        problem = "keeps an earlier step's graph, which this step uses or extends."
+        return self.trial.fault_in(slot, "kept_graph", problem, DETACH)
 
     def _unregistered(self, leaf: Tensor, slot: Slot | None) -> Fault:
         problem = "gets gradients but is not in parameters(), so it is never trained or saved."
         fix = "Make it an nn.Parameter in __init__, held directly or by a module container."
         assignment = last_assignment(slot.layer, slot.key) if slot else None
         place = assignment.place if assignment else (*origin_of(leaf).lines, self.trial.place)[0]
-        subject = f"`{slot.name}`" if slot else "The parameter made here"
-        return Fault(
-            "unregistered", place, f"{subject} {problem}", fix, slot.name if slot else None
-        )
-
-    def _fault(self, kind: Kind, slot: Slot, message: str, fix: str) -> Fault:
-        return Fault(kind, last_change(slot) or self.trial.place, message, fix, slot.name)
+        name = slot.name if slot else None
+        subject = f"`{name}`" if slot else "The parameter made here"
+        return Fault("unregistered", place, f"{subject} {problem}", fix, name)
 
 
 def _reachable(tensors: list[Tensor]) -> Iterator[Any]:

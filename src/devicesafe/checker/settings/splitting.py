@@ -7,6 +7,7 @@ provably wrong.
 
 import contextlib
 import inspect
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -34,13 +35,9 @@ def badly_scattered_argument(trial: Trial, start: Snapshot) -> Fault | None:
     batch = trial.batch(0)
     rows = len(tensors_of(batch)[0])
     with contextlib.suppress(Exception):  # inconclusive, and the other runs report errors
-        arguments = inspect.signature(trial.module.forward).bind(*batch.args, **batch.kwargs)
-        suspects = [
-            (name, leaf)
-            for name, value in arguments.arguments.items()
-            for leaf in tree_leaves(value, partial(_is_per_sample, rows=rows))
-            if isinstance(leaf, Tensor) != _is_per_sample(leaf, rows)
-        ]
+        is_per_sample = partial(_is_per_sample, rows=rows)
+        leaves = _named_leaves(trial, batch, is_per_sample)
+        suspects = [(name, x) for name, x in leaves if isinstance(x, Tensor) != is_per_sample(x)]
         if rows < 2 or not suspects:
             return None
         whole = _evaluate(trial, start, batch).outputs
@@ -69,13 +66,8 @@ def badly_scattered_samples(trial: Trial, start: Snapshot) -> Fault | None:
     """
     batch = trial.batch(0)
     with contextlib.suppress(Exception):  # inconclusive, and the other runs report errors
-        arguments = inspect.signature(trial.module.forward).bind(*batch.args, **batch.kwargs)
-        name, count = next(
-            (name, _count_samples(leaf))
-            for name, value in arguments.arguments.items()
-            for leaf in tree_leaves(value, lambda value: _count_samples(value) > 1)
-            if _count_samples(leaf) > 1
-        )
+        leaves = _named_leaves(trial, batch, lambda value: _count_samples(value) > 1)
+        name, count = next((name, n) for name, leaf in leaves if (n := _count_samples(leaf)) > 1)
         for part in (slice(count // 2), slice(count // 2, None)):
             _evaluate(trial, start, _take_samples(batch, count, part))
         whole = _evaluate(trial, start, batch).outputs
@@ -156,6 +148,13 @@ def squeezed_batch(trial: Trial) -> Fault | None:
             fix = "Name the dimension to squeeze, as in .squeeze(1), and never the batch dimension."
             return Fault("squeeze", lines[0], message, fix)
     return None
+
+
+def _named_leaves(trial: Trial, batch: Batch, is_leaf: Callable) -> Iterator[tuple[str, Any]]:
+    """The values nested in forward's arguments, each with its argument's name."""
+    bound = inspect.signature(trial.module.forward).bind(*batch.args, **batch.kwargs)
+    for name, value in bound.arguments.items():
+        yield from ((name, leaf) for leaf in tree_leaves(value, is_leaf))
 
 
 def _count_samples(value: Any) -> int:

@@ -37,7 +37,6 @@ def _driver() -> dict[str, dict[str, Any]]:
     """The patches for torch.cuda, and for the C++ functions under it."""
     driver = (name for name, value in vars(torch._C).items() if not isinstance(value, type))
     modules = [name for name in sys.modules.copy() if name.startswith("torch.cuda.")]
-    imported = runtime.STARTING | runtime.GRAPHS | runtime.POOLS | runtime.STREAMS
     return {
         "torch._C": {
             **{n: runtime.driver_call(n) for n in driver if n.startswith(runtime.DRIVER_PREFIXES)},
@@ -48,7 +47,7 @@ def _driver() -> dict[str, dict[str, Any]]:
             "_gather": transfers.gather,
             "_broadcast_coalesced": transfers.broadcast,
         },
-        **dict.fromkeys(modules, imported),
+        **dict.fromkeys(modules, runtime.IMPORTED),
         "torch.cuda": runtime.CUDA,
         "torch.accelerator": {"Graph": refusing_class("CUDA graphs")},
     }

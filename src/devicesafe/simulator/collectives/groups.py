@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from ..simulation import thread
+from ..stand_ins import returns
 from .distributed import Nccl, nccl_groups
 from .works import Batch, work_of
 
@@ -26,10 +27,6 @@ def _start_coalescing(nccl: Nccl, device: torch.device) -> None:
 def _end_coalescing(nccl: Nccl, device: torch.device) -> Batch:
     works, nccl.batch = nccl.batch or [], None
     return Batch(works)
-
-
-def _backend_name(nccl: Nccl) -> str:
-    return "nccl"
 
 
 def _device_types(nccl: Nccl) -> list[torch.device]:
@@ -54,8 +51,8 @@ def _for_nccl(name: str, simulated: Callable) -> Any:
 
 
 _SIMULATED: dict[str, Callable] = {
-    "name": _backend_name,
-    "_get_backend_name": _backend_name,
+    "name": returns("nccl"),
+    "_get_backend_name": returns("nccl"),
     "_device_types": _device_types,
     "bound_device_id": _bound_device,
     "_start_coalescing": _start_coalescing,

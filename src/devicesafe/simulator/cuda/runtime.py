@@ -151,24 +151,21 @@ EXTENSION = {
 }
 
 # Each of torch.cuda's modules has imported these by name.
-STARTING = {"_lazy_init": _lazy_init, "_lazy_call": _lazy_call, "device_count": _device_count}
-
-GRAPHS = {
+IMPORTED = {
+    "_lazy_init": _lazy_init,
+    "_lazy_call": _lazy_call,
+    "device_count": _device_count,
     "CUDAGraph": refusing_class("CUDA graphs"),
     "graph": refusing_class("CUDA graphs"),
     "graph_pool_handle": refuses("CUDA graphs"),
     "make_graphed_callables": refuses("CUDA graphs"),
     "is_current_stream_capturing": returns(False),
-}
-POOLS = {
     "MemPool": refusing_class("memory pools"),
     "HostMemPool": refusing_class("memory pools"),
     "LocalizedAllocator": refusing_class("another allocator"),
     "use_mem_pool": refuses("memory pools"),
     "CUDAPluggableAllocator": refusing_class("another allocator"),
     "change_current_allocator": refuses("another allocator"),
-}
-STREAMS = {
     "Stream": streams.Stream,
     "Event": streams.Event,
     "ExternalStream": refusing_class("another library's stream"),
@@ -176,10 +173,7 @@ STREAMS = {
 SENSORS = ("utilization", "memory_usage", "temperature", "power_draw", "clock_rate")
 
 CUDA = {
-    **STARTING,
-    **GRAPHS,
-    **POOLS,
-    **STREAMS,
+    **IMPORTED,
     **legacy_types.ON_CUDA,
     **dict.fromkeys(SENSORS, returns(0)),
     "device_memory_used": lambda device=None: torch.cuda.memory_reserved(device),

@@ -10,7 +10,8 @@ from .targets import locate
 
 DEFAULT_VAL_SHARE = 0.1
 
-# Arguments in which two datasets can differ, and still read the same files.
+# Arguments in which two datasets can differ, and still read the same files. The manual's data.md
+# gives these names to any dataset. Asking the class would import torch to read a config.
 AUGMENTATION = {"augment", "crop", "min_samples", "noise", "transform"}
 
 

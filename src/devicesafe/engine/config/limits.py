@@ -1,4 +1,7 @@
-"""Refuses a config that is too large or too deep, before anything expands it."""
+"""Refuses a config that is too large or too deep, before anything expands it.
+
+OmegaConf limits only YAML aliases, in a loader of its own that reads 007 and 12:30 as numbers.
+"""
 
 import re
 from dataclasses import dataclass
@@ -7,6 +10,7 @@ from typing import Any
 import yaml
 
 from ...failures import InputError
+from .nested import children
 
 MAX_BYTES = 1_000_000
 MAX_VALUES = 25_000  # keys and values, with aliases and references written out
@@ -28,7 +32,7 @@ class Extent:
         self.values += part.values
         self.characters += part.characters
         self.depth = max(self.depth, part.depth + 1)
-        _require_shallow(self.depth, source)
+        check_depth(self.depth, source)
         if self.values > MAX_VALUES or self.characters > MAX_BYTES:
             raise InputError(
                 f"{source} is too large: the limit is {MAX_VALUES:,} values and {MAX_BYTES:,} "
@@ -47,7 +51,7 @@ def check_yaml(text: str | bytes, source: str) -> None:
         if isinstance(event, yaml.CollectionStartEvent):
             anchors[event.anchor] = Extent()
             enclosing.append(anchors[event.anchor])
-            _require_shallow(len(enclosing), source)
+            check_depth(len(enclosing), source)
         elif isinstance(event, yaml.CollectionEndEvent):
             finished = enclosing.pop()
             enclosing[-1].add(finished, source)
@@ -70,10 +74,10 @@ def check_references(config: dict[str, Any]) -> None:
             raise InputError(f"{'.'.join(path)} refers to itself.")
         if path not in measured:
             enclosing.append(path)
-            _require_shallow(len(enclosing), "the config")
+            check_depth(len(enclosing), "the config")
             extent = Extent(characters=len(value) if isinstance(value, str) else 0)
-            for name, child in _children(value).items():
-                extent.add(measure((*path, name), child), "the config")
+            for name, child in children(value):
+                extent.add(measure((*path, str(name)), child), "the config")
             for target in _references(path, value):
                 extent.add(measure(target, look_up(target)), "the config")
             measured[enclosing.pop()] = extent
@@ -91,14 +95,6 @@ def check_references(config: dict[str, Any]) -> None:
     measure((), config)
 
 
-def _children(value: Any) -> dict[str, Any]:
-    if isinstance(value, dict):
-        return {str(name): child for name, child in value.items()}
-    if isinstance(value, list):
-        return {str(index): child for index, child in enumerate(value)}
-    return {}
-
-
 def _references(path: tuple[str, ...], value: Any) -> list[tuple[str, ...]]:
     """Returns the keys that `${...}` in a value refers to. Each leading dot goes up one level."""
     found = REFERENCE.findall(value) if isinstance(value, str) else []
@@ -108,6 +104,6 @@ def _references(path: tuple[str, ...], value: Any) -> list[tuple[str, ...]]:
     ]
 
 
-def _require_shallow(depth: int, source: str) -> None:
+def check_depth(depth: int, source: str) -> None:
     if depth > MAX_DEPTH:
         raise InputError(f"{source} is nested too deeply: the limit is {MAX_DEPTH} levels.")

@@ -18,7 +18,7 @@ from .credentials import conceal_credentials
 from .datasets import shared_arguments
 from .environment import find_references, noting_variables
 from .habits import translate_blocks
-from .limits import MAX_BYTES, MAX_DEPTH, check_references
+from .limits import MAX_BYTES, MAX_DEPTH, check_depth, check_references
 from .moved import migrate_target
 from .nested import escape, is_block, map_leaves
 from .parsing import Key, parse, parse_override
@@ -151,8 +151,7 @@ def override(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]
         parsed.insert(0, (("trainer", "max_steps"), None))  # as in a file
     # A new target clears its block, so it goes before its arguments.
     for key, value in sorted(parsed, key=_is_argument):
-        if len(key) > MAX_DEPTH:
-            raise InputError(f"{key[0]} is nested too deeply: the limit is {MAX_DEPTH} levels.")
+        check_depth(len(key), key[0])
         for part in reversed(key):
             value = {part: value}
         values = _merge(values, value)

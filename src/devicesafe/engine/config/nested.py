@@ -1,16 +1,22 @@
 """Walks the nested dicts and lists of a config. A key is dotted, such as `model.widths.0`."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 
 def walk(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     """Yields the value and everything inside it, each with its key."""
     yield key, value
-    if isinstance(value, dict | list | tuple):
-        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from walk(item, _join(key, name))
+    for name, item in children(value):
+        yield from walk(item, _join(key, name))
+
+
+def children(value: Any) -> Iterable[tuple[Any, Any]]:
+    """A dict's values by name, or a list's by index. A leaf has none."""
+    if isinstance(value, dict):
+        return value.items()
+    return enumerate(value) if isinstance(value, list | tuple) else ()
 
 
 def map_leaves(function: Callable[[str, Any], Any], value: Any, key: str = "") -> Any:

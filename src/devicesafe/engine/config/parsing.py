@@ -12,16 +12,27 @@ from .limits import check_yaml
 from .schema import Config
 
 Key = tuple[str, ...]
-TUPLE = rf"\((\s*{NUMBER}\s*,)+(\s*{NUMBER})?\s*\)"
+YAML_TAG = "tag:yaml.org,2002:"
+# The tag of an unquoted value, by its pattern, where YAML's own would surprise.
+TAGS = {
+    r"0\d+|\d+(:\d+)+|\d{4}-\d\d?-\d.*": YAML_TAG + "str",  # not octal, base 60 or a date
+    rf"(?=.*[eE]){NUMBER}": YAML_TAG + "float",
+}
+PYTHON_TAGS = {"None": YAML_TAG + "null", rf"\((\s*{NUMBER}\s*,)+(\s*{NUMBER})?\s*\)": "!tuple"}
 
 
 class _Loader(yaml.SafeLoader):
+    """`by_hand`, it also takes Python's `None` and `(0.9, 0.999)`. In quotes they stay text."""
+
+    def __init__(self, text: str | bytes, by_hand: bool) -> None:
+        super().__init__(text)
+        self.tags = TAGS | PYTHON_TAGS if by_hand else TAGS
+
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         if kind is yaml.ScalarNode and implicit[0]:
-            if re.fullmatch(r"0\d+|\d+(:\d+)+|\d{4}-\d\d?-\d.*", value):  # octal, base 60, a date
-                return "tag:yaml.org,2002:str"
-            if re.fullmatch(r"[-+]?(\d+(\.\d*)?|\.\d+)[eE][-+]?\d+", value):
-                return "tag:yaml.org,2002:float"
+            for pattern, tag in self.tags.items():
+                if re.fullmatch(pattern, value):
+                    return tag
         return super().resolve(kind, value, implicit)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
@@ -33,28 +44,14 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-class _HandwrittenLoader(_Loader):
-    """Also takes Python's `None` and `(0.9, 0.999)`. In quotes they stay text."""
-
-    def compose_scalar_node(self, anchor: Any) -> Any:
-        node: Any = super().compose_scalar_node(anchor)
-        if node.style is None and node.value == "None":
-            node.tag = "tag:yaml.org,2002:null"
-        elif node.style is None and re.fullmatch(TUPLE, node.value):
-            node.tag = "!tuple"
-        return node
-
-
-_HandwrittenLoader.add_constructor(
-    "!tuple", lambda _, node: parse(f"[{node.value[1:-1]}]", node.value)
-)
+_Loader.add_constructor("!tuple", lambda _, node: parse(f"[{node.value[1:-1]}]", node.value))
 
 
 def parse(text: str | bytes, source: str, key: Key = (), by_hand: bool = True) -> Any:
     """Parses a whole config, or the value of `key`. Bytes may be UTF-8 or UTF-16."""
     try:
         check_yaml(text, source)
-        loader = _HandwrittenLoader(text) if by_hand else _Loader(text)
+        loader = _Loader(text, by_hand)
         if (node := loader.get_single_node()) is None:
             return None
         _keep_text(node, key)
@@ -106,4 +103,4 @@ def _keep_text(node: yaml.Node, key: Key) -> None:
         for index, child in enumerate(node.value):
             _keep_text(child, (*key, str(index)))
     elif node.tag.endswith(("int", "float", "bool", "tuple")) and _is_text(key):
-        node.tag = "tag:yaml.org,2002:str"
+        node.tag = YAML_TAG + "str"

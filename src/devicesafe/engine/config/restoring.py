@@ -12,7 +12,7 @@ from .environment import check_stored
 from .habits import translate_blocks
 from .limits import check_references
 from .loading import override, resolve
-from .nested import escape, is_block, map_leaves, walk
+from .nested import children, escape, is_block, map_leaves, walk
 from .saved import as_written, from_stored
 from .schema import Config, TrainerConfig
 from .targets import Refused
@@ -86,10 +86,9 @@ def _distrust(
                     actions.append(f"call {_as_call(value)} for {key}")
             except ImportError as error:
                 missing[target] = _printable(f"{key}._target_: cannot find {target}: {error}.")
-        if isinstance(value, dict | list):
-            for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-                visit(f"{key}.{name}", item)
-        elif key in hashes and isinstance(value, str):
+        for name, item in children(value):
+            visit(f"{key}.{name}", item)
+        if key in hashes and isinstance(value, str):
             refused.append(value)
             actions.append(f"read {value} for {key}")
 

@@ -5,7 +5,7 @@ config.schema.json and docs/config-keys.md are made from this file by the `schem
 
 # ruff: noqa: RUF009 (`key` returns a dataclass field, so it is a safe default)
 
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from typing import Any
 
 from omegaconf import MISSING
@@ -296,15 +296,16 @@ class Config:
         "there is no need to set it.",
         minimum=1,
     )
+    # Not a key: for each text from the environment, what is stored in its place. As an InitVar,
+    # `asdict` and OmegaConf leave it out, but `dataclasses.replace` hands it on to the copy.
+    references: InitVar[Any] = None
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, references: dict[str, Any] | None) -> None:
         """Not keys: `load_config` sets these."""
         self.package: Package  # whose objective is the default, and whose code is the owner's
         self.default_run_dir: str | None = None  # if set, the run can move to a sibling folder
         self.unresolved: dict[str, Any] = {}  # with `${run_dir}` still in it
-        # For each text from the environment, what is stored in its place. A section holds them
-        # too, so that they outlive `dataclasses.replace`.
-        self.references: dict[str, Any] = vars(self.check).setdefault("references", {})
+        self.references = dict(references or {})
 
     @property
     def has_first_rules(self) -> bool:

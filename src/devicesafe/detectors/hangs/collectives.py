@@ -64,16 +64,8 @@ def describe(call_id: int, call: Operation, group: Any, ranks: tuple[int, ...]) 
         pair = (own, other) if name == "send" else (other, own)  # the sender, then the receiver
         remark = f"{'to' if name == 'send' else 'from'} rank {other}"
         channel += (*pair, call.argument("tag"))
-        return Call(
-            call_id,
-            channel,
-            pair,
-            name,
-            _amount(call.inputs),
-            lines,
-            remark,
-            size=call.inputs[0].nbytes,
-        )
+        detail, size = _amount(call.inputs), call.inputs[0].nbytes
+        return Call(call_id, channel, pair, name, detail, lines, remark, size=size)
     if "barrier" in name:
         return Call(call_id, channel, ranks, name, "", lines)
     if name == "all_to_all":

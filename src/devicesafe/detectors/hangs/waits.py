@@ -34,9 +34,7 @@ DDP_FILES = (
     os.path.join("distributed", "utils.py"),
 )
 DDP_BACKWARD_FILES = (os.path.join("autograd", "graph.py"), os.path.join("autograd", "__init__.py"))
-LONG_TIMEOUT = timedelta(
-    minutes=1
-)  # with a shorter timeout, the script expects to handle a failure
+LONG_TIMEOUT = timedelta(minutes=1)  # with a shorter one, the script expects to handle a failure
 
 
 class RankWaits(NamedTuple):
@@ -59,7 +57,7 @@ class CollectiveProbe:
         self.latest = _Latest()
 
     def on_world(self, event: WorldConnects) -> None:
-        self._connect("init_process_group", "world", link.ranks)
+        self._connect("init_process_group", f"with world_size={event.size}", "world", link.ranks)
 
     @around("torch.distributed.distributed_c10d:_new_process_group_helper")
     def make_group(
@@ -67,7 +65,7 @@ class CollectiveProbe:
     ) -> Any:
         if link.rank in ranks:  # `ranks` is empty for the default group
             name = args[2] if args[2:] else kwargs["group_name"]
-            self._connect("new_group", f"group {name}", tuple(ranks))
+            self._connect("new_group", f"of ranks {list(ranks)}", f"group {name}", tuple(ranks))
         return original(size, rank, ranks, *args, **kwargs)
 
     def on_collective(self, event: CollectiveStarts) -> None:
@@ -79,19 +77,16 @@ class CollectiveProbe:
         call = call._replace(is_nccl=event.group in nccl_groups and event.device != CPU)
         files = (frame.f_code.co_filename for frame, _ in stack())
         called_from = next((file for file in files if owner(file) != "devicesafe"), "")
+        is_from_ddp = called_from.endswith(DDP_FILES)
         if in_backward() and called_from.endswith(DDP_BACKWARD_FILES):
             call = call._replace(remark="(DDP's gradients)")
             self._wait_after_backward(call.call_id)
-        elif called_from.endswith(DDP_FILES):
+        elif is_from_ddp:
             call = call._replace(remark="(inside DDP)")
         self._report(call)
         self.latest.call_id = call.call_id
         limit = operation.argument("timeout") if call.name == "monitored_barrier" else 0
-        if (
-            event.blocks
-            or called_from.endswith(DDP_FILES)
-            or timedelta(milliseconds=limit) >= LONG_TIMEOUT
-        ):
+        if event.blocks or is_from_ddp or timedelta(milliseconds=limit) >= LONG_TIMEOUT:
             self._wait(call.call_id)
         for tensor in tensors_in(operation.args[:1]):  # a functional collective waits on these
             storage_notes(tensor)["_call_id"] = call.call_id
@@ -129,13 +124,8 @@ class CollectiveProbe:
             link.send(RankWaits(None, []))
             raise
 
-    def _connect(self, name: str, channel: str, ranks: tuple[int, ...]) -> None:
+    def _connect(self, name: str, detail: str, channel: str, ranks: tuple[int, ...]) -> None:
         if len(ranks) > 1:
-            detail = (
-                f"of ranks {list(ranks)}"
-                if name == "new_group"
-                else f"with world_size={len(ranks)}"
-            )
             call_id, lines = next(self.call_ids), user_lines(stack())
             self._report(Call(call_id, (channel,), ranks, name, detail, lines, connects=True))
             self._wait(call_id)

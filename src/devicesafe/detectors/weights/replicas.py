@@ -25,6 +25,15 @@ class Comparison:
     is_trained_while_differing: bool = False
     has_reconverged: bool = False
 
+    def update(self, readings: list[Reading], equal: bool, is_last: bool) -> None:
+        if self.first_differing:
+            self.has_reconverged |= equal
+            self.is_trained_while_differing |= not all(map(_agree, self.first_differing, readings))
+        if not is_last:  # at the end, one rank may have loaded its best weights
+            self.is_trained |= not all(_agree(self.first, each) for each in readings)
+            self.first_differing = self.first_differing or (None if equal else readings)
+            self.latest = readings
+
 
 @dataclass
 class Replicas:
@@ -59,19 +68,7 @@ class ReplicaJudge(Judge):
             readings = [table[name] for table in tables]
             equal = all(_agree(readings[0], other) for other in readings[1:])
             comparison = replicas.comparisons.setdefault(name, Comparison(readings[0], equal))
-            comparison.has_reconverged |= equal and comparison.first_differing is not None
-            if comparison.first_differing:
-                comparison.is_trained_while_differing |= not all(
-                    map(_agree, comparison.first_differing, readings)
-                )
-            if event.moment is not None:  # at the end, one rank may have loaded its best weights
-                comparison.is_trained |= not all(
-                    _agree(comparison.first, each) for each in readings
-                )
-                comparison.first_differing = comparison.first_differing or (
-                    None if equal else readings
-                )
-                comparison.latest = readings
+            comparison.update(readings, equal, is_last=event.moment is None)
 
     def on_end(self, event: RunEnded, sender: None) -> None:
         for replicas in self.replicas.values():
@@ -96,7 +93,7 @@ def _explain(comparison: Comparison, replicas: Replicas) -> Finding | None:
     readings, history = comparison.first_differing or [], comparison.latest[0].history
     wrapper, differs = history.wrapper, f"The ranks' copies of {history.name} differ"
     if wrapper is None:
-        return _outside_ddp(comparison, replicas)
+        return _outside_ddp(comparison, replicas, differs)
     if not history.is_averaged:
         message = f"{differs}: it was frozen when DDP wrapped it, so its gradient is not averaged."
         fix = "Wrap the model in DDP again after unfreezing, or freeze only after wrapping."
@@ -159,21 +156,18 @@ def _one_rank_differs(comparison: Comparison, differs: str) -> tuple | None:
     return None
 
 
-def _outside_ddp(comparison: Comparison, replicas: Replicas) -> Finding | None:
+def _outside_ddp(comparison: Comparison, replicas: Replicas, differs: str) -> Finding | None:
     """Explains a differing parameter that no DDP wrapper holds.
 
     It may differ on purpose, under model parallelism or in independent runs.
     """
     history, comparisons = comparison.latest[0].history, replicas.comparisons.values()
+    optimizer = history.optimizer
     is_split = replicas.steps_with_exchange >= 0.75 * (replicas.steps - 1)
-    if (
-        not (comparison.is_trained and history.optimizer)
-        or history.optimizer.place in replicas.temporary
-    ):
+    if not (comparison.is_trained and optimizer) or optimizer.place in replicas.temporary:
         return None
     if is_split and not history.is_broadcast:
         return None
-    differs = f"The ranks' copies of {history.name} differ"
     has_ddp = any(each.first.history.wrapper for each in comparisons)
     alone = _one_rank_differs(comparison, differs)
     if not (has_ddp or replicas.is_data_parallel or (comparison.started_equal and not alone)):
@@ -186,13 +180,11 @@ def _outside_ddp(comparison: Comparison, replicas: Replicas) -> Finding | None:
             "Make it part of the module before DDP wraps that module, or give it a DDP wrapper of "
             "its own."
         )
-        return warning("outside_ddp", history.optimizer.place, message, fix)
+        return warning("outside_ddp", optimizer.place, message, fix)
     if not comparison.started_equal:
         message = f"{differs} from the start, and nothing makes them equal."
         fix = "Wrap the model in DDP, or broadcast rank 0's weights and average every gradient."
-        return warning("diverged", history.made or history.optimizer.place, message, fix)
+        return warning("diverged", history.made or optimizer.place, message, fix)
     message = f"{differs} after this step, because its gradient is not averaged."
     fix = "Wrap the model in DDP, or all_reduce every gradient before the step."
-    return warning(
-        "unaveraged", history.optimizer.stepped_at or history.optimizer.place, message, fix
-    )
+    return warning("unaveraged", optimizer.stepped_at or optimizer.place, message, fix)

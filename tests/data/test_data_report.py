@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from demo.data.denoise import NoisyPictures
 from image_files import WHITE_BLOB, flat, save
@@ -31,3 +32,20 @@ def test_noise_in_grey_levels_is_refused_until_its_scale_is_given(tmp_path):
     with pytest.raises(ValueError, match=r"data\.train\.noise=25/255 .* write 25/1"):
         NoisyPictures(tmp_path, noise=25)
     assert [NoisyPictures(tmp_path, noise).noise for noise in ("51/255", "2/1")] == [0.2, 2]
+
+
+@pytest.mark.parametrize("suffix", ["png", "gif", "tif"])
+def test_max_pixels_is_a_setting(cli, suffix):
+    """It also holds for an image that an earlier run has cached."""
+    save(f"train/a.{suffix}", flat(7))
+    roots, pixels = ["data.train.root=train", "data.val.root=train"], WHITE_BLOB.size
+    train(cli, "denoise", *roots, f"data.max_pixels={pixels}")
+    printed = train(cli, "denoise", *roots, f"data.max_pixels={pixels - 1}", "--fresh", status=2)
+    assert f"a.{suffix} has more than {pixels - 1:,} pixels" in printed.err
+
+
+def test_max_pixels_can_pass_pillows_own_limit(cli, monkeypatch):
+    save("train/a.png", flat(7))
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    printed = train(cli, "denoise", "data.train.root=train", "data.val.root=train")
+    assert "1 image in train: 64 x 48 pixels" in printed.out

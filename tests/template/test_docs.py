@@ -5,6 +5,7 @@ import pkgutil
 import re
 import shlex
 import sys
+from importlib import import_module
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -16,11 +17,8 @@ from devicesafe.engine.cli import make_parsers, parse_arguments
 from pages import anchors, blocks, code, links, prose
 from rendering import MANUAL, REPO, SLUGS, TEMPLATE, project
 
-REPO_PAGES = [*REPO.glob("*.md"), *REPO.glob("docs/*.md"), *TEMPLATE.rglob("*.md")]
-
-
-def project_pages(task):
-    return sorted(project(task).rglob("*.md"))
+MANUAL_PAGES = sorted(MANUAL.rglob("*.md"))
+REPO_PAGES = [*REPO.glob("*.md"), *MANUAL_PAGES, *TEMPLATE.rglob("*.md")]
 
 
 def broken_links(pages, root):
@@ -39,33 +37,30 @@ def test_links_resolve_in_this_repository():
     assert broken_links(REPO_PAGES, REPO) == []
 
 
-@pytest.mark.parametrize("task", SLUGS)
-def test_links_resolve_in_a_project(task):
-    assert broken_links(project_pages(task), project(task).resolve()) == []
-
-
 def test_the_index_lists_every_page():
     pages = {page.relative_to(MANUAL).as_posix() for page in MANUAL.rglob("*.md")}
     assert pages - set(links(MANUAL / "README.md")) == {"README.md"}
 
 
 @pytest.mark.parametrize("task", SLUGS)
-def test_the_manual_is_adapted_to_the_project(task):
-    for page in project_pages(task):
-        assert not re.search(r"my_experiment|SLUG|<!--", page.read_text("utf-8")), page
-    first_run = (project(task) / "docs/first-run.md").read_text("utf-8")
-    assert f"python -m {SLUGS[task]} train" in first_run
-    assert [other for other in SLUGS if f"`{other}` project" in first_run] == [task]
+def test_a_projects_readme_links_to_nothing_that_it_lacks(task):
+    assert broken_links(project(task).rglob("*.md"), project(task)) == []
 
 
-@pytest.mark.parametrize("task", SLUGS)
-def test_the_source_files_that_the_manual_names_exist(task):
-    folder = project(task)
-    package = folder / "src" / SLUGS[task]
-    for page in project_pages(task):
+def test_the_source_files_that_the_manual_names_exist():
+    library = REPO / "src/devicesafe"
+    places = [REPO, library, library / "engine", TEMPLATE, TEMPLATE / "src" / TEMPLATE.name]
+    for page in MANUAL_PAGES:
         for name in re.findall(r"`(\w+/[\w/]+\.(?:py|sbatch))`", prose(page)):
-            places = (folder, package, page.parent)
+            name = name.replace("my_experiment", TEMPLATE.name)
             assert any((place / name).exists() for place in places), f"{page.name}: {name}"
+
+
+@pytest.mark.parametrize("package", ["devicesafe", "devicesafe.engine", "devicesafe.images"])
+def test_the_librarys_page_lists_exactly_the_public_names(package):
+    section = prose(MANUAL / "library.md").split(f"## `{package}`\n")[1].split("\n#")[0]
+    first_cells = " ".join(re.findall(r"^\| (`.*?`) \|", section, re.M))
+    assert sorted(re.findall(r"`(\w+)[(`]", first_cells)) == sorted(import_module(package).__all__)
 
 
 def test_the_tests_that_the_repositorys_docs_name_exist():
@@ -76,8 +71,7 @@ def test_the_tests_that_the_repositorys_docs_name_exist():
 
 def test_the_table_of_config_keys_is_current(cli):
     """docs/development.md says how to renew it."""
-    page = project("denoise") / "docs/config-keys.md"
-    assert cli("schema", "--markdown").out == page.read_text("utf-8")
+    assert cli("schema", "--markdown").out == (MANUAL / "config-keys.md").read_text("utf-8")
 
 
 def test_every_config_key_has_a_description(cli):
@@ -98,18 +92,19 @@ def test_quoted_lines_are_in_the_source():
 def test_yaml_snippets_load_on_top_of_the_default_config(tmp_path):
     default = project("denoise") / "configs/default.yaml"
     snippet = tmp_path / "snippet.yaml"
-    for page in project_pages("denoise"):
+    for page in MANUAL_PAGES:
         for block in blocks(page):
             if block.language == "yaml" and not block.file:
-                snippet.write_text(yaml.safe_dump({"extends": str(default)}) + block.code)
+                text = block.code.replace("my_experiment", "demo")
+                snippet.write_text(yaml.safe_dump({"extends": str(default)}) + text)
                 assert load_config(snippet) != load_config(default, ["run_dir=runs/snippet"]), page
 
 
 def test_commands_that_no_test_can_run_have_valid_flags_and_keys(monkeypatch):
     """Such as those for a cluster. A synopsis, with its [brackets], is not a command."""
     monkeypatch.chdir(project("denoise"))
-    texts = "".join(text for page in project_pages("denoise") for text in code(page, "text"))
-    commands = re.findall(r"-m demo (train(?! +\[).*)", texts)
+    texts = "".join(text for page in MANUAL_PAGES for text in code(page, "text"))
+    commands = re.findall(r"-m my_experiment (train(?! +\[).*)", texts)
     for arguments in re.findall(r"scripts/train\.sbatch (.*)", texts):
         commands.append(arguments if arguments.startswith("sweep") else f"train {arguments}")
     assert len(commands) >= 3

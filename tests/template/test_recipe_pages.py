@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 from pages import blocks, follow
+from rendering import MANUAL
 from running import ON_CPU, checkpoint, logged, python, run, summary
 
 pytestmark = pytest.mark.exhaustive
@@ -20,7 +21,7 @@ def require(*packages):
 
 def follow_recipe(name, env):
     """Also checks that the recipe's files are short, and pass the project's linter."""
-    page = Path("docs/recipes", name)
+    page = MANUAL / "recipes" / name
     assert all(len(block.code.splitlines()) < 40 for block in blocks(page))
     printed = follow(page, env)
     run(python("check", package="ruff"))

@@ -82,6 +82,8 @@ def test_a_fix_in_the_library_is_one_changed_line(template, env, monkeypatch):
     shell(UPDATE, env)
     assert git("diff", "HEAD", "--numstat", ":!.cruft.json") == "1\t1\tpyproject.toml\n"
     assert "compare all runs" in shell("my_experiment --help", env).stdout
+    commit = git("rev-parse", "--short=7", "HEAD", cwd=template).strip()
+    assert f"+g{commit}" in shell("devicesafe --version", env).stdout
 
 
 def test_a_change_to_the_example_arrives_and_edits_stay(template, env, monkeypatch):

@@ -33,7 +33,7 @@ class Monitor:
             )
         self.ignore = ignore
         self.run = Run()
-        self.judges = [make(self.run) for make in (RankJudge, *judges)]
+        self.judges = [RankJudge(self.run), *(make(self.run) for make in judges)]
         # The launched process, ended with the run even if it never reports.
         self.root: int | None = None
         self.failed = False  # set by the code that started the run

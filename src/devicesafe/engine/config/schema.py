@@ -13,6 +13,8 @@ from omegaconf import MISSING
 from ..package import Package
 
 Block = dict[str, Any]
+# `asdict` and OmegaConf leave such a field out, but `dataclasses.replace` hands it on to the copy.
+NotAKey: Any = InitVar[Any]
 RULES_VERSION = 2  # goes up when a changed default would alter the result of a stored run
 PRECISIONS = ("32-true", "16-mixed", "bf16-mixed", "64-true", "bf16-true", "32", "64")
 
@@ -296,11 +298,9 @@ class Config:
         "there is no need to set it.",
         minimum=1,
     )
-    # Not a key: for each text from the environment, what is stored in its place. As an InitVar,
-    # `asdict` and OmegaConf leave it out, but `dataclasses.replace` hands it on to the copy.
-    references: InitVar[Any] = None
+    references: NotAKey = None  # for each text from the environment, what is stored in its place
 
-    def __post_init__(self, references: dict[str, Any] | None) -> None:
+    def __post_init__(self, references: dict[str, Any] | None = None) -> None:
         """Not keys: `load_config` sets these."""
         self.package: Package  # whose objective is the default, and whose code is the owner's
         self.default_run_dir: str | None = None  # if set, the run can move to a sibling folder

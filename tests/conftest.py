@@ -1,5 +1,6 @@
 """Renders one project for each task, so that tests import and run exactly what users get."""
 
+import compileall
 import os
 import shutil
 import signal
@@ -20,6 +21,8 @@ def pytest_configure(config):
     folder = Path(tempfile.mkdtemp(prefix="rendered-"))
     config.add_cleanup(lambda: shutil.rmtree(folder))
     projects = [render(folder, project_slug=slug, task=task) for task, slug in SLUGS.items()]
+    # Under PYTHONDONTWRITEBYTECODE, each of hundreds of processes would compile the library again.
+    compileall.compile_dir(REPO / "src", quiet=1)
     sources = [str(project / "src") for project in projects]
     sys.path[:0] = sources
     os.environ["PYTHONPATH"] = os.pathsep.join([*sources, str(REPO / "src"), str(SUPPORT)])

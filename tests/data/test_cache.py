@@ -177,7 +177,7 @@ def test_entries_that_nobody_uses_expire(tmp_path, cache):
 LOAD_AND_COUNT = """
 import os, pathlib, signal, sys, time
 from devicesafe.images import pictures
-from demo.data.decoding import images
+from devicesafe.images.decoding import images
 
 read_raster = images.read_raster
 

@@ -22,7 +22,7 @@ def from_the_manual(name):
     """The training and validation sets of a config in docs/data.md."""
     folder = project("segment")
     Path("configs/default.yaml").write_text((folder / "configs/default.yaml").read_text())
-    (block,) = [block for block in blocks(MANUAL / "data.md") if block.file == name]
+    (block,) = [block for block in blocks(MANUAL / "masks.md") if block.file == name]
     Path(name).write_text(block.code)
     return [build_dataset(load_config(name), split) for split in ("train", "val")]
 

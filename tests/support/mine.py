@@ -58,6 +58,10 @@ class Buggy(nn.Module):
         raise ValueError("my own mistake")
 
 
+def input_of(batch):
+    return batch.micro_batches[0].input
+
+
 class Fault(Callback):
     """Does `action` on one rank at one step. The file `struck` keeps it from doing so again."""
 
@@ -65,21 +69,21 @@ class Fault(Callback):
         self.action, self.when = action, (during, step, rank)
 
     def on_train_batch_start(self, trainer, module, batch, index):
-        self.strike(("training", trainer.global_step + 1, trainer.global_rank), batch)
+        self.strike(("training", trainer.global_step + 1, trainer.global_rank), input_of(batch))
 
     def on_validation_batch_start(self, trainer, module, batch, index):
-        self.strike(("validation", trainer.global_step, trainer.global_rank), batch)
+        self.strike(("validation", trainer.global_step, trainer.global_rank), input_of(batch))
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
         gradient = next(module.parameters()).grad
-        self.strike(("gradient", trainer.global_step + 1, trainer.global_rank), [gradient])
+        self.strike(("gradient", trainer.global_step + 1, trainer.global_rank), gradient)
 
-    def strike(self, now, tensors):
+    def strike(self, now, tensor):
         if now != self.when or Path("struck").exists():
             return
         Path("struck").touch()
         if self.action == "nan":
-            tensors[0].fill_(torch.nan)
+            tensor.fill_(torch.nan)
         elif self.action == "hang":
             time.sleep(600)
         elif self.action == "raise":

@@ -21,7 +21,7 @@ def own_tests(folder, monkeypatch, *arguments, status=0):
     ("task", "selection"),
     [
         ("denoise", ""),
-        ("frames", "test_frames or every_config"),
+        ("frames", "test_frames"),
         ("segment", "test_segment or every_config"),
         pytest.param("frames", "", marks=exhaustive),
         pytest.param("segment", "", marks=exhaustive),

@@ -3,6 +3,7 @@
 import shutil
 import tomllib
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 
@@ -13,7 +14,7 @@ from running import python, run, summary
 
 exhaustive = pytest.mark.exhaustive
 SHORT = "train trainer.max_steps=1 data.val.crop=32"
-UV = " ".join(python("pip", "install", "--quiet", package="uv"))
+UV = " ".join(python("pip", "install", "--quiet", "--python=$VIRTUAL_ENV", package="uv"))
 GITHUB = "https://github.com/someone/cookiecutter-devicesafe.git"
 BUILD = " ".join(python("--outdir=dist", "--no-isolation", "template", package="build"))
 FROM_PACKAGE = "cookiecutter-devicesafe --no-input"
@@ -80,7 +81,7 @@ def generate(template, tmp_path, monkeypatch):
         command, pin = (WAYS | FURTHER_WAYS)[way]
         printed = shell(f"{command} {answers}", make_venv("tools")).stdout
         pin = pin.replace("/HERE", str(tmp_path)).replace("COMMIT", commit)
-        pin = pin.replace("WHEEL", "".join(file.name for file in Path("dist").glob("*.whl")))
+        pin = pin.replace("WHEEL", "".join(quote(file.name) for file in Path("dist").glob("*.whl")))
         assert dependencies() == [f"cookiecutter-devicesafe[train,images] @ {pin}"]
         assert ("from this machine" in printed) == ("file:" in pin)
 

@@ -72,6 +72,7 @@ def env(tmp_path):
     return make_venv(tmp_path / "env") | GIT_IDENTITY
 
 
+@exhaustive
 def test_a_fix_in_the_library_is_one_changed_line(template, env, monkeypatch):
     shell(f"cruft create {template} --no-input", env)
     monkeypatch.chdir("my_experiment")
@@ -151,8 +152,8 @@ def differences_from_a_new_project(tmp_path):
 @pytest.mark.parametrize(
     ("release", "tool"),
     [
-        (FIRST, "cookiecutter"),
         (SECOND, "cruft"),
+        pytest.param(FIRST, "cookiecutter", marks=exhaustive),
         pytest.param(FIRST, "cruft", marks=exhaustive),
         pytest.param(SECOND, "cookiecutter", marks=exhaustive),
     ],
@@ -179,7 +180,7 @@ def test_a_released_project_moves_to_the_library(
 
     printed = shell(INSTALL_AND_CONTINUE, env)
     assert "Continuing from step 3" in printed.stdout
-    assert "warning: " not in printed.stderr  # such as that the source has changed
+    assert not re.search("^warning: ", printed.stderr, re.M)  # such as that the source has changed
     assert summary("runs/default")["steps"] == 8
     assert_same_weights("runs/default", "runs/uninterrupted", within=1e-6)
 

@@ -202,4 +202,4 @@ def test_dp_without_a_gpu_is_refused(cli):
 def test_a_real_run_never_imports_the_simulator(workdir):
     imports = imports_of("train", "trainer.max_steps=1")
     assert "devicesafe.engine.training.run" in imports
-    assert "devicesafe" not in imports
+    assert "devicesafe.simulator" not in imports

@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import json
 import os
-import re
 import shutil
 import sys
 import tomllib
@@ -17,7 +16,7 @@ from packaging.requirements import Requirement
 from demo import load_config
 from devicesafe.engine.training.devices.layout import plan
 from hardware import OneLargeLayer, flock_is_unsupported
-from rendering import REPO, project
+from rendering import REPO
 from running import (
     ON_CPU,
     TWO_RANKS,
@@ -46,28 +45,23 @@ def ddp_block(settings):
     return f"trainer.strategy={{_target_: lightning.pytorch.strategies.DDPStrategy, {settings}}}"
 
 
-def allowed(package, releases, lines):
-    (line,) = (line for line in lines if re.match(rf"{package}\b", line))
-    return list(Requirement(line).specifier.filter(releases))
-
-
-def dependencies(folder):
-    return tomllib.loads((folder / "pyproject.toml").read_text())["project"]["dependencies"]
+def allowed(package, releases, extra=None):
+    library = tomllib.loads((REPO / "pyproject.toml").read_text())["project"]
+    for line in library["dependencies"] + library["optional-dependencies"].get(extra, []):
+        if (requirement := Requirement(line)).name == package:
+            releases = list(requirement.specifier.filter(releases))
+    return releases
 
 
 def test_a_project_takes_only_tested_and_uncompromised_releases_of_lightning():
-    ours = (REPO / "requirements-dev.txt").read_text().splitlines()
     releases = ["2.5.6", "2.6.1", "2.6.2", "2.6.3", "2.6.4", "2.7.0"]
-    for lines in (dependencies(project("denoise")), ours):
-        assert allowed("lightning", releases, lines) == ["2.6.1", "2.6.4"]
+    assert allowed("lightning", releases, "train") == ["2.6.1", "2.6.4"]
 
 
 def test_a_project_takes_only_tested_releases_of_torch_and_the_checker_any_later_one():
     releases = ["2.10.0", "2.11.0", "2.16.1", "2.17.0"]
-    workflow = (project("denoise") / ".github/workflows/ci.yml").read_text()
-    for lines in (dependencies(project("denoise")), re.findall('install "(.*)"', workflow)):
-        assert allowed("torch", releases, lines) == ["2.11.0", "2.16.1"]
-    assert allowed("torch", releases, dependencies(REPO)) == releases[1:]
+    assert allowed("torch", releases, "train") == ["2.11.0", "2.16.1"]
+    assert allowed("torch", releases) == releases[1:]
 
 
 @pytest.mark.parametrize(

@@ -86,5 +86,5 @@ def test_each_validation_reuses_the_same_worker(workdir):
     with contextlib.closing(validation_loader("cpu", "workers=1")) as loader:
         (first,) = loader
         (second,) = loader
-    assert first.input[0] != os.getpid()
-    assert first.input[0] == second.input[0]
+    assert first.micro_batches[0].input[0] != os.getpid()
+    assert first.micro_batches[0].input[0] == second.micro_batches[0].input[0]

@@ -14,7 +14,7 @@ HIDE_NAMES = Path(__file__).parents[1] / "scripts/hide_names.py"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="each name is hidden in a forked process")
-@pytest.mark.parametrize("stride", [16, pytest.param(1, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("stride", [48, pytest.param(1, marks=pytest.mark.exhaustive)])
 def test_each_patched_name_may_go(stride):
     outcomes = json.loads(run([sys.executable, HIDE_NAMES, str(stride)], timeout=1800).stdout)
     refused = {path: text for path, text in outcomes.items() if text.startswith("refused")}

@@ -315,7 +315,7 @@ def test_every_kind_is_documented():
 
 def test_the_pytest_marker():
     Path("test_marked.py").write_text((SCRIPTS / "marked_tests.py").read_text())
-    options = ["-p", "devicesafe.pytest_plugin", "--strict-markers", "-rA", "test_marked.py"]
+    options = ["--strict-markers", "-rA", "test_marked.py"]
     printed = run(python(*options, package="pytest"), status=1).stdout
     outcomes = re.findall(r"^(PASSED|FAILED|ERROR) \S+::test_(\w+)", printed, re.MULTILINE)
     assert sorted(outcomes) == [

@@ -300,7 +300,7 @@ class Config:
     )
     references: NotAKey = None  # for each text from the environment, what is stored in its place
 
-    def __post_init__(self, references: dict[str, Any] | None = None) -> None:
+    def __post_init__(self, references: dict[str, Any] | None = None) -> None:  # noqa: RUF033
         """Not keys: `load_config` sets these."""
         self.package: Package  # whose objective is the default, and whose code is the owner's
         self.default_run_dir: str | None = None  # if set, the run can move to a sibling folder

@@ -100,7 +100,7 @@ class Cache:
         self.gif_misses: Counter[tuple[Decoder, str]] = Counter()
 
     def load(self, decode: Decoder, path: str, max_pixels: int) -> Decoded:
-        key = os.fsencode(f"{self.version} {decode.__name__} {os.path.abspath(path)}")
+        key = os.fsencode(f"{self.version} {decode.__name__} {max_pixels} {os.path.abspath(path)}")
         name = hashlib.blake2b(key, digest_size=16).hexdigest()
         entry, stamp = f"{self.folder}{os.sep}{name}{ENTRY}", _stamp(path)
         if cached := _read(entry, stamp):

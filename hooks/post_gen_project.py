@@ -10,6 +10,7 @@ TASKS = {
     "denoise": ["denoise.py"],
     "frames": ["frames.py"],
     "segment": ["segment.py", "distances.py"],
+    "pairs": ["pairs.py"],
 }
 
 

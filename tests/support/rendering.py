@@ -10,7 +10,12 @@ from devicesafe.engine.package import Package
 REPO = Path(__file__).parents[2]
 TEMPLATE = REPO / "{{cookiecutter.project_slug}}"
 MANUAL = REPO / "docs"
-SLUGS = {"denoise": "demo", "frames": "demo_frames", "segment": "demo_segment"}
+SLUGS = {
+    "denoise": "demo",
+    "frames": "demo_frames",
+    "segment": "demo_segment",
+    "pairs": "demo_pairs",
+}
 
 
 DEMO = Package("demo", "demo.objective.Objective")

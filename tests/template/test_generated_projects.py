@@ -25,6 +25,7 @@ def own_tests(folder, monkeypatch, *arguments, status=0):
         ("segment", "test_segment or every_config"),
         pytest.param("frames", "", marks=exhaustive),
         pytest.param("segment", "", marks=exhaustive),
+        pytest.param("pairs", "", marks=exhaustive),
     ],
 )
 def test_own_tests_pass(tmp_path, monkeypatch, task, selection):
@@ -76,6 +77,7 @@ def test_own_tests_name_the_line_of_the_forum_bug(tmp_path, monkeypatch):
         ("denoise", 2, "psnr", 7),
         ("frames", 1, "psnr", 0.3),
         ("segment", 1, "iou", 0.7),
+        ("pairs", 1, "psnr", 0.3),
     ],
 )
 def test_the_default_run_learns(workdir, task, ranks, score, gain):

@@ -3,6 +3,7 @@
 dataset.py      `ImageDataset`, which keeps a folder's books, so that a subclass only makes samples
 clips/          `ClipDataset`, for frames, stacks and videos
 masks/          `MaskDataset`, for images with their masks
+pair_dataset.py `PairDataset`, for inputs with their targets
 folders.py      finds the images in a folder
 pictures.py     reads an image to the same tensor, however it was saved
 decoding/       the file formats, and the cache
@@ -29,6 +30,7 @@ from .dataset import ImageDataset
 from .folders import find_images
 from .levels import grey_level
 from .masks.dataset import MaskDataset
+from .pair_dataset import PairDataset
 from .pictures import Pixels, ValueRange, load_pixels, read_picture
 from .splits import split_images
 from .summary import Summary
@@ -40,6 +42,7 @@ __all__ = [
     "Crop",
     "ImageDataset",
     "MaskDataset",
+    "PairDataset",
     "Pixels",
     "Summary",
     "ValueRange",

@@ -9,6 +9,8 @@ from .unet import UNet as UNet
 # These files are examples, which you may delete.
 if find_spec(".affine_warp", __name__):
     from .affine_warp import AffineWarp as AffineWarp
+if find_spec(".upscaler", __name__):
+    from .upscaler import Upscaler as Upscaler
 if find_spec(".layers", __name__):
     from .layers import AppendCoordinates as AppendCoordinates
     from .layers import MaskedLinear as MaskedLinear

@@ -169,3 +169,18 @@ def test_training_and_runs_call_nothing_from_a_checkpoint(cli):
     cli("train", "trainer.max_steps=1", f"init_from={download(model=TOUCH)}")
     assert_refused(download(model=TOUCH))  # continuing that run has not made the block one's own
     assert not Path("marker").exists()
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"model": {"_target_": "paper.given", "dataset": TOUCH, "weights": 1}, "loss": None},
+        {"data": {"train": {}, "val": {}, "module": TOUCH}},
+        {"data": {"other_val": {"night": TOUCH}}},
+        {"data": {"other_val": {"night": {"count": TOUCH}}}},
+    ],
+    ids=["a function as the model", "a data module", "a further set", "its argument"],
+)
+def test_the_blocks_of_modules_and_further_sets_need_it_too(cli, keys):
+    assert "--trust" in cli("evaluate", download(rules_version=2, **keys), status=2).err
+    assert not Path("marker").exists()

@@ -72,7 +72,8 @@ def sides(*settings, task="denoise"):
     """The files that `train` would train on, and those that it would validate on."""
     file, *roots = own_config(task)
     config = load_config(file.removeprefix("--config="), [*roots, *settings])
-    _, train_set, val_set, _ = prepare_data(with_defaults(config), rank=1)
+    _, train_set, val_sets, _ = prepare_data(with_defaults(config), rank=1)
+    val_set = val_sets["val"]
     return files_of(train_set.dataset), files_of(val_set.dataset)
 
 

@@ -8,7 +8,7 @@ from PIL import Image
 
 from demo import load_config
 from demo_segment.data.segment import MaskedPictures
-from devicesafe.engine.building.parts import build_dataset
+from devicesafe.engine.building.datasets import build_dataset
 from image_files import BLOB, PHOTO, RIM, WHITE_BLOB, save
 from pages import blocks
 from rendering import MANUAL, project

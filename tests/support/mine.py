@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, LightningDataModule
 from torch import nn
 
 
@@ -26,6 +26,14 @@ class Points(torch.utils.data.Dataset):
     def __getitem__(self, index):
         x = self.x[index] + self.jitter * (torch.randn(4) + np.random.randn() + random.random())
         return x, self.x[index].sin().sum(0, keepdim=True)
+
+
+class PointsModule(LightningDataModule):
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(Points(41), 8, shuffle=True)
+
+    def val_dataloader(self):
+        return torch.utils.data.DataLoader(Points(7), 8)
 
 
 class NestedPoints(Points):
@@ -63,10 +71,10 @@ def input_of(batch):
 
 
 class Fault(Callback):
-    """Does `action` on one rank at one step. The file `struck` keeps it from doing so again."""
+    """Does `action` on one rank at one step. The file `marker` keeps it from doing so again."""
 
-    def __init__(self, action, step, rank=0, during="training"):
-        self.action, self.when = action, (during, step, rank)
+    def __init__(self, action, step, rank=0, during="training", marker="struck"):
+        self.action, self.when, self.marker = action, (during, step, rank), Path(marker)
 
     def on_train_batch_start(self, trainer, module, batch, index):
         self.strike(("training", trainer.global_step + 1, trainer.global_rank), input_of(batch))
@@ -79,9 +87,9 @@ class Fault(Callback):
         self.strike(("gradient", trainer.global_step + 1, trainer.global_rank), gradient)
 
     def strike(self, now, tensor):
-        if now != self.when or Path("struck").exists():
+        if now != self.when or self.marker.exists():
             return
-        Path("struck").touch()
+        self.marker.touch()
         if self.action == "nan":
             tensor.fill_(torch.nan)
         elif self.action == "hang":

@@ -4,7 +4,8 @@ import torch
 from torch.utils.data import default_collate
 
 from demo import load_config
-from devicesafe.engine.building.parts import build_dataset, build_objective
+from devicesafe.engine.building.datasets import build_dataset
+from devicesafe.engine.building.parts import build_objective
 from devicesafe.engine.training.devices.layout import Layout
 from devicesafe.engine.training.loading.batches import TrainingPlans
 from recipes import Pad, settings

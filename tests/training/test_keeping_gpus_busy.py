@@ -10,9 +10,9 @@ import pytest
 from demo import load_config
 from devicesafe import virtual_gpus
 from devicesafe.engine.training.devices.layout import Layout
-from devicesafe.engine.training.loading.batches import validation_plans
 from devicesafe.engine.training.loading.loader import Loader
 from devicesafe.engine.training.loading.samples import Samples
+from devicesafe.engine.training.loading.validation_batches import validation_plans
 from rendering import SLUGS, own_config
 
 WAITS = "trainer.callbacks.waits={_target_: mine.CountWaits}"

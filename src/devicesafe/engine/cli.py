@@ -22,7 +22,7 @@ SUMMARIES = {
     "runs": "compare runs, best first",
     "evaluate": "score a checkpoint on held-out data",
     "predict": "run a checkpoint on a file or a folder",
-    "export": "write a checkpoint's network as safetensors, torch.export or ONNX",
+    "export": "write a checkpoint's network as safetensors, torch.export, ONNX or for Lightning",
     "check": "look for multi-GPU bugs in the objective",
     "schema": "print the config's JSON Schema, for editors",
 }
@@ -54,9 +54,12 @@ def make_parsers(
     evaluate.add_argument("--split", choices=["val", "test"], default="val", help="default: val")
     predict.add_argument("source", metavar="input", help="a file or a folder")
     predict.add_argument("--out", required=True, metavar="DIR", help="for the PNGs or the CSV")
-    export.add_argument("--out", required=True, metavar="FILE", help=".safetensors, .pt2 or .onnx")
+    export.add_argument(
+        "--out", required=True, metavar="FILE", help=".safetensors, .pt2, .onnx or .ckpt"
+    )
     runs.add_argument("folder", nargs="?", default="runs", help="default: runs")
     runs.add_argument("--best", action="store_true", help="print only the best checkpoint's path")
+    runs.add_argument("--over", metavar="KEYS", help="a mean and a spread over these, as in seed")
     for parser in (train, sweep, check):
         parser.add_argument("--config", default="configs/default.yaml", help="default: %(default)s")
     for parser in (train, sweep):

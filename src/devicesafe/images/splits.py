@@ -1,4 +1,4 @@
-"""Holds out a share of one folder for validation, as `data.val_share` asks.
+"""Holds out a share of one folder for validation, as `data.val_share` or `data.folds` asks.
 
 A hash of its name decides where a file goes, so that it stays there when others are added.
 Copies go where the first of their names goes.
@@ -17,10 +17,32 @@ from .decoding.names import file_and_page, relative_name
 
 def split_images(images: Sequence[str], root: Path, split: str, val_share: float) -> list[str]:
     """The images of `split`, "train" or "val". The pages of a stack stay together."""
+    kept = split_groups(group_images(images, root), split, val_share)
+    return [image for pages in kept.values() for image in pages]
+
+
+def group_images(images: Sequence[str], root: Path) -> dict[str, list[str]]:
+    """The pages of each file, by its name."""
     files: dict[str, list[str]] = {}
     for image in images:
         files.setdefault(relative_name(image, root), []).append(image)
-    return [image for pages in split_groups(files, split, val_share).values() for image in pages]
+    return files
+
+
+def fold_images(groups: Mapping[str, list[str]], folds: int, fold: int) -> list[str]:
+    """The images of one fold. Groups are dealt out in turn, or else each is cut into stretches."""
+    first_name = _first_names(groups)
+    distinct = sorted(set(first_name.values()), key=_position)
+    if len(distinct) >= folds:
+        own = set(distinct[fold::folds])
+        return [image for name in groups if first_name[name] in own for image in groups[name]]
+    if max(map(len, groups.values())) < folds:
+        raise InputError(f"data.folds={folds} needs as many different files, not {len(distinct)}.")
+    return [
+        image
+        for images in groups.values()
+        for image in images[fold * len(images) // folds : (fold + 1) * len(images) // folds]
+    ]
 
 
 def split_groups(

@@ -11,20 +11,22 @@ from ...images import run_rules
 from ...images.copies import shared_images
 from ..config import Config
 from ..config.datasets import is_part_of, root_of
+from .datasets import block_of, build_dataset
 from .listing import files_of, without
 from .marks import find_marked
-from .parts import build_dataset
 
 
-def without_validation_files(config: Config, train_set: Any, val_set: Any) -> tuple[Any, int]:
+def without_validation_files(
+    config: Config, train_set: Any, val_set: Any, split: str = "val"
+) -> tuple[Any, int]:
     """The training set without the files that validation has too, and the number of those."""
-    train, val = config.data.train, config.data.val
+    train, (val, key) = config.data.train, block_of(config, split)
     train_files, val_files = files_of(train_set), files_of(val_set)
     if not (train_files and val_files):
         if is_part_of(val, train) and root_of(val) != root_of(train):
             run_rules.refuse(
                 "validation inside training",
-                f"data.val.root={val['root']} lies inside data.train.root, and "
+                f"{key}.root={val['root']} lies inside data.train.root, and "
                 f"{type(train_set).__name__} does not list its files, so they would be trained on. "
                 "Move that folder out, or see list_images in the manual's data.md.",
             )

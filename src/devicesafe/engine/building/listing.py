@@ -1,35 +1,44 @@
 """Asks any dataset about its files: which it reads, and to leave some of them out."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 from torch.utils.data import Subset
 
 from ...failures import InputError
 from ...images import run_rules
 from ...images.decoding.names import file_and_page
 from ...images.splits import split_images
+from ..training.loading.streams import is_stream
 
 
 class Part(Subset):
-    """A dataset that has one file for each sample, without the samples of some files."""
+    """Some samples of a dataset. An attribute with an item for each sample is cut to match."""
 
-    def __init__(self, dataset: Any, left_out: Collection[str]) -> None:
-        files = files_of(dataset)
-        super().__init__(dataset, [n for n, file in enumerate(files) if file not in left_out])
-        self.files = [files[index] for index in self.indices]
+    def __init__(self, dataset: Any, indices: list[int], files: Sequence[str] = ()) -> None:
+        super().__init__(dataset, indices)
+        self.files = [files[index] for index in indices] if files else []
 
     def __getattr__(self, name: str) -> Any:
-        if name not in ("baseline", "preview"):
+        if name.startswith("_") or name == "dataset":
             raise AttributeError(name)
-        return getattr(self.dataset, name)
+        value: Any = getattr(self.dataset, name)
+        if callable(value) and name not in ("baseline", "preview"):
+            raise AttributeError(name)
+        is_array = isinstance(value, np.ndarray | Tensor) and value.ndim > 0
+        if (is_array or isinstance(value, list | tuple)) and len(value) == len(self.dataset):  # type: ignore[arg-type]
+            return value[self.indices] if is_array else [value[index] for index in self.indices]
+        return value
 
 
 def files_of(dataset: Any) -> list[str]:
     """The path of each image or other file that the dataset reads. Empty if that is not known."""
+    if is_stream(dataset):
+        return []
     return listed_images(dataset) or _file_of_each_sample(dataset)
 
 
@@ -48,7 +57,8 @@ def without(dataset: Any, files: Collection[str]) -> Any:
     if listed_images(dataset):
         dataset.leave_out(files)
         return dataset
-    return Part(dataset, files)
+    known = files_of(dataset)
+    return Part(dataset, [n for n, file in enumerate(known) if file not in files], known)
 
 
 def one_side(dataset: Any, root: Path, split: str, val_share: float) -> Any:

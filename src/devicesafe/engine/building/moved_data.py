@@ -8,10 +8,10 @@ from ...images import run_rules
 from ..config import Config
 from ..config.datasets import is_split, named_root, root_of
 from ..training.records.fingerprints import hash_sample
+from .datasets import build_dataset
 from .held_out import find_trained_files, stored_marks
 from .listing import files_of
 from .marks import is_marked_folder
-from .parts import build_dataset
 
 
 def follow_moved_data(config: Config, checkpoint: dict[str, Any]) -> None:
@@ -21,7 +21,7 @@ def follow_moved_data(config: Config, checkpoint: dict[str, Any]) -> None:
     has_moved = root_of(data.train) != old_train, root_of(data.val) != old_val
     if has_moved == (True, False) and old_val.is_relative_to(old_train):
         data.val["root"] = str(Path(data.train["root"], old_val.relative_to(old_train)))
-    if not data.val_share or not any(has_moved):
+    if not data.holds_out or not any(has_moved):
         return
     if not all(has_moved):
         data.train["root"] = stored["train"].get("root")
@@ -42,9 +42,10 @@ def follow_moved_data(config: Config, checkpoint: dict[str, Any]) -> None:
     as_trained.data.val["root"] = data.train["root"]
     can_tell = files and (marks or root_of(data.train).exists())
     if not can_tell or find_trained_files(as_trained, files):
+        remedy = "data.folds=null data.fold=null" if data.folds else "data.val_share=null"
         run_rules.refuse(
             "moved data",
             f"{root} {'holds' if can_tell else 'may hold'} files that the run has trained on. To "
-            "score all of it, set data.val_share=null. If it is the training folder, set both "
+            f"score all of it, set {remedy}. If it is the training folder, set both "
             "data.train.root and data.val.root to it.",
         )

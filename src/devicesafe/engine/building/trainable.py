@@ -6,14 +6,16 @@ from torch import Tensor, nn
 
 from ...failures import InputError
 from ..config import Config
+from ..training.loading.samples import Samples
 from ..training.step.objective import Objective
 from ..training.step.optimizers import parameters_by_phase
+from .lightning_parts import trains_itself
 from .parts import build_objective
 
 
-def build_trainable(config: Config) -> Objective:
-    objective = build_objective(config)
-    if not config.has_first_rules:
+def build_trainable(config: Config, samples: Samples | None = None) -> Objective:
+    objective = build_objective(config, samples)
+    if not config.has_first_rules and not trains_itself(config):  # which keeps Lightning's rules
         _refuse_an_ignored_training_step(objective)
         _settle_loss_layers(config, objective)
         _enter_training_mode(objective)
@@ -53,7 +55,7 @@ def _refuse_an_ignored_training_step(objective: Objective) -> None:
     if is_lightning and owner and owner.__name__ != "LightningModule" and not is_called:
         raise InputError(
             f"model is a LightningModule, and {owner.__name__}.training_step would be ignored. "
-            "Name the network inside it as `model`, and move the step into objective.py."
+            "To train with it, set loss=null and objective=null."
         )
 
 

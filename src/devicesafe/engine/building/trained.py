@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+import torch
 from torch import nn
 
 from ..config import Config, restore_config
@@ -10,6 +12,7 @@ from ..package import Package
 from ..training.randomness.global_state import restoring_global_state
 from ..training.records.checkpoints import load_weights, read_checkpoint
 from ..training.records.provenance import warn_of_changed_source
+from .lightning_parts import trains_itself
 from .parts import build_module
 
 
@@ -27,11 +30,17 @@ def read_config(
 
 def build_network(config: Config) -> nn.Module:
     """Builds the model with fresh weights: in float64 if the run was, and else in float32."""
-    network = build_module(config, "model")
+    network: Any = build_module(config, "model")
+    if trains_itself(config):
+        network.configure_model()
     return network.double() if config.trainer.precision.startswith("64") else network
 
 
 @restoring_global_state()
 def load_network(config: Config, checkpoint: str | Path) -> nn.Module:
     load_weights(network := build_network(config), checkpoint, prefix="model.")
+    if trains_itself(config):
+        from ..training.lightning_module.saved_state import restore_module  # imports Lightning
+
+        restore_module(network, read_checkpoint(checkpoint), torch.device("cpu"))
     return network.eval()

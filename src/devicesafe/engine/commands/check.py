@@ -16,12 +16,17 @@ import devicesafe
 from ...checker.report import SETTINGS
 from ...failures import InputError, suggest
 from ...places import owner
-from ..building.parts import build_metrics, build_samples
+from ..building.datasets import build_optional_samples, build_samples
+from ..building.lightning_parts import trains_itself
+from ..building.loaders import Loaders
+from ..building.parts import build_metrics
 from ..building.trainable import build_trainable
 from ..config import Config
 from ..config.defaults import with_defaults
 from ..preflight import Caution, preflight
+from ..training.loading.samples import Samples
 from ..training.loading.schedule import Schedule
+from ..training.loading.streams import Stream
 from ..training.randomness.global_state import restoring_global_state
 from ..training.step.optimizers import build_phases, with_run_length
 from .checked_phase import CheckedPhase, sample_numbers
@@ -38,17 +43,23 @@ def check(config: Config, as_json: bool = False) -> Outcome:
     """Runs each phase of the objective on virtual GPUs, under the strategy and the precision."""
     config, skipped = with_defaults(config), _settings_to_skip(config)
     # Bad input must surface here: inside the checker it would look like a fault of the model.
-    train_set = build_samples(config, "train")
-    build_samples(config, "val").load([0], (config.seed, "val", 0))
+    loaders = None if config.data.train else Loaders(config, "fit")
+    config = loaders.settings() if loaders else config
+    train_set = build_samples(config, "train", loaders)
+    val_set = build_optional_samples(config, "val", loaders)
+    if val_set is not None:
+        val_set.load([0], (config.seed, "val", 0))
     build_metrics(config)
-    indices = [int(number) % len(train_set) for number in sample_numbers()]
-    samples = train_set.read(indices, (config.seed, 0))
+    samples = _first_samples(config, train_set)
+    is_module = trains_itself(config) and val_set is not None  # whose steps may take other batches
+    sets = [(train_set.collate, samples)]
+    sets += [(val_set.collate, _first_samples(config, val_set))] if val_set and is_module else sets
     train_set.collate(copy.deepcopy(samples[: config.micro_batch_size or config.batch_size]))
     phases = _phase_names(with_run_length(config, Schedule(config, len(train_set)).last_step))
 
     report = devicesafe.Report([], skipped)
     for phase in phases if len(skipped) < len(SETTINGS) else []:
-        make_module = partial(CheckedPhase, config, phase, train_set.collate, samples)
+        make_module = partial(CheckedPhase, config, phase, *sets)
         try:
             found = devicesafe.check(
                 make_module,
@@ -70,6 +81,11 @@ def check(config: Config, as_json: bool = False) -> Outcome:
         report.findings += [_as_finding(caution, config) for caution in cautions]
     report.findings.sort(key=lambda finding: finding.severity)
     return Outcome(report.to_json() if as_json else str(report), report.exit_status)
+
+
+def _first_samples(config: Config, samples: Samples) -> list[Any]:
+    count = len(samples) if isinstance(samples, Stream) else min(len(samples), len(samples.dataset))
+    return samples.read([int(number) % count for number in sample_numbers()], (config.seed, 0))
 
 
 @contextlib.contextmanager
@@ -103,7 +119,7 @@ def _settings_to_skip(config: Config) -> dict[str, str]:
         raise InputError(f"check.timeout must be above 0 seconds, not {config.check.timeout}.")
     skipped = {name: "as check.skip asks" for name in config.check.skip if name in SETTINGS}
     strategy, precision = config.trainer.strategy, config.trainer.precision
-    if strategy not in ("auto", "dp"):
+    if strategy != "dp" and (strategy != "auto" or trains_itself(config)):
         skipped["data_parallel"] = "trainer.strategy does not use it"
     if strategy in ("single", "dp"):
         skipped["ddp"] = "trainer.strategy does not use it"

@@ -6,10 +6,11 @@ from typing import Any
 
 from ...failures import InputError
 from ...images import run_rules
+from ..building.data_report import build_validation_sets
+from ..building.datasets import apply_run_rules
 from ..building.held_out import check_test_set
 from ..building.listing import check_files
 from ..building.moved_data import follow_moved_data
-from ..building.parts import apply_run_rules, build_samples
 from ..building.trained import read_config
 from ..config import Config
 from ..config.parsing import parse_override
@@ -74,7 +75,9 @@ def _evaluate_rank(
     from ..training.run import validate
 
     with rehearse(virtual_gpus, config), cuda_numerics(config.trainer):
-        samples = build_samples(config, split)
-        check_files(samples.dataset, is_training=False)
-        parts = parts_for_evaluation(config, layout, samples)
+        if not (sets := build_validation_sets(config, layout.rank, split)):
+            raise InputError("the run has no validation set.")
+        for samples in sets.values():
+            check_files(samples.dataset, is_training=False)
+        parts = parts_for_evaluation(config, layout, sets, split)
         return validate(config, layout, parts, checkpoint)

@@ -18,13 +18,24 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map, tree_map_only
 
 from ...failures import Failure, InputError
-from ..building.parts import build_samples
+from ..building.datasets import build_samples
 from ..building.trained import build_network, load_network, read_config
-from ..config import Config
+from ..config import Config, build, locate
+from ..config.nested import is_block, walk
+from ..config.saved import to_stored
 from ..package import Package
 from ..system.atomic import reporting_os_errors
+from ..training.lightning_module.overrides import is_lightning_module
 from ..training.randomness.global_state import restoring_global_state
-from .export_formats import PACKAGES, tensors_in, write_onnx, write_pt2, write_safetensors
+from ..training.records.checkpoints import read_checkpoint
+from .export_formats import (
+    PACKAGES,
+    tensors_in,
+    write_ckpt,
+    write_onnx,
+    write_pt2,
+    write_safetensors,
+)
 from .export_marks import replaceable_files
 from .outcome import Outcome
 
@@ -47,7 +58,9 @@ def export(
         scratch = tempfile.TemporaryDirectory(prefix=".export-", dir=path.parent)
     with scratch as folder, torch.no_grad():
         draft = Path(folder, path.name)
-        if suffix == ".safetensors":
+        if suffix == ".ckpt":
+            report = _export_for_lightning(config, network, checkpoint, draft)
+        elif suffix == ".safetensors":
             report = _export_weights(config, network, draft)
         else:
             write = write_onnx if suffix == ".onnx" else write_pt2
@@ -82,6 +95,30 @@ def _export_weights(config: Config, network: nn.Module, path: Path) -> str:
         return (
             f"Its output differs from the network's by {_compare(rebuilt, network, [input]):.1g}."
         )
+
+
+def _export_for_lightning(config: Config, module: Any, checkpoint: str, path: Path) -> str:
+    """Writes what the module's own `load_from_checkpoint` opens, and opens it that way."""
+    if not is_lightning_module(type(module)):
+        raise InputError(".ckpt is for a LightningModule. For other networks, use .safetensors.")
+    stored = to_stored(config)
+    secret = {key.split(".")[1] for key in stored.get("environment", ()) if key[:6] == "model."}
+    is_own_class = locate(config.model, "model") is type(module)
+    arguments = {n: v for n, v in config.model.items() if n != "_target_"} if is_own_class else {}
+    # What the module has not recorded is added, unless it must be built or is a secret.
+    missing = {name: value for name, value in arguments.items() if name not in module.hparams}
+    withheld = {
+        n: v for n, v in missing.items() if n in secret or any(is_block(x) for _, x in walk(v))
+    }
+    added = {name: value for name, value in missing.items() if name not in withheld}
+    with _explaining_a_failure(path):
+        write_ckpt(module, read_checkpoint(checkpoint), added, path)
+        given = build({"_target_": "builtins.dict", **withheld}, "model")
+        opened = type(module).load_from_checkpoint(path, "cpu", weights_only=False, **given)
+        ours, theirs = (each.state_dict() for each in (opened.to(module.dtype), module))
+        torch.testing.assert_close(ours, theirs, rtol=1e-7, atol=0)
+    call = ", ".join([repr(path.name), *(f"{name}=..." for name in withheld)])
+    return f"{type(module).__name__}.load_from_checkpoint({call}) gives the same weights."
 
 
 def _export_graph(write: Callable, network: nn.Module, batch: Any, path: Path) -> str:

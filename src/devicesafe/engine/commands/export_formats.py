@@ -14,6 +14,7 @@ from .export_marks import MARK
 PACKAGES = {
     ".safetensors": ["safetensors"],
     ".pt2": [],
+    ".ckpt": [],
     ".onnx": ["onnx", "onnxscript", "onnxruntime"],
 }
 
@@ -26,6 +27,22 @@ def write_safetensors(network: nn.Module, rebuilt: nn.Module, path: Path) -> Non
     weights = {name: weight.contiguous().clone() for name, weight in network.state_dict().items()}
     path.write_bytes(save(weights, metadata={"format": "pt", **MARK}))  # save_file ignores umask
     rebuilt.load_state_dict(load_file(path))
+
+
+def write_ckpt(module: Any, run: dict[str, Any], arguments: dict[str, Any], path: Path) -> None:
+    """Writes a checkpoint as Lightning's Trainer does, without the optimizer."""
+    import lightning
+
+    checkpoint = run.get("lightning_module", {}).get("added", {"epoch": 0}) | {
+        "global_step": run["global_step"],
+        "pytorch-lightning_version": lightning.__version__,
+        "state_dict": module.state_dict(),
+        "hyper_parameters": dict(module.hparams) | arguments,
+        "hparams_name": getattr(module, "_hparams_name", "kwargs"),
+        **MARK,
+    }
+    module.on_save_checkpoint(checkpoint)
+    torch.save(checkpoint, path)
 
 
 def write_pt2(network: nn.Module, example: Any, dynamic_axes: Any, path: Path) -> Callable:

@@ -21,6 +21,10 @@ def replaceable_files(path: Path, draft: Path) -> set[str]:
     with contextlib.suppress(Exception):  # each library has its own errors for a foreign file
         if suffix == ".onnx":
             return _replaceable_onnx(path, draft)
+        if suffix == ".ckpt":  # read as bytes, since loading one can run code
+            with zipfile.ZipFile(path) as archive:
+                is_ours = MARK["software"].encode() in archive.read(archive.namelist()[0])
+            return {path.name} if is_ours else set()
         if (_is_our_pt2 if suffix == ".pt2" else _is_our_safetensors)(path, draft):
             return {path.name}
     return set()

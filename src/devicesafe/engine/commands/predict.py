@@ -16,7 +16,7 @@ from PIL import Image
 
 from ...failures import InputError, warn
 from ...images.run_rules import noting_images
-from ..building.parts import apply_run_rules
+from ..building.datasets import apply_run_rules
 from ..building.trained import load_network, read_config
 from ..config import Config, locate
 from ..package import Package
@@ -44,6 +44,8 @@ def predict(
     """Writes images with the dataset's `to_image`, or else a CSV with its `to_row`."""
     config = read_config(package, checkpoint, overrides, trust)
     apply_run_rules(config)
+    if not config.data.val:
+        raise InputError("predict reads files by data.val, and this run has none. Use load_model.")
     task = locate(config.data.val, "data.val")
     to_file = str(out).lower().endswith(".csv")
     as_rows = hasattr(task, "to_row") and (to_file or not hasattr(task, "to_image"))

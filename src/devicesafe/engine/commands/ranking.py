@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from omegaconf import MISSING
+
 from ...failures import InputError
 from ..config import Config
 from ..config.saved import flatten, from_stored, metrics_by_name
@@ -23,7 +25,8 @@ from ..training.records.stored import (
     read_json,
 )
 
-DEFAULTS = dict(flatten(asdict(Config())))  # for keys that an older run did not have
+# For keys that an older run did not have.
+DEFAULTS = {key: value for key, value in flatten(asdict(Config())) if value != MISSING}
 
 
 class Run:
@@ -67,6 +70,9 @@ class Run:
     def definition(self, score: str) -> list[Any]:
         """The blocks that decide what a score means."""
         config = self.config
+        name, _, rest = score.partition("/")
+        if block := (config["data"].get("other_val") or {}).get(name):
+            return [block, *self.definition(rest)]
         if metric := self.metric(score):
             return [metrics_by_name(config["metrics"])[metric]]
         objective = config.get("objective") or {"_target_": self.package.objective}
@@ -76,7 +82,8 @@ class Run:
         data = self.config["data"]
         bits = (data.get("inferred") or {}).get("bits") or 16
         # The last stands for the files that the dataset lists, and the config does not name.
-        return [data["val"], data.get("collate"), data.get("val_share"), bits, "data.val"]
+        keys = ("val", "collate", "val_share", "folds", "fold", "module")
+        return [*map(data.get, keys), bits, "data.val"]
 
     def higher_is_better(self, score: str) -> bool | None:
         """None if this run does not say."""

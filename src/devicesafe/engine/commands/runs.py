@@ -11,25 +11,36 @@ from ...failures import InputError, warn
 from ..package import Package
 from ..training.records.source import Source
 from ..training.records.stored import read_state
+from .groups import Group, group_runs
 from .outcome import Outcome
 from .ranking import Run, common_score, ranked
 
 
 def runs(
-    package: Package, folder: str = "runs", as_json: bool = False, best: bool = False
+    package: Package,
+    folder: str = "runs",
+    as_json: bool = False,
+    best: bool = False,
+    over: str | None = None,
 ) -> Outcome:
     """Lists the runs below `folder`, best first. With `best`, gives only the best checkpoint."""
     if not (root := Path(folder).expanduser()).is_dir():
         raise InputError(f"there is no folder {root}. `train` and `sweep` make runs.")
     found = read_runs(package, list(_folders(root)))
+    if best and over is not None:
+        raise InputError("--best names one checkpoint, so it does not go with --over.")
     if best:
         checkpoint = _best_checkpoint(found, root)
         return Outcome(json.dumps({"best": str(checkpoint)}) if as_json else str(checkpoint))
+    keys, groups = _differing_keys(found), None
+    if over is not None:
+        groups = group_runs(found, [key.strip() for key in over.split(",")], keys)
+    if not as_json and not found:
+        return Outcome(f"There is no run in {root}.")
     if not as_json:
-        return Outcome(table(found) if found else f"There is no run in {root}.")
-    if not (score := common_score(found)).name and score.remark:
+        return Outcome(table(found) if groups is None else _group_table(groups, len(found)))
+    if groups is None and not (score := common_score(found)).name and score.remark:
         warn(score.remark)
-    keys = _differing_keys(found)
     listed = [
         {
             "run_dir": str(run.folder),
@@ -41,7 +52,14 @@ def runs(
         }
         for run in found
     ]
-    return Outcome(json.dumps({"runs": listed}, default=str))
+    result = {"runs": listed} | ({} if groups is None else {"groups": list(map(_as_json, groups))})
+    return Outcome(json.dumps(result, default=str))
+
+
+def _as_json(group: Group) -> dict[str, Any]:
+    means, spreads = group.statistics()
+    settings = {key: _finite(value) for key, value in group.settings.items()}
+    return {"settings": settings, "count": len(group.runs), "mean": means, "std": spreads}
 
 
 def read_runs(package: Package, folders: list[Path]) -> list[Run]:
@@ -60,15 +78,44 @@ def table(found: list[Run]) -> str:
     }
     for key in _differing_keys(found):
         columns[key] = [_cell(run.settings.get(key), "") for run in found]
-    for name in dict.fromkeys(name for run in found for name in run.scores if name != "samples"):
-        columns[f"val/{name}"] = [_cell(run.scores.get(name), ".5g") for run in found]
+    for name in _score_names(found):
+        columns[_title(name)] = [_cell(run.scores.get(name), ".5g") for run in found]
     columns[""] = [_notes(run) for run in found]
+    return _aligned(columns, common_score(found).remark)
+
+
+def _group_table(groups: list[Group], runs: int) -> str:
+    """Formats a row per group: its settings, and each score's mean and standard deviation."""
+    columns = {"runs": [str(len(group.runs)) for group in groups]}
+    for key in groups[0].settings if groups else ():
+        columns[key] = [_cell(group.settings[key], "") for group in groups]
+    for name in _score_names([run for group in groups for run in group.runs]):
+        columns[_title(name)] = [
+            f"{_cell(means.get(name), '.5g')} +/- {_cell(spreads.get(name), '.2g')}"
+            for means, spreads in map(Group.statistics, groups)
+        ]
+    columns["first run"] = [str(group.runs[0].folder) for group in groups]
+    left_out = runs - sum(len(group.runs) for group in groups)
+    remark = f"Left out: {left_out} unfinished, quick, earlier or repeated run(s)."
+    return _aligned(columns, remark if left_out else "")
+
+
+def _score_names(found: list[Run]) -> list[str]:
+    names = dict.fromkeys(name for run in found for name in run.scores)
+    return [name for name in names if name.rpartition("/")[2] != "samples"]
+
+
+def _title(score: str) -> str:
+    return score if "/" in score else f"val/{score}"
+
+
+def _aligned(columns: dict[str, list[str]], remark: str) -> str:
     padded = [
         [cell.ljust(max(map(len, [title, *cells]))) for cell in (title, *cells)]
         for title, cells in columns.items()
     ]
     rows = ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
-    return "\n".join(filter(None, [*rows, common_score(found).remark]))
+    return "\n".join(filter(None, [*rows, remark]))
 
 
 def _folders(root: Path) -> Iterator[Path]:

@@ -1,6 +1,7 @@
 """Relates the dataset blocks to each other: which of them read the same files."""
 
 import inspect
+import re
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,43 @@ DEFAULT_VAL_SHARE = 0.1
 AUGMENTATION = {"augment", "crop", "min_samples", "noise", "transform"}
 
 
+def complete_datasets(data: DataConfig) -> None:
+    """Fills in the blocks that follow `data.val`, and refuses keys that contradict each other."""
+    data.test = like_validation(data.val, data.test)
+    others = {name: block for name, block in (data.other_val or {}).items() if block is not None}
+    for name, block in others.items():
+        is_free = re.fullmatch(r"[^\W_][\w-]*", str(name)) and name not in ("train", "val", "lr")
+        if not (is_free and isinstance(block, dict)):
+            raise InputError(
+                f"data.other_val.{name}: give each set a block, under a plain name other than "
+                "train, val and lr, as in other_val: {night: {root: FOLDER}}."
+            )
+    data.other_val = {str(n): like_validation(data.val, b) for n, b in others.items()} or None
+    if data.folds and data.val_share:
+        raise InputError("data.folds replaces data.val_share: set only one of them.")
+    if data.fold is not None and data.fold >= (data.folds or 0):
+        folds = f"data.folds={data.folds} has 0 to {data.folds - 1}" if data.folds else ""
+        raise InputError(f"there is no data.fold={data.fold}: {folds or 'set data.folds'}.")
+    if data.folds:
+        data.fold = data.fold or 0
+    keys = ("test", "collate", "val_share", "folds", "weights", "other_val", "val")
+    if not data.train and (given := [key for key in keys if getattr(data, key)]):
+        raise InputError(f"data.{given[0]} needs data.train. Lightning's loaders bring their own.")
+
+
+def like_validation(val: Any, block: Any) -> Any:
+    """A block without a `_target_` is `data.val`, with its arguments replaced."""
+    return val | block if isinstance(block, dict) and block and "_target_" not in block else block
+
+
 def hold_out_by_default(config: Config) -> None:
     """Validates on a share of the user's data, if only `data.val` reads the shipped samples."""
     data = config.data
-    if config.has_first_rules or config.trainer.overfit_batches or data.val_share is not None:
+    if data.holds_out and not data.val:
+        data.val = {name: data.train[name] for name in data.train if name != "min_samples"}
+        if "augment" in inspect.signature(locate(data.train, "data.train")).parameters:
+            data.val["augment"] = False
+    if config.has_first_rules or config.trainer.overfit_batches or data.holds_out:
         return
     if not reads_shipped_samples(data.val) or reads_shipped_samples(data.train):
         return
@@ -33,22 +67,22 @@ def hold_out_by_default(config: Config) -> None:
 
 
 def shared_arguments(data: DataConfig) -> dict[str, Any]:
-    """Returns what `data.val` takes from `data.train`, so that `data.val_share` splits one set."""
-    train, val = data.train, data.val
+    """Returns what `data.val` takes from `data.train`, so that both are parts of one set."""
+    train, val, key = data.train, data.val, "data.folds" if data.folds else "data.val_share"
     if "root" in val and root_of(val) != root_of(train) and not reads_shipped_samples(val):
         raise InputError(
-            f"data.val_share validates on a part of data.train.root, but data.val.root is "
+            f"{key} validates on a part of data.train.root, but data.val.root is "
             f"{val['root']}. Remove one of the two."
         )
     if val.get("_target_") != train.get("_target_"):
-        raise InputError("with data.val_share, data.train and data.val need the same _target_.")
+        raise InputError(f"with {key}, data.train and data.val need the same _target_.")
     shared = [name for name in train if name == "root" or name not in {*AUGMENTATION, *val}]
     return {name: train[name] for name in shared}
 
 
 def is_split(data: DataConfig, split: str) -> bool:
-    """Whether the dataset of `split` is only one side of a `data.val_share` split."""
-    if not data.val_share:
+    """Whether the dataset of `split` is only one side of a share or a fold."""
+    if not data.holds_out:
         return False
     return split == "train" or (split == "val" and root_of(data.val) == root_of(data.train))
 

@@ -24,6 +24,8 @@ def json_schema() -> dict[str, Any]:
         "type": ["string", "array"],
         "items": {"type": "string"},
     }
+    data_module = {"type": "object", "required": ["_target_"]}
+    schema["properties"]["data"] = {"anyOf": [schema["properties"]["data"], data_module]}
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         **schema,

@@ -15,9 +15,10 @@ from ..package import Package
 from .checks import check_folders, check_keys, check_values, sweep_hint
 from .conversion import as_numbers
 from .credentials import conceal_credentials
-from .datasets import shared_arguments
+from .datasets import complete_datasets, shared_arguments
 from .environment import find_references, noting_variables
 from .habits import translate_blocks
+from .lightning_blocks import nest_data_module, with_what_the_model_brings
 from .limits import MAX_BYTES, MAX_DEPTH, check_depth, check_references
 from .moved import migrate_target
 from .nested import escape, is_block, map_leaves
@@ -52,13 +53,14 @@ def read_config_files(path: str | Path) -> ConfigFiles:
 
 def make_config(package: Package, files: ConfigFiles, overrides: Sequence[str] = ()) -> Config:
     values = map_leaves(migrate_target, translate_blocks(override(files.values, overrides)))
+    values = with_what_the_model_brings(nest_data_module(values))
     if is_default := values.get("run_dir") is None:
         values["run_dir"] = escape(f"runs/{files.name}")
     check_references(values)
     referred_to = re.findall(r"\$\{\s*(?:oc\.select:\s*)?\.*([\w-]+)", f"{files}{overrides}")
     variables = (values.keys() & referred_to) - {field.name for field in fields(Config)}
     check_folders(config := resolve(values, variables))
-    if config.data.val_share:
+    if config.data.holds_out and config.data.val:
         references = config.references
         values = _merge(values, {"data": {"val": escape(shared_arguments(config.data))}})
         config = resolve(values, variables)
@@ -173,6 +175,9 @@ def resolve(values: dict[str, Any], variables: Collection[str] = ()) -> Config:
         keys.setdefault("loss", None)
     if keys.get("optimizers"):
         keys.setdefault("optimizer", None)
+    data = keys.get("data")
+    if isinstance(data, dict) and (data.get("folds") or data.get("val_share")):
+        keys["data"] = data | {"val": data.get("val") or {}}
     try:
         with noting_variables() as read:
             merged = OmegaConf.merge(Config, check_keys(keys, Config))
@@ -192,7 +197,6 @@ def resolve(values: dict[str, Any], variables: Collection[str] = ()) -> Config:
     conceal_credentials(config)
     for key in ("optimizer", "optimizers", "param_groups", "scheduler"):
         setattr(config, key, as_numbers(getattr(config, key)))
-    if config.data.test and "_target_" not in config.data.test:
-        config.data.test = config.data.val | config.data.test
     check_values(config)
+    complete_datasets(config.data)
     return config

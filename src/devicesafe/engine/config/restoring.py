@@ -8,8 +8,10 @@ from typing import Any
 from ...failures import InputError
 from ..package import Package
 from .checks import check_folders
+from .datasets import like_validation
 from .environment import check_stored
 from .habits import translate_blocks
+from .lightning_blocks import nest_data_module
 from .limits import check_references
 from .loading import override, resolve
 from .nested import children, escape, is_block, map_leaves, walk
@@ -31,9 +33,11 @@ def restore_config(
     for field in fields(TrainerConfig):
         if "training_only" in field.metadata:
             saved["trainer"].pop(field.name, None)
-    test = saved.get("data", {}).get("test")
-    if test and not is_block(test):  # judge it as it will be built
-        saved["data"] = saved["data"] | {"test": saved["data"]["val"] | test}
+    if data := saved.get("data"):  # judge each dataset as it will be built
+        others = data.get("other_val") or {}
+        others = {name: like_validation(data.get("val"), others[name]) for name in others}
+        test = like_validation(data.get("val"), data.get("test"))
+        saved["data"] = data | {"test": test, "other_val": others or None}
     hashes, written = saved.get("environment", {}), as_written(saved)
     if overrides:
         written = translate_blocks(written)
@@ -57,7 +61,7 @@ def restore_config(
 
     values = override(map_leaves(resolvable, written), overrides)
     if overrides:
-        check_references(values := translate_blocks(values))
+        check_references(values := nest_data_module(translate_blocks(values)))
     config = resolve(values)
     config.package = package
     if overrides:

@@ -36,8 +36,8 @@ def key(default: Any, description: str, **rules: Any) -> Any:
 
 @dataclass
 class DataConfig:
-    train: Block = key(MISSING, "Block for the training set: a map-style dataset.")
-    val: Block = key(MISSING, "Block for the validation set: a map-style dataset.")
+    train: Block = key(MISSING, "Block for the training set: a map-style dataset, or a stream.")
+    val: Block = key(MISSING, "Block for the validation set: a map-style dataset, or a stream.")
     test: Block | None = key(
         None,
         "Block for the dataset of `evaluate --split test`. Without a `_target_`, it is `data.val` "
@@ -55,6 +55,30 @@ class DataConfig:
         "`data.val` then reads that folder too.",
         computed_default="`0.1` if only `data.val` still reads the shipped samples",
     )
+    folds: int | None = key(
+        None,
+        "Cuts `data.train` into this many folds, in place of `val_share`. `data.val` may then be "
+        "left out.",
+        minimum=2,
+    )
+    fold: int | None = key(
+        None, "The fold to validate on.", computed_default="`0` with `folds`", minimum=0
+    )
+    other_val: Block | None = key(
+        None,
+        "Blocks for further validation sets, by name. One without a `_target_` is `data.val` with "
+        "these arguments replaced.",
+    )
+    weights: Block | None = key(
+        None,
+        "Block for a function that is given the training set, and returns a sampling weight for "
+        "each sample.",
+    )
+    module: Block | None = key(
+        None,
+        "Block for a LightningDataModule, in place of the datasets. Write it as "
+        "`data: {_target_: ...}`.",
+    )
     max_pixels: int | None = key(
         None,
         "The largest image that is read. A larger one is refused before it is decoded.",
@@ -68,6 +92,11 @@ class DataConfig:
         "with the run, for validation, `evaluate` and `predict`. Do not set it.",
         may_change=True,
     )
+
+    @property
+    def holds_out(self) -> bool:
+        """Whether validation gets a part of the training set."""
+        return bool(self.val_share or self.folds)
 
 
 @dataclass
@@ -122,9 +151,17 @@ class TrainerConfig:
         "`warn` also runs ops that have no such kernel, with a warning.",
         may_change=True,
     )
-    val_check_interval: int = key(
+    val_check_interval: int | None = key(
         100,
-        "Optimizer steps between validations. The last step always validates.",
+        "Optimizer steps between validations. The last step always validates. With "
+        "`check_val_every_n_epoch`, it applies only if you set it.",
+        minimum=1,
+        may_change=True,
+    )
+    check_val_every_n_epoch: int | None = key(
+        None,
+        "Epochs between validations.",
+        computed_default="`1` for a LightningModule",
         minimum=1,
         may_change=True,
     )
@@ -201,6 +238,12 @@ class CheckpointConfig:
         "follows a metric's `higher_is_better`. Any other score needs this key.",
         choices=("auto", "min", "max"),
     )
+    frozen_weights: bool = key(
+        True,
+        "`false` leaves out the weights that never train, and keeps their hash. Loading builds "
+        "them again.",
+        may_change=True,
+    )
 
 
 @dataclass
@@ -245,16 +288,16 @@ class Config:
         0, "Data loading processes for each training process.", minimum=0, may_change=True
     )
     data: DataConfig = field(default_factory=DataConfig)
-    model: Block = key(MISSING, "Block for the network: an `nn.Module`.")
+    model: Block = key(MISSING, "Block for the network: an `nn.Module`, or a LightningModule.")
     loss: Block | None = key(
         MISSING,
         "Block for the loss, called as `loss(model(input), target)`. Set `null` if the model "
-        "returns its own loss. A config with an `objective` may leave it out.",
+        "returns its own loss. A config with an `objective` or a LightningModule may leave it out.",
     )
     optimizer: Block | None = key(
         MISSING,
         "Block for the optimizer, which is given the parameters to train. Set `null` if "
-        "`optimizers` has one for every phase.",
+        "`optimizers` has one for every phase. A LightningModule may bring its own.",
     )
     scheduler: Block | None = key(
         None, "Block for the learning rate scheduler, which is given the optimizer."
@@ -311,6 +354,13 @@ class Config:
     def has_first_rules(self) -> bool:
         """Whether this is a run that began before the defaults in CHANGELOG.md changed."""
         return self.rules_version == 1
+
+    def leaves_unset(self, key: str) -> bool:
+        """Whether a dotted key has its default, and no file or override has named it."""
+        section, _, name = key.rpartition(".")
+        owner = getattr(self, section) if section else self
+        named = self.unresolved.get(section, {}) if section else self.unresolved
+        return name not in named and getattr(owner, name) == getattr(type(owner), name)
 
     @property
     def has_default_run_dir(self) -> bool:

@@ -1,31 +1,39 @@
 """Builds the objective and the metrics of a command. Rank 0 adds the preflight's verdict."""
 
+from typing import Any
+
 import torch
 
 from ...failures import InputError
-from ..building.parts import build_metrics, build_objective, build_samples
+from ..building.datasets import build_samples
+from ..building.lightning_parts import trains_itself
+from ..building.parts import build_metrics, build_objective
 from ..building.trainable import build_trainable
 from ..config import Config
 from ..config.defaults import with_defaults
 from ..training.devices.layout import Layout
+from ..training.lightning_module.objective import ModuleObjective
 from ..training.loading.batches import training_split
 from ..training.loading.samples import Samples
 from ..training.loading.schedule import Schedule
 from ..training.parts import Parts
 from ..training.randomness.global_state import restoring_global_state
-from .cautions import Caution, Findings, preflight
+from .cautions import preflight
+from .findings import Caution, Findings
+from .lightning_module import examine_validation
 from .metrics import try_metrics
-from .probe import device_and_seconds
+from .probe import Probe, device_and_seconds, without_prints_or_breakpoints
 
 
 def parts_for_training(
-    config: Config, layout: Layout, train: Samples, val: Samples
+    config: Config, layout: Layout, train: Samples, val: dict[str, Samples]
 ) -> tuple[Parts, list[str]]:
     """Returns the parts, and the warnings to print."""
     findings = Findings()
     if layout.rank == 0:  # first, so that the two copies of the network are not held at once
-        findings = preflight(config, train, *device_and_seconds(config, layout))
-    parts = Parts(build_trainable(config), build_metrics(config), val, findings.adaptations)
+        findings = preflight(config, train, *device_and_seconds(config, layout), val.get("val"))
+    objective = _owner_of(train) or build_trainable(config, train)
+    parts = Parts(objective, build_metrics(config), val, findings.adaptations)
     refusals = [
         _text(caution) for caution in findings.cautions if _refuses(caution, config, layout)
     ]
@@ -35,15 +43,31 @@ def parts_for_training(
         parts.verdict = InputError(refusals[0])
     elif layout.rank == 0:
         try_metrics(config, layout, parts)
-    return parts, [_text(caution) for caution in findings.cautions if caution.refused == "none"]
+    is_split = layout.total_devices * config.trainer.accumulate_grad_batches > 1
+    warned = [caution for caution in findings.cautions if caution.refused == "none"]
+    return parts, [_text(each) for each in warned if is_split or each.kind != "logged_mean"]
 
 
-def parts_for_evaluation(config: Config, layout: Layout, samples: Samples) -> Parts:
+def parts_for_evaluation(
+    config: Config, layout: Layout, sets: dict[str, Samples], split: str
+) -> Parts:
     """Validation's micro-batches are the same on any devices, so nothing needs to be refused."""
-    findings = Findings()
-    if layout.rank == 0 and config.val_batch_size != 1:
-        findings = preflight(config, samples, *device_and_seconds(config, layout))
-    return Parts(build_objective(config), build_metrics(config), samples, findings.adaptations)
+    samples, findings, stage = sets["val"], Findings(), "test" if split == "test" else "fit"
+    place = device_and_seconds(config, layout)
+    if trains_itself(config):
+        if layout.rank == 0 and layout.processes > 1:
+            with without_prints_or_breakpoints():
+                probe = Probe(config, build_objective(config, samples, stage), samples, *place)
+                findings.adaptations.of_module = examine_validation(probe, samples, split)
+    elif layout.rank == 0 and config.val_batch_size != 1:
+        findings = preflight(config, samples, *place)
+    objective = _owner_of(samples) or build_objective(config, samples, stage)
+    return Parts(objective, build_metrics(config), sets, findings.adaptations)
+
+
+def _owner_of(samples: Samples) -> Any:
+    """The objective of a LightningModule that has given its own loaders, and may use their data."""
+    return samples.owner if isinstance(samples.owner, ModuleObjective) else None
 
 
 @restoring_global_state()

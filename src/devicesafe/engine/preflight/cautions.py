@@ -6,8 +6,8 @@ It builds its own copy of the objective, so nothing that it runs can change the 
 import contextlib
 import copy
 import math
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -17,12 +17,14 @@ from ..building.trainable import build_trainable, loss_layer_parameters, trained
 from ..config import Config
 from ..training.devices.group import Group
 from ..training.devices.numerics import cuda_numerics
+from ..training.lightning_module.objective import ModuleObjective
 from ..training.loading.samples import Samples
-from ..training.parts import Adaptations
 from ..training.scoring.metric_scores import MetricScores, is_torchmetric
 from ..training.step.objective import Objective
 from ..training.step.whole_batch import whole_batch_losses
 from . import state
+from .findings import Caution, Findings, Kind, Refused
+from .lightning_module import examine_validation, find_rules, merging_cautions, ready_for_trials
 from .probe import (
     PROBED_SAMPLES,
     Probe,
@@ -32,53 +34,28 @@ from .probe import (
 )
 from .reduction import Mismatch, find_reduction
 
-# Users' scripts test for these words in the output of `check --json`, so none may be renamed.
-Kind = Literal[
-    "changed_parameter",
-    "loss_mean",
-    "memory",
-    "metric_mean",
-    "own_generator",
-    "split",
-    "unsaved_state",
-    "untrained",
-    "whole_batch",
-]
-# The runs that a finding would make wrong: all, those with several micro-batches in a step, those
-# on several devices, or none.
-Refused = Literal["all", "split", "devices", "none"]
-
-
-class Caution(NamedTuple):
-    """A finding, with the object to blame and the remedy."""
-
-    kind: Kind
-    refused: Refused
-    culprit: object
-    message: str
-    fix: str
-
-
-@dataclass
-class Findings:
-    adaptations: Adaptations = field(default_factory=Adaptations)
-    cautions: list[Caution] = field(default_factory=list)
-    has_noise: bool = False  # such as dropout, which another split draws differently
-    needs_two_samples: bool = False  # in a training pass, as BatchNorm on plain vectors does
-
 
 def preflight(
-    config: Config, samples: Samples, device: torch.device, seconds: float = math.inf
+    config: Config,
+    samples: Samples,
+    device: torch.device,
+    seconds: float = math.inf,
+    val: Samples | None = None,
 ) -> Findings:
     """Runs the objective on a few samples. If they do not fit the device, on two."""
     if "split" in config.check.skip or config.has_first_rules:
         return Findings()
     for size in (PROBED_SAMPLES, 2):
-        objective = _copy_of_objective(config)
+        objective = _copy_of_objective(config, samples)
         untrained = _untrained_parameters(config, objective)
         with without_prints_or_breakpoints(), cuda_numerics(replace(config.trainer, tf32=False)):
+            if is_module := isinstance(objective, ModuleObjective):
+                ready_for_trials(config, objective)
+                objective.evaluation = "train"  # also where a test turns dropout off by eval()
             probe = Probe(config, objective, samples, device, seconds, size)
             findings = _examine(config, probe, untrained)
+            if is_module and val is not None:
+                findings.adaptations.of_module |= examine_validation(probe, val, "val")
         if not probe.ran_out:
             return findings
     message = "There was too little memory or time to test whether the split changes the result."
@@ -90,17 +67,21 @@ def preflight(
 def _is_known_to_be_a_mean(config: Config, objective: Objective) -> bool:
     is_torchs = type(objective.loss).__module__ == torch.nn.L1Loss.__module__
     overrides_count = type(objective).count is not config.package.objective_class.count
+    if isinstance(objective, ModuleObjective):
+        overrides_count = hasattr(objective.model, "count")
     has_count = overrides_count or hasattr(objective.loss, "count")
     return has_count or (is_torchs and objective.loss.reduction in ("mean", "batchmean"))
 
 
-def _copy_of_objective(config: Config) -> Objective:
+def _copy_of_objective(config: Config, samples: Samples) -> Objective:
     with without_prints_or_breakpoints(), contextlib.suppress(Exception):
-        objective = build_trainable(config)
+        objective = build_trainable(config, samples)
         with contextlib.suppress(Exception):  # some modules, such as weight_norm's, refuse
             return copy.deepcopy(objective)  # a cached factory shares its module with the run
         return objective
-    return build_trainable(config)  # fails again, with the prints and breakpoints that lead to it
+    return build_trainable(
+        config, samples
+    )  # fails again, with the prints and breakpoints that lead to it
 
 
 def _examine(config: Config, probe: Probe, untrained: list[str]) -> Findings:
@@ -153,7 +134,13 @@ def _examine(config: Config, probe: Probe, untrained: list[str]) -> Findings:
             "If the loss is a mean over tokens or weights, give it or the objective a count(). "
             "Otherwise set micro_batch_size, which makes the split the same on any devices."
         )
+        if isinstance(objective, ModuleObjective):
+            fix = fix.replace("it or the objective a count()", "the module a count(batch)")
         note("loss_mean", "split", objective.loss or objective, message, fix)
+    if isinstance(objective, ModuleObjective):
+        rules = find_rules(probe)
+        findings.adaptations.of_module["rules"] = rules or {}
+        findings.cautions += merging_cautions(config, objective, rules)
     if not is_fixed and (name := state.find_state_that_follows_the_data(probe)):
         message = f"Each device would update `{name}` from its own samples alone."
         fix = "Set micro_batch_size, which makes the split the same on any devices."

@@ -16,7 +16,7 @@ from ..config import Config
 from ..config.targets import LIBRARIES
 from ..training.devices.group import Group
 from ..training.devices.layout import Layout
-from ..training.loading.batches import validation_rows
+from ..training.loading.validation_batches import validation_rows
 from ..training.parts import Parts
 from ..training.randomness.global_state import restoring_global_state
 from ..training.scoring.metric_scores import MetricScores
@@ -46,7 +46,7 @@ def try_metrics(config: Config, layout: Layout, parts: Parts) -> None:
                     scores.compute(Group())
                     del pending[name]
                 except Exception:
-                    if samples == len(parts.val):
+                    if samples == len(parts.val["val"]):
                         raise
         if not pending or time.monotonic() > deadline:
             return
@@ -59,11 +59,11 @@ def _outputs(config: Config, layout: Layout, parts: Parts) -> Iterator[Output]:
             objective = copy.deepcopy(parts.objective)
         except Exception:  # some modules, such as weight_norm's, refuse
             objective = build_objective(config)
-        probe = Probe(config, objective, parts.val, *device_and_seconds(config, layout))
+        probe = Probe(config, objective, parts.val["val"], *device_and_seconds(config, layout))
     phase, size = list(objective.eval().phases())[-1], validation_rows(config)
-    for start in range(0, len(parts.val), size):
+    for start in range(0, len(parts.val["val"]), size):
         with without_prints_or_breakpoints():
-            probe.use_samples(list(range(start, min(start + size, len(parts.val)))))
+            probe.use_samples(list(range(start, min(start + size, len(parts.val["val"])))))
             outputs = inconclusive_on_error(Probe.run)(probe, phase, [probe.whole])
         if outputs is None:
             return

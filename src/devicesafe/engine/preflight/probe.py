@@ -21,6 +21,7 @@ from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.data import default_collate
 
 from ..config import Config
 from ..training.devices.group import Group
@@ -28,7 +29,7 @@ from ..training.devices.layout import Layout
 from ..training.loading.batches import Batch, MicroBatch
 from ..training.loading.samples import Samples
 from ..training.randomness.generators import find_generators
-from ..training.randomness.seeding import seed_all, seeds
+from ..training.randomness.seeding import seed_all
 from ..training.step.buffers import scratch_state
 from ..training.step.calling import Output, weigh
 from ..training.step.objective import Objective
@@ -42,6 +43,7 @@ from ..training.strategies.runner import Runner
 
 T = TypeVar("T")
 PROBED_SAMPLES = 8
+PROBED_BATCHES = 4  # for loss modules alone, since only some samples may have ignored labels
 RANDOM_OPS = {"rand", "rand_like", "randn", "randn_like", "randint", "randint_like", "uniform_"}
 RANDOM_OPS |= {"normal_", "bernoulli", "bernoulli_", "multinomial", "random_", "exponential_"}
 
@@ -105,7 +107,7 @@ class Probe:
         self.precision = DoublePrecision() if "64" in config.trainer.precision else Precision()
         self.tolerance = 1e-4 if device.type == "cuda" else 2e-5
         self.seed, self.size = (config.seed, 0), min(config.batch_size, size)
-        self.order = np.random.default_rng(seeds(*self.seed)).permutation(len(samples))
+        self.order = samples.examples(PROBED_BATCHES * PROBED_SAMPLES, config.seed)
         self.generators = find_generators(objective)
         self.noise: Callable[[], Any] = contextlib.nullcontext
         self.deadline = time.monotonic() + seconds
@@ -114,7 +116,7 @@ class Probe:
         self._perturb_weights()
 
     def use_batch(self, number: int) -> None:
-        self.use_samples(self.order[number * self.size :][: self.size].tolist())
+        self.use_samples(self.order[number * self.size :][: self.size])
 
     def use_samples(self, indices: list[int]) -> None:
         self.indices, self.whole = indices, range(len(indices))
@@ -230,7 +232,7 @@ class Probe:
 
     @functools.cached_property
     def _collate_is_random(self) -> bool:
-        if self.samples.collate_function is None:
+        if self.samples.collate_function in (None, default_collate):
             return False
         first, *others = (self._collate(self.whole, seed) for seed in range(8))
         return not all(equal(first, other) for other in others)

@@ -15,9 +15,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ..training.parts import Adaptations
 from ..training.step.buffers import scratch_state
 from ..training.step.whole_batch import WholeBatchError, has_rows, whole_batch_losses
-from .probe import Probe, inconclusive_on_error, rows_of
+from .probe import PROBED_BATCHES, Probe, inconclusive_on_error, rows_of
 
-PROBED_BATCHES = 4  # for loss modules alone, since only some samples may have ignored labels
 GRADIENT_TOLERANCE = 1e-3
 
 

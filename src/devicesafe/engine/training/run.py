@@ -1,6 +1,7 @@
 """A whole run, to fit or to validate: it picks the folder, and starts the Trainer."""
 
 import contextlib
+import itertools
 import math
 import threading
 import time
@@ -16,13 +17,18 @@ from ..system.atomic import reporting_a_full_disk
 from ..system.signals import handling_stop_signals
 from .devices.group import Group, process_group
 from .devices.layout import Layout
+from .lightning_module.hooks import ModuleHooks
+from .lightning_module.objective import ModuleObjective
 from .loading.batches import TrainingPlans
-from .loading.loader import Loader
+from .loading.loader import Chain
 from .loading.samples import Samples
 from .loading.schedule import Schedule
+from .loading.stream_loader import StreamLoader, make_loader
+from .loading.stream_position import Bookmark
 from .parts import Parts
 from .randomness.global_state import restoring_global_state
-from .records.checkpoints import load_fitting_weights, load_weights
+from .records.checkpoints import load_fitting_weights, load_weights, read_checkpoint
+from .records.frozen_weights import FrozenWeights
 from .records.identity import Identity
 from .records.lock import FolderTaken
 from .records.provenance import is_restart
@@ -58,10 +64,10 @@ def fit(
     if config.drop_last and len(train) < config.batch_size:
         raise InputError(f"drop_last leaves no batch: data.train has only {len(train)} samples.")
     seconds, backend = timeout_and_backend(config.trainer, layout)
-    mode = monitor_mode(config, parts.metrics)
 
     with quiet_lightning(), process_group(layout, seconds, backend) as group:
         parts.prepare(group)
+        mode = monitor_mode(config, parts.metrics, parts.objective)
         identity, taken = Identity(config, train, parts.val), list[Path]()
         while True:
             # Rank 0 alone looks at the disk, so that the ranks cannot disagree.
@@ -123,23 +129,28 @@ def _fit_in(
     config, last_step, stops = folder.config, folder.schedule.last_step, StopRequests()
     with contextlib.ExitStack() as stack:
         # Bad settings must fail here, before the run folder is made.
-        callbacks, loggers = build_callbacks(config, layout), build_loggers(config)
-        time_limit = take_time_limit(callbacks)
-        check_monitors(config, parts.metrics, callbacks)
+        objective: Any = parts.objective
+        callbacks, loggers = build_callbacks(config, layout, objective), build_loggers(config)
+        time_limit, hooks = take_time_limit(callbacks), None
+        if isinstance(objective, ModuleObjective):
+            objective.view.config, objective.view.schedule = config, folder.schedule
+            hooks = ModuleHooks(objective, group)
+        else:
+            check_monitors(config, parts.metrics, callbacks)
         if config.trainer.profile_steps:
             callbacks.append(Profile(config.trainer.profile_steps, last_step, folder.path))
         module = Experiment(config, parts.objective, group, folder.monitor_mode)
         module.configure_optimizers()
         validation = Validation(parts.val, parts.metrics, group, monitors(callbacks))
-        supervisor = Supervisor(module, validation, folder, stops, time_limit)
+        supervisor = Supervisor(module, validation, folder, stops, time_limit, hooks)
         trainer = build_trainer(
             module,
             layout,
-            [validation, *callbacks, supervisor],
+            [*filter(None, [hooks]), validation, *callbacks, supervisor],
             default_root_dir=folder.path,
             max_steps=last_step,
             max_epochs=1,
-            val_check_interval=config.trainer.val_check_interval,
+            val_check_interval=1,  # the supervisor decides
             check_val_every_n_epoch=None,
             log_every_n_steps=config.trainer.log_every_n_steps,
             num_sanity_val_steps=0,
@@ -147,6 +158,8 @@ def _fit_in(
         skip_unused_hooks(validation)
         skip_unused_hooks(supervisor)
         after_each_step(trainer, supervisor.after_step)
+        if not config.checkpoint.frozen_weights and layout.rank == 0:
+            module.frozen = FrozenWeights(objective, [each.optimizer for each in module.phases])
         if config.init_from and (folder.fresh or not folder.last.exists()):
             warning_texts = [*warning_texts, *_load_initial_weights(config, parts.objective)]
 
@@ -156,7 +169,7 @@ def _fit_in(
         if position.finished:
             return Result.of_finished_run(folder, position) if layout.rank == 0 else None
         if position.step == 0:
-            _load_validation_set(config, layout, group, parts)
+            _load_validation_sets(config, layout, group, parts)
         stack.enter_context(handling_stop_signals(stops.on_signal))
         trainer.loggers = [tensorboard_logger(folder, position.step), *loggers]
         report = None
@@ -164,19 +177,23 @@ def _fit_in(
             report = Report(folder, layout, validation, trainer.loggers, position.step)
             show_bar = trainer.progress_bar_callback is None
             stack.enter_context(report.opened(warning_texts, show_bar))
-        supervisor.start_at(position, report)
 
         if position.step >= last_step:  # only a validation is left, which Lightning would skip
             last_step = trainer.fit_loop.epoch_loop.max_steps = position.step + 1
-        plans = TrainingPlans(config, layout, len(train), range(position.step, last_step))
+        steps = range(position.step, last_step)
+        plans = TrainingPlans(config, layout, len(train), steps, train.order)
         on_errors = partial(stops.request, Reason.WORKER_DIED), group, supervisor.save_after_failure
-        train_loader = Loader(train, plans, config, layout, *on_errors)
-        val_loader = Loader(parts.val, parts.val_plans(config, layout), config, layout, *on_errors)
+        train_loader = make_loader(train, plans, config, layout, *on_errors)
+        if isinstance(train_loader, StreamLoader) and position.stream:
+            train_loader.continue_after(Bookmark.from_checkpoint(position.stream))
+        val_loader = _validation_loader(config, layout, parts, *on_errors)
+        supervisor.start_at(position, report, train_loader)
         stack.callback(train_loader.close)
         stack.callback(val_loader.close)
         try:
             checkpoint = folder.last if position.step else None
-            trainer.fit(module, train_loader, val_loader, ckpt_path=checkpoint, weights_only=True)
+            loaders = train_loader, val_loader or None
+            trainer.fit(module, *loaders, ckpt_path=checkpoint, weights_only=True)
         except TimeIsUp as stop:
             return Result(str(stop), None, config.run_dir) if report else None
         if not supervisor.finished:
@@ -194,13 +211,18 @@ def _load_initial_weights(config: Config, objective: Objective) -> list[str]:
     return []
 
 
-def _load_validation_set(config: Config, layout: Layout, group: Group, parts: Parts) -> None:
-    """Loads the validation set once, so that a damaged file fails now and not after hours."""
-    plans, count = parts.val_plans(config, layout), config.trainer.num_sanity_val_steps
-    loader = Loader(parts.val, plans if count == -1 else plans[:count], config, layout, group=group)
+def _validation_loader(config: Config, layout: Layout, parts: Parts, *on_errors: Any) -> Chain:
+    plans = {name: parts.val_plans(config, layout, name) for name in parts.val}
+    return Chain([make_loader(parts.val[n], plans[n], config, layout, *on_errors) for n in plans])
+
+
+def _load_validation_sets(config: Config, layout: Layout, group: Group, parts: Parts) -> None:
+    """Loads the validation sets once, so that a damaged file fails now and not after hours."""
+    count = config.trainer.num_sanity_val_steps
+    loader = _validation_loader(config, layout, parts, lambda: None, group)
     explain_at = time.monotonic() + 5 if layout.rank == 0 else math.inf
     with contextlib.closing(loader), restoring_global_state():
-        for _batch in loader:
+        for _batch in itertools.islice(loader, None if count == -1 else count):
             if time.monotonic() > explain_at:
                 print(
                     "Loading the validation set once. To load less: trainer.num_sanity_val_steps=2"
@@ -217,7 +239,9 @@ def validate(config: Config, layout: Layout, parts: Parts, checkpoint: str) -> d
         validation = Validation(parts.val, parts.metrics, group)
         trainer = build_trainer(module, layout, [validation], enable_checkpointing=False)
         load_weights(parts.objective, checkpoint)
-        loader = Loader(parts.val, parts.val_plans(config, layout), config, layout, group=group)
+        if isinstance(parts.objective, ModuleObjective):
+            parts.objective.restore(read_checkpoint(checkpoint), layout.device)
+        loader = _validation_loader(config, layout, parts, lambda: None, group)
         with contextlib.closing(loader):
             trainer.validate(module, loader, verbose=False)
     return validation.scores

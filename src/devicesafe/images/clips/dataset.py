@@ -48,6 +48,9 @@ class ClipDataset(Dataset):
     def list_images(self) -> list[str]:
         return self.frames
 
+    def list_groups(self) -> dict[str, list[str]]:
+        return self.clips
+
     def leave_out(self, images: Collection[str]) -> None:
         """A frame that is left out cuts its clip in two."""
         pieces = {}

@@ -6,18 +6,25 @@ batch runs in one or more passes (gradient accumulation), with one micro-batch p
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
-import numpy as np
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from ...config import Config
 from ..devices.layout import Layout
-from ..randomness.seeding import SeedKey, seeds
+from ..randomness.seeding import SeedKey
+from .order import Order
 from .schedule import steps_per_epoch
 
-MAX_VALIDATION_ROWS = 8
+
+class Place(NamedTuple):
+    """Where a batch lies in its epoch, or in its validation set."""
+
+    epoch: int = 0
+    number: int = 0  # Lightning's `batch_idx`
+    is_last: bool = False
+    set_name: str = "val"
 
 
 @dataclass
@@ -51,8 +58,10 @@ class Batch:
     It is no dataclass, since Lightning would convert the precision of everything in one.
     """
 
-    def __init__(self, passes: list[list[MicroBatch]], total: int, seed: SeedKey) -> None:
-        self.passes = passes
+    def __init__(
+        self, passes: list[list[MicroBatch]], total: int, seed: SeedKey, place: Place | None = None
+    ) -> None:
+        self.passes, self.place = passes, place or Place()
         self.total = total  # the samples of all processes
         self.seed = seed
         self.micro_batches = [micro_batch for one_pass in passes for micro_batch in one_pass]
@@ -63,7 +72,7 @@ class Batch:
             [part.holding(convert(part.input), convert(part.target)) for part in one_pass]
             for one_pass in self.passes
         ]
-        return Batch(passes, self.total, self.seed)
+        return Batch(passes, self.total, self.seed, self.place)
 
     def pin_memory(self) -> "Batch":
         return self.map(pin_memory)
@@ -77,6 +86,8 @@ class BatchPlan:
     seed: SeedKey  # of the step
     sample_seed: SeedKey  # for augmentation
     passes: list[list[MicroBatch]]
+    place: Place = field(default_factory=Place)
+    may_repeat: bool = False  # then each draw of a sample needs augmentation of its own
 
 
 @dataclass(frozen=True)
@@ -94,13 +105,13 @@ class Split:
         batch, devices = range(size), self.layout.total_devices
         if self.micro_batch_size:  # the devices decide only where each micro-batch runs
             parts = _round_robin(batch, math.ceil(size / self.micro_batch_size))
-            return _chunk(parts, devices)
+            return chunk(parts, devices)
         if self.layout.strategy == "dp":  # consecutive samples, as DataParallel cuts a tensor
             passes = _round_robin(batch, self.accumulate)
-            return [_chunk(part, math.ceil(len(part) / devices)) for part in passes]
+            return [chunk(part, math.ceil(len(part) / devices)) for part in passes]
         if self.sync_batchnorm:  # each pass shares statistics: same samples on any devices
             return [_round_robin(part, devices) for part in _round_robin(batch, self.accumulate)]
-        return _chunk(_round_robin(batch, self.accumulate * devices), devices)
+        return chunk(_round_robin(batch, self.accumulate * devices), devices)
 
     def own_passes(self, size: int, seed: SeedKey) -> list[list[MicroBatch]]:
         """This process's micro-batches, by pass."""
@@ -110,7 +121,7 @@ class Split:
                 MicroBatch(part, (*seed, *self._seed_suffix(number, device)))
                 for device, part in enumerate(parts)
             ]
-            passes.append(_own(micro_batches, self.layout))
+            passes.append(own_part(micro_batches, self.layout))
         return passes
 
     def _seed_suffix(self, pass_number: int, device: int) -> SeedKey:
@@ -122,87 +133,30 @@ class Split:
 
 @dataclass
 class TrainingPlans:
-    """The batches of the given steps. Each epoch has every sample once, in a new order."""
+    """The batches of the given steps."""
 
     config: Config
     layout: Layout
-    samples: int
+    samples: int  # in an epoch
     steps: range
+    order: Order = field(default_factory=Order)
 
     def __len__(self) -> int:
         return len(self.steps)
 
     def __iter__(self) -> Iterator[BatchPlan]:
-        config, size = self.config, self.config.batch_size
-        split = training_split(config, self.layout)
+        config, epoch_steps = self.config, steps_per_epoch(self.config, self.samples)
         for step in self.steps:
-            epoch, position = divmod(step, steps_per_epoch(config, self.samples))
-            if position == 0 or step == self.steps.start:
-                order = np.random.default_rng(seeds(config.seed, epoch)).permutation(self.samples)
-            indices = order[position * size : (position + 1) * size].tolist()
-            seed = (config.seed, "step", step)
-            yield BatchPlan(
-                indices, seed, (config.seed, epoch), split.own_passes(len(indices), seed)
-            )
+            epoch, number = divmod(step, epoch_steps)
+            if number == 0 or step == self.steps.start:
+                batches = self.order.batches(self.samples, config.batch_size, config.seed, epoch)
+            yield self.plan(step, batches(number), Place(epoch, number, number + 1 == epoch_steps))
 
-
-def validation_plans(
-    config: Config, layout: Layout, samples: int, loss_of_batch: bool
-) -> list[BatchPlan]:
-    """Plans the validation batches: every sample once, in the dataset's order.
-
-    The micro-batches and their noise are the same on any devices, which only share them out.
-    `loss_of_batch` says that the loss is no mean over samples, so the batches are fixed too.
-    """
-    if config.has_first_rules:
-        return _first_validation_plans(config, layout, samples, loss_of_batch)
-    rows = validation_rows(config)
-    one_pass = rows * layout.total_devices
-    # A batch is in memory at once. Whoever sets val_batch_size may have large images.
-    size = one_pass * (1 if config.val_batch_size else math.ceil(config.batch_size / one_pass))
-    if loss_of_batch:
-        size = config.val_batch_size or config.batch_size
-        rows = min(rows, validation_rows(replace(config, val_batch_size=None)))
-    plans = []
-    for indices in _chunk(range(samples), size):
-        micro_batches = [
-            MicroBatch(part, (config.seed, "val", "micro-batch", indices[part.start]))
-            for part in _chunk(range(len(indices)), rows)
-        ]
-        passes = [_own(each, layout) for each in _chunk(micro_batches, layout.total_devices)]
-        plans.append(
-            BatchPlan(list(indices), (config.seed, "val"), (config.seed, "val", 0), passes)
-        )
-    return plans
-
-
-def validation_rows(config: Config) -> int:
-    """The samples of a validation micro-batch. By default few, so that they fit any one device."""
-    of_one_pass = math.ceil(config.batch_size / config.trainer.accumulate_grad_batches)
-    return config.val_batch_size or config.micro_batch_size or min(of_one_pass, MAX_VALIDATION_ROWS)
-
-
-def _first_validation_plans(
-    config: Config, layout: Layout, samples: int, loss_of_batch: bool
-) -> list[BatchPlan]:
-    """For a stored run of the first rules, whose best score must stay comparable."""
-    split = training_split(config, layout)
-    if loss_of_batch:
-        size = config.val_batch_size or config.batch_size
-    elif config.micro_batch_size:
-        split = replace(split, micro_batch_size=config.val_batch_size or config.micro_batch_size)
-        micro_batches = math.ceil(config.batch_size / config.micro_batch_size)
-        size = micro_batches * (config.val_batch_size or config.micro_batch_size)
-    else:
-        share = math.ceil(config.batch_size / (layout.processes * split.accumulate))
-        size = (config.val_batch_size or share) * layout.processes
-        split = Split(layout, seeds_by_pass=False)  # each batch is a single pass
-    plans = []
-    for number, indices in enumerate(_chunk(range(samples), size)):
-        seed = (config.seed, "step", "val", number)
-        passes = split.own_passes(len(indices), seed)
-        plans.append(BatchPlan(list(indices), seed, (config.seed, "val", 0), passes))
-    return plans
+    def plan(self, step: int, indices: list[int], place: Place) -> BatchPlan:
+        seed, may_repeat = (self.config.seed, "step", step), self.order.may_repeat
+        passes = training_split(self.config, self.layout).own_passes(len(indices), seed)
+        sample_seed = seed if may_repeat else (self.config.seed, place.epoch)
+        return BatchPlan(indices, seed, sample_seed, passes, place, may_repeat)
 
 
 def training_split(config: Config, layout: Layout) -> Split:
@@ -210,7 +164,7 @@ def training_split(config: Config, layout: Layout) -> Split:
     return Split(layout, accumulate, config.micro_batch_size, bool(synchronised))
 
 
-def _own(micro_batches: list[MicroBatch], layout: Layout) -> list[MicroBatch]:
+def own_part(micro_batches: list[MicroBatch], layout: Layout) -> list[MicroBatch]:
     """This process's part of a pass: one micro-batch, or under dp one for each replica."""
     if not layout.distributed:
         return micro_batches
@@ -224,5 +178,5 @@ def _round_robin(positions: range, parts: int) -> list[range]:
     return [positions[start::parts] for start in range(min(parts, len(positions)))]
 
 
-def _chunk(items: Any, size: int) -> list[Any]:
+def chunk(items: Any, size: int) -> list[Any]:
     return [items[start : start + size] for start in range(0, len(items), size)]

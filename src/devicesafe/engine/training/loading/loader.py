@@ -33,8 +33,9 @@ class _Batches(Dataset):
     def __getitem__(self, plan: BatchPlan) -> Batch:
         def load(micro_batch: MicroBatch) -> MicroBatch:
             indices = [plan.indices[position] for position in micro_batch.positions]
+            draws = micro_batch.positions if plan.may_repeat else None
             try:
-                input, target = self.samples.load(indices, plan.sample_seed)
+                input, target = self.samples.load(indices, plan.sample_seed, draws)
             except Exception as error:
                 dataset = type(self.samples.dataset).__name__
                 error.add_note(f"It came from loading the samples {indices} of {dataset}.")
@@ -42,7 +43,7 @@ class _Batches(Dataset):
             return micro_batch.holding(input, target)
 
         passes = [[load(part) for part in one_pass] for one_pass in plan.passes]
-        return Batch(passes, len(plan.indices), plan.seed)
+        return Batch(passes, len(plan.indices), plan.seed, plan.place)
 
 
 class Loader:
@@ -67,25 +68,31 @@ class Loader:
         on_failure: Callable[[], str] = lambda: "",
     ) -> None:
         self.group, self.on_failure = group or Group(), on_failure
-        self.batches, self.plans, self.on_worker_death = _Batches(samples), plans, on_worker_death
+        self.samples, self.plans, self.on_worker_death = samples, plans, on_worker_death
+        self.config, self.layout = config, layout
         self.iterator: Any = None
         self.workers_failed = False
-        self.data_loader = DataLoader(
-            self.batches,
-            sampler=plans,
+        self.data_loader = self._data_loader(
             batch_size=None,
             collate_fn=_unchanged,
-            num_workers=config.workers,
-            persistent_workers=config.workers > 0,
-            pin_memory=layout.accelerator == "cuda",
             worker_init_fn=partial(_ignore_stop_signals, config.trainer.timeout),
+        )
+
+    def _data_loader(self, **options: Any) -> DataLoader:
+        return DataLoader(
+            _Batches(self.samples),
+            sampler=self.plans,
+            num_workers=self.config.workers,
+            persistent_workers=self.config.workers > 0,
+            pin_memory=self.layout.accelerator == "cuda",
+            **options,
         )
 
     def __len__(self) -> int:
         return len(self.plans)
 
     def __iter__(self) -> Iterator[Batch]:
-        batches = self._load()
+        batches = self._batches()
         for _ in range(len(self)):
             failure = None
             try:
@@ -96,7 +103,11 @@ class Loader:
                 failure = error
             if self.group.any([failure is not None])[0]:
                 self._fail(failure)
-            yield batch
+            yield self._accept(batch)
+
+    def _accept(self, loaded: Any) -> Batch:
+        """Called once every rank has loaded its part."""
+        return loaded
 
     def _fail(self, error: Exception | None) -> NoReturn:
         """Raises on every rank. An error in the user's code keeps its traceback."""
@@ -112,7 +123,10 @@ class Loader:
         error.add_note(remedy)
         raise error
 
-    def _load(self) -> Iterator[Batch]:
+    def _batches(self) -> Iterator[Any]:
+        return self._load()
+
+    def _load(self) -> Iterator[Any]:
         loaded = 0
         if not self.workers_failed:
             try:
@@ -125,10 +139,14 @@ class Loader:
                     raise
             self.workers_failed = True
             self.close()
-        for plan in itertools.islice(self.plans, loaded, None):
-            batch = self.batches[plan]
+        for batch in self._load_here(loaded):
             self.on_worker_death()
             yield batch
+
+    def _load_here(self, loaded: int) -> Iterator[Any]:
+        """Loads the rest in this process."""
+        batches = _Batches(self.samples)
+        return (batches[plan] for plan in itertools.islice(self.plans, loaded, None))
 
     def close(self) -> None:
         """Ends the workers now. torch would wait until nothing refers to their iterator."""
@@ -141,21 +159,34 @@ class Loader:
         handler = signal.getsignal(number) if number else None
         try:
             self.iterator = iter(self.data_loader)
-        except (
-            pickle.PicklingError,
-            AttributeError,
-            TypeError,
-        ) as error:  # pickle raises all three
+        except (pickle.PicklingError, AttributeError, TypeError) as error:  # pickle raises all
             if not self.data_loader.num_workers:
                 raise
             raise CannotPickle(
-                f"{type(self.batches.samples.dataset).__name__} or data.collate cannot be pickled, "
+                f"{type(self.samples.dataset).__name__} or data.collate cannot be pickled, "
                 f"which spawned data workers need ({error}). Replace lambdas and local functions "
                 "with module-level ones, open files in __getitem__, or set workers=0."
             ) from None
         if number and signal.getsignal(number) is not handler:
             signal.signal(number, handler)
         return self.iterator
+
+
+class Chain:
+    """The loaders of all validation sets as one, since Lightning would number several."""
+
+    def __init__(self, loaders: list[Loader]) -> None:
+        self.loaders = loaders
+
+    def __len__(self) -> int:
+        return sum(map(len, self.loaders))
+
+    def __iter__(self) -> Iterator[Batch]:
+        return itertools.chain.from_iterable(self.loaders)
+
+    def close(self) -> None:
+        for loader in self.loaders:
+            loader.close()
 
 
 def _unchanged(batch: Any) -> Any:

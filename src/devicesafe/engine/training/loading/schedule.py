@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from ...config import Config
 
+UNKNOWN_LENGTH = 10**12  # stands for that of a stream, whose end shows only when it is reached
+
 
 def steps_per_epoch(config: Config, samples: int) -> int:
     batches = samples / config.batch_size
@@ -37,10 +39,26 @@ class Schedule:
         trainer = self.config.trainer
         return total_steps(trainer.max_steps, trainer.max_epochs, self.epoch_steps)
 
-    def after(self, step: int, ends_early: bool = False) -> Due:
-        """Returns what is due after `step`. The last step always validates, logs and saves."""
-        last = ends_early or step == self.last_step
-        validate = last or step % self.config.trainer.val_check_interval == 0
-        log = validate or step % self.config.trainer.log_every_n_steps == 0
-        save = last or step % self.config.checkpoint.every_n_steps == 0
+    @property
+    def is_open_ended(self) -> bool:
+        """Whether only the end of a stream will show the run's length."""
+        return self.samples == UNKNOWN_LENGTH and self.last_step >= self.epoch_steps
+
+    def after(self, step: int, ends_early: bool = False, epochs: int | None = None) -> Due:
+        """Returns what is due after `step`. The last step always validates, logs and saves.
+
+        `epochs` is the number of finished epochs if the step ends one, and else 0.
+        """
+        trainer, last = self.config.trainer, ends_early or step == self.last_step
+        if epochs is None:
+            epochs = 0 if step % self.epoch_steps else step // self.epoch_steps
+        by_epoch = bool(epochs and trainer.check_val_every_n_epoch)
+        validate = last or _is_due(step, trainer.val_check_interval)
+        validate |= _is_due(epochs, trainer.check_val_every_n_epoch)
+        log = validate or by_epoch or _is_due(step, trainer.log_every_n_steps)
+        save = last or _is_due(step, self.config.checkpoint.every_n_steps)
         return Due(validate, log, save)
+
+
+def _is_due(count: int, interval: int | None) -> bool:
+    return bool(count and interval and count % interval == 0)

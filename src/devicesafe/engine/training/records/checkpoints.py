@@ -12,6 +12,7 @@ from torch import nn
 
 from ....failures import Failure, InputError
 from ...system.atomic import replacing
+from .frozen_weights import complete_weights
 
 FORMAT_VERSION = 1
 
@@ -68,12 +69,12 @@ def _outside_cause(error: Exception) -> str | None:
 def load_weights(module: nn.Module, path: str | Path, prefix: str = "", remedy: str = "") -> None:
     """Loads the checkpoint's weights whose names start with `prefix`. All of them must fit."""
     with explaining_a_misfit(path, remedy):
-        module.load_state_dict(_read_weights(path, prefix))
+        module.load_state_dict(_read_weights(module, path, prefix))
 
 
 def load_fitting_weights(module: nn.Module, path: str | Path, prefix: str) -> list[str]:
     """Loads the weights whose name and shape fit. Returns warnings that list the others."""
-    saved, own = _read_weights(path, prefix), module.state_dict()
+    saved, own = _read_weights(module, path, prefix), module.state_dict()
     misfits = {
         name: f"{name} ({list(saved[name].shape)} -> {list(weight.shape)})"
         for name, weight in own.items()
@@ -104,6 +105,7 @@ def explaining_a_misfit(path: str | Path, remedy: str) -> Iterator[None]:
         raise InputError(message.rstrip()) from None
 
 
-def _read_weights(path: str | Path, prefix: str) -> dict[str, Any]:
-    saved = read_checkpoint(path)["state_dict"]
+def _read_weights(module: nn.Module, path: str | Path, prefix: str) -> dict[str, Any]:
+    complete_weights(checkpoint := read_checkpoint(path), module, path, prefix)
+    saved = checkpoint["state_dict"]
     return {key.removeprefix(prefix): saved[key] for key in saved if key.startswith(prefix)}

@@ -26,14 +26,13 @@ _imported: dict[str, tuple[Any, set[str]]] = {}
 class Identity:
     """What defines an experiment: its config, its code, its files and its sample count."""
 
-    def __init__(self, config: Config, train: Any = None, val: Any = None) -> None:
-        """Without the `Samples` of the two sets, it goes by what the config names."""
-        self.config, self.source, self.samples = (
-            config,
-            Source(config.package),
-            train and len(train),
-        )
-        self.datasets = {"data.train": train and train.dataset, "data.val": val and val.dataset}
+    def __init__(
+        self, config: Config, train: Any = None, val: dict[str, Any] | None = None
+    ) -> None:
+        """Without the `Samples` of the sets, it goes by what the config names."""
+        self.config, self.source = config, Source(config.package)
+        self.samples, sets = train and len(train), {"train": train, **(val or {})}
+        self.datasets = {f"data.{name}": sets[name] and sets[name].dataset for name in sets}
         sections = {"data": vars(config.data), "trainer": vars(config.trainer)}
         self.targets = targets(vars(config) | sections, config.package)
 
@@ -67,8 +66,11 @@ class Identity:
 
         samples = state.get("first_samples") or state.get("samples") or self.samples or 1
         samples = max(samples, self.config.batch_size * self.config.drop_last)
-        last_step = Schedule(self.config, samples).last_step
-        return Schedule(with_run_length(self.config, last_step), samples)
+        schedule = Schedule(self.config, samples)
+        config = with_run_length(self.config, schedule.last_step)
+        if schedule.is_open_ended and config.scheduler != self.config.scheduler:
+            raise InputError("the scheduler needs the run's length: set trainer.max_steps.")
+        return Schedule(config, samples)
 
     def differences(self, folder: Path, state: dict[str, Any]) -> Differences:
         """What makes the stored run another experiment. Edits do so once it has ended."""

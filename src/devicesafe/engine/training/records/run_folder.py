@@ -28,6 +28,7 @@ class Position(NamedTuple):
     best_validation: dict[str, Any] | None = None  # its `step`, and its `val` scores
     best_is_stale: bool = False  # whether the code or the data has changed since it was scored
     unvalidated: dict[str, Any] | None = None  # what the step's failed validation left to do
+    stream: dict[str, Any] | None = None  # where its last batch lies in a stream
 
 
 class RunFolder:
@@ -121,7 +122,9 @@ class RunFolder:
         step, ended_early = checkpoint["global_step"], checkpoint["finished"] and goal <= old_goal
         unvalidated = checkpoint.get("unvalidated")
         finished = (step >= goal or ended_early) and not unvalidated
-        position = Position(step, finished, unvalidated=unvalidated)
+        position = Position(
+            step, finished, unvalidated=unvalidated, stream=checkpoint.get("stream")
+        )
         if best := saved.get(self.best):  # after a kill, it may be from a later step than last.ckpt
             stale = bool(identity.settings(best) or identity.edits(self.path, best))
             scores = best_validation(self.path, best)

@@ -67,7 +67,8 @@ def describe(scores: dict[str, float], baseline: dict[str, float] | None = None)
     parts = []
     for name, value in scores.items():
         beside = f" (baseline {baseline[name]:.4g})" if baseline and name in baseline else ""
-        parts.append(f"{name} {value if name == 'samples' else f'{value:.4g}'}{beside}")
+        is_count = name.rpartition("/")[2] == "samples"
+        parts.append(f"{name} {value if is_count else f'{value:.4g}'}{beside}")
     return ", ".join(parts)
 
 

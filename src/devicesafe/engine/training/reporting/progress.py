@@ -18,7 +18,7 @@ class ProgressBar:
     That leaves the terminal to a debugger's prompt, which rich's own redirection would not.
     """
 
-    def __init__(self, start: int, last_step: int) -> None:
+    def __init__(self, start: int, last_step: int | None) -> None:
         self.bar = progress.Progress(
             progress.MofNCompleteColumn(),
             progress.BarColumn(),

@@ -61,7 +61,9 @@ class Report:
         self.loggers = loggers
         self.tensorboard: Any = loggers[0]
         self.summary: dict[str, Any] = {}
-        self.bar = ProgressBar(start, folder.schedule.last_step)
+        self.bar = ProgressBar(
+            start, None if folder.schedule.is_open_ended else folder.schedule.last_step
+        )
 
     @contextlib.contextmanager
     def opened(self, warning_texts: Sequence[str], show_bar: bool) -> Iterator[None]:
@@ -97,9 +99,9 @@ class Report:
 
     def show(self, step: int, row: dict[str, float], validated: bool) -> None:
         """Prints a step. Call it after saving the checkpoint, since a full pipe blocks it."""
-        if validated:
+        if validated and self.validation.sets:
             print(f"step {step}: {describe(self.validation.scores)}", flush=True)
-        self.bar.update(step, f"loss {row['train/loss']:.4g}" if row else None)
+        self.bar.update(step, f"loss {row['train/loss']:.4g}" if "train/loss" in row else None)
 
     def write_summary(self, step: int, speed: dict[str, float], best: dict | None) -> None:
         self.summary = {
@@ -130,10 +132,13 @@ class Report:
         config, layout = self.folder.config, self.layout
         parts = layout.total_devices * config.trainer.accumulate_grad_batches
         per_device = config.micro_batch_size or config.batch_size // parts
+        schedule = self.folder.schedule
+        length = f"{schedule.last_step} steps"
+        if schedule.is_open_ended:
+            length = f"{config.trainer.max_epochs} epoch(s)"
         opening = f"Continuing from step {self.start}" if self.start else "Training"
         return (
             f"{opening}: strategy {layout.strategy}, "
             f"{layout.nodes} node(s), {layout.devices} {layout.accelerator} device(s) per node, "
-            f"{config.batch_size} samples per step, in micro-batches of {per_device}, "
-            f"{self.folder.schedule.last_step} steps"
+            f"{config.batch_size} samples per step, in micro-batches of {per_device}, {length}"
         )

@@ -26,6 +26,8 @@ class Phase:
 
 
 def build_phases(config: Config, objective: Objective, plateau_mode: str) -> list[Phase]:
+    if config.optimizer is None and hasattr(objective, "own_optimizer"):  # a LightningModule's
+        return [Phase("main", objective.own_optimizer(), None, [])]  # type: ignore[operator]
     parameters = parameters_by_phase(objective)
     blocks = {name: block for name, block in (config.optimizers or {}).items() if block}
     for name in blocks:

@@ -137,6 +137,11 @@ class _Running:
 _running: ContextVar[_Running | None] = ContextVar("running", default=None)
 
 
+def running_micro_batch() -> MicroBatch | None:
+    running = _running.get()
+    return running.micro_batch if running else None
+
+
 def _replace_arguments(loss: nn.Module, args: tuple, kwargs: dict) -> Any:
     """The forward pre-hook that swaps a micro-batch's arguments for the whole batch's."""
     if (running := _running.get()) is None:

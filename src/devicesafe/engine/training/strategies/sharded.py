@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, Strategy
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
@@ -51,6 +51,9 @@ class ShardedStrategy(DDPStrategy):
         for unit, slots in slots_by_unit.items():
             shards = {slot: getattr(*slot) for slot in slots}
             unit.register_forward_pre_hook(torch.compiler.disable(partial(self._watch, shards)))
+        self.root_shards = {slot: getattr(*slot) for slot in slots_by_unit[self.objective]}
+        vars(self.objective)["run_gathered"] = lambda function: function()
+        register_fsdp_forward_method(self.objective, "run_gathered")
         if trainer.state.fn == "fit":
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()
@@ -100,6 +103,26 @@ class ShardedStrategy(DDPStrategy):
         """Shards the state first, since loading would move all of it to this rank's GPU."""
         states = map(_sharded_state, self.optimizers, checkpoint["optimizer_states"])
         super().load_optimizer_state_dict({"optimizer_states": list(states)})
+
+
+def with_whole_weights(strategy: Strategy, function: Callable[[], Any]) -> Any:
+    """Calls a hook so that it can run the network, or change its weights, under fsdp too."""
+    if not isinstance(strategy, ShardedStrategy):
+        return function()
+    objective: Any = strategy.objective
+    results, has_gradients = [], torch.is_grad_enabled()
+
+    def call() -> None:
+        with torch.set_grad_enabled(has_gradients):
+            results.append(function())
+        for slot, shard in strategy.root_shards.items():
+            if not isinstance(whole := getattr(*slot), DTensor):  # `state_dict` would reshard
+                shard.copy_(_shard_like(shard, whole))
+
+    with torch.no_grad():
+        objective.run_gathered(call)
+    objective.reshard()
+    return results[0]
 
 
 class Sharded(Ranks):

@@ -32,7 +32,11 @@ def load_weights_in_place(trainer: Trainer, path: Path, to_train: bool) -> None:
     weights = checkpoint["state_dict"]  # the average, if the run keeps one
     weights = checkpoint.get("current_model_state", weights) if to_train else weights
     own = module.state_dict()
-    module.load_state_dict({key: _placed_like(own.get(key), weights[key]) for key in weights})
+    frozen = {key: own[key] for key in checkpoint.get("frozen", ())}
+    weights = {key: _placed_like(own.get(key), weights[key]) for key in weights}
+    module.load_state_dict(frozen | weights)
+    for kind in ("state_dict", "current_model_state"):
+        checkpoint.get(kind, {}).update(frozen)
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if isinstance(callback, WeightAveraging):
             callback.on_load_checkpoint(trainer, module, checkpoint)

@@ -13,8 +13,11 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from ....failures import warn_once
 from ...config.saved import to_stored
+from ..lightning_module.hooks import ModuleHooks
 from ..loading.batches import Batch
+from ..loading.loader import Loader
 from ..records.checkpoints import read_checkpoint, write_checkpoint
 from ..records.run_folder import Position, RunFolder
 from ..reporting.logs import describe, strict_json
@@ -34,6 +37,7 @@ from .revalidating import (
 from .stopping import Reason, StopRequests, command
 
 SLOW_VALIDATION_SECONDS = 5
+NO_LOSS = "the module gives no validation loss, so there is no best.ckpt: set checkpoint.monitor."
 
 
 class Supervisor(Checkpoint):
@@ -49,7 +53,9 @@ class Supervisor(Checkpoint):
         folder: RunFolder,
         stops: StopRequests,
         time_limit: float | None,
+        hooks: ModuleHooks | None,
     ) -> None:
+        self.hooks = hooks  # of a LightningModule
         self.module, self.validation, self.folder, self.stops = module, validation, folder, stops
         self.group, self.schedule = module.group, folder.schedule
         self.time_limit = math.inf if time_limit is None else time_limit
@@ -61,16 +67,19 @@ class Supervisor(Checkpoint):
         self.unvalidated: dict[str, Any] | None = None
         self.slow_validation = True  # until one has been timed
 
-    def start_at(self, position: Position, report: Report | None) -> None:
+    def start_at(self, position: Position, report: Report | None, loader: Loader) -> None:
         """Takes over the step and the best score of the run that is being resumed."""
+        self.loader = loader
         self.saved_step, self.best, self.report = position.step, position.best, report
         self.position, self.best_validation = position, position.best_validation
 
     def after_step(self, unvalidated: dict[str, Any] | None = None) -> None:
         """All that follows a step, in order. `unvalidated` is what a failed validation has left."""
         trainer, step = self.module.trainer, self.module.global_step
+        epochs = self.module.place.epoch + 1 if self.module.place.is_last else 0
+        trainer.should_stop |= epochs >= (self.schedule.config.trainer.max_epochs or math.inf)
         stop = self._vote()
-        due = self.schedule.after(step, ends_early=trainer.should_stop)
+        due = self.schedule.after(step, trainer.should_stop, epochs)
 
         self.row = unvalidated["row"] if unvalidated else self._measure(step, due.log)
         if self.row:  # for callbacks to monitor
@@ -78,7 +87,11 @@ class Supervisor(Checkpoint):
 
         validates, improved = due.validate or bool(unvalidated), False
         if validates:
-            improved = self._follow_score(self._validate(), step)
+            self._validate()
+        if self.hooks:
+            self.row = self.hooks.end_step(self.row)
+        if validates:
+            improved = self._follow_score(self._monitored(), step)
             stop = self._vote()  # EarlyStopping may have asked, or a signal have come since
 
         self.finished = trainer.should_stop or step >= self.schedule.last_step
@@ -104,7 +117,9 @@ class Supervisor(Checkpoint):
         if step and not trainer.sanity_checking:  # which runs on the weights of best.ckpt
             if trainer.validating:
                 callbacks = trainer.callbacks  # type: ignore[attr-defined]
-                others = [each for each in callbacks if each not in (self, self.validation)]
+                others = [
+                    each for each in callbacks if each not in (self, self.validation, self.hooks)
+                ]
                 self.unvalidated = {"row": dict(self.row), "ends_early": trainer.should_stop}
                 abandon_validation(trainer, others)
             self.finite.check_state(step)
@@ -164,6 +179,8 @@ class Supervisor(Checkpoint):
         checkpoint.update(best=self.best, best_validation=self.best_validation)
         checkpoint.update(monitor_mode=self.module.monitor_mode, higher_is_better=directions)
         checkpoint.update(finished=self.finished, unvalidated=self.unvalidated)
+        if bookmark := getattr(self.loader, "bookmark", None):
+            checkpoint["stream"] = bookmark.to_checkpoint()
 
     def _vote(self) -> Reason | None:
         """Votes with the other ranks on stopping, and on finishing early."""
@@ -184,16 +201,26 @@ class Supervisor(Checkpoint):
         self.stopwatch.lap("working", samples=self.module.batch_total)
         return logged_by_callbacks(self.module) | row | self.stopwatch.read() if is_logged else row
 
-    def _validate(self, as_sanity_check: bool = False) -> float:
-        """Adds the scores to the row, and returns the monitored one."""
-        run_validation(self.module.trainer, as_sanity_check)
+    def _validate(self, as_sanity_check: bool = False) -> None:
+        """Adds the scores to the row."""
+        if self.hooks:
+            self.hooks.remember_state()
+        if self.validation.sets:
+            run_validation(self.module.trainer, as_sanity_check)
         self.slow_validation = self.group.broadcast(self.stopwatch.lap() > SLOW_VALIDATION_SECONDS)
-        self.row |= logged_by_callbacks(self.module)
-        self.row |= {f"val/{name}": score for name, score in self.validation.scores.items()}
+        self.row |= logged_by_callbacks(self.module) | self.validation.columns
+
+    def _monitored(self, is_required: bool = True) -> float:
+        """The score that picks best.ckpt. A LightningModule need not give a validation loss."""
         monitor = self.module.config.checkpoint.monitor
         scores = self.row | {name.removeprefix("val/"): value for name, value in self.row.items()}
+        if self.hooks:
+            scores = {n: float(v) for n, v in self.hooks.view.callback_metrics.items()} | scores
         score = self.group.broadcast(scores.get(monitor))  # a callback's value may differ by rank
-        if score is None and not as_sanity_check:  # which has no train/loss
+        if score is None and self.hooks and monitor == "loss":
+            if self.report and self.validation.sets:
+                warn_once(NO_LOSS, NO_LOSS)
+        elif score is None and is_required:
             raise unknown_monitor(monitor, scores)
         return math.nan if score is None else score
 
@@ -225,7 +252,9 @@ class Supervisor(Checkpoint):
         assert self.best_validation
         earlier = self.best_validation
         load_weights_in_place(trainer, self.folder.best, to_train=False)
-        self._note_best(score := self._validate(as_sanity_check=True), earlier["step"])
+        self._validate(as_sanity_check=True)
+        score = self._monitored(is_required=False)  # there is no train/loss now
+        self._note_best(score, earlier["step"])
         if self.best_validation != earlier and self.best is not None:
             rebase_early_stopping(trainer)
             for scheduler in self._plateau_schedulers():
@@ -238,6 +267,8 @@ class Supervisor(Checkpoint):
             scores = describe(self.validation.scores)
             print(f"best.ckpt, of step {earlier['step']}, now scores: {scores}", flush=True)
         load_weights_in_place(trainer, self.folder.last, to_train=True)
+        if self.hooks:
+            self.hooks.forget_validation()
 
     def _plateau_schedulers(self) -> list[ReduceLROnPlateau]:
         schedulers = (phase.scheduler for phase in self.module.phases)

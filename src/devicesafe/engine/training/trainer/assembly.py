@@ -68,6 +68,9 @@ def quiet_lightning() -> Iterator[None]:
     levels = {
         logging.getLogger("lightning.pytorch"): logging.WARNING,
         logging.getLogger("lightning.fabric"): logging.WARNING,
+        # Importing these twins sends Lightning's messages to their loggers.
+        logging.getLogger("pytorch_lightning"): logging.WARNING,
+        logging.getLogger("lightning_fabric"): logging.WARNING,
         logging.getLogger("lightning.pytorch.callbacks"): logging.INFO,
     }
     previous = {logger: logger.level for logger in levels}

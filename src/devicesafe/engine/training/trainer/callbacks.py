@@ -1,7 +1,9 @@
 """Builds the config's callbacks and loggers, and refuses callbacks that cannot work here."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
+from lightning.pytorch import Trainer
 from lightning.pytorch import callbacks as builtin
 from lightning.pytorch.callbacks import Callback
 from lightning.pytorch.loggers import Logger
@@ -9,14 +11,19 @@ from lightning.pytorch.loggers import Logger
 from ....failures import InputError
 from ...config import Config, build
 from ..devices.layout import Layout
+from ..lightning_module.objective import ModuleObjective
+from ..step.objective import Objective
+from ..strategies.sharded import with_whole_weights
 from .lightning_internals import (
     copy_unaveraged_buffers,
     run_as_under_automatic_optimization,
     take_over_swapping,
+    wrap_hooks,
 )
 
 T = TypeVar("T")
 
+VALIDATION_HOOKS = [f"on_validation_{at}" for at in ("start", "epoch_start", "epoch_end", "end")]
 BY_EPOCH = "it acts between Lightning's epochs, and to Lightning a run is one epoch"
 REFUSED: dict[type[Callback], str] = {
     builtin.StochasticWeightAveraging: f"{BY_EPOCH}. Use WeightAveraging or EMAWeightAveraging",
@@ -29,8 +36,10 @@ REFUSED: dict[type[Callback], str] = {
 }
 
 
-def build_callbacks(config: Config, layout: Layout) -> list[Callback]:
+def build_callbacks(config: Config, layout: Layout, objective: Objective) -> list[Callback]:
     callbacks = _build_all(config.trainer.callbacks, "trainer.callbacks", Callback)
+    if isinstance(objective, ModuleObjective):
+        callbacks += _configured_by(objective.model)
     for callback in callbacks:
         if reason := _reason_to_refuse(callback, layout):
             raise InputError(f"trainer.callbacks: {type(callback).__name__} cannot work: {reason}.")
@@ -40,9 +49,26 @@ def build_callbacks(config: Config, layout: Layout) -> list[Callback]:
             take_over_swapping(callback)
             if not config.has_first_rules:
                 copy_unaveraged_buffers(callback)
+        if layout.strategy == "fsdp" and may_log([callback]):
+            wrap_hooks(callback, VALIDATION_HOOKS, _with_whole_weights)
     if sum(isinstance(callback, builtin.ProgressBar) for callback in callbacks) > 1:
         raise InputError("trainer.callbacks may hold only one progress bar.")
     return callbacks
+
+
+def _configured_by(model: Any) -> list[Callback]:
+    found = model.configure_callbacks()
+    callbacks = list(found) if isinstance(found, list | tuple) else [found]
+    if own := [type(callback).__name__ for callback in callbacks if may_log([callback])]:
+        raise InputError(
+            f"{type(model).__name__}.configure_callbacks gives {own[0]}, but only the callbacks "
+            "of lightning.pytorch are taken from there: others would miss the epoch hooks."
+        )
+    return callbacks
+
+
+def _with_whole_weights(hook: Callable[..., None], trainer: Trainer, *arguments: Any) -> None:
+    with_whole_weights(trainer.strategy, lambda: hook(trainer, *arguments))
 
 
 def build_loggers(config: Config) -> list[Logger]:

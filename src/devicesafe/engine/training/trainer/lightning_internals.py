@@ -1,4 +1,4 @@
-"""Every use of a private part of Lightning. Look here first when a new release breaks a test.
+"""Every use of the Trainer's private parts. Look here first when a new release breaks a test.
 
 Assigning to a name that Lightning has renamed would pass silently, so each one is checked.
 """
@@ -63,6 +63,13 @@ def skip_unused_hooks(callback: Callback) -> None:
     for name in STEP_HOOKS:
         if getattr(type(callback), name) is getattr(Callback, name):
             _replace(callback, name, None)
+
+
+def wrap_hooks(callback: Callback, names: list[str], wrapper: Callable[..., None]) -> None:
+    """Calls `wrapper(hook, *arguments)` in place of each of these hooks that the callback has."""
+    for name in names:
+        if name in vars(callback) or getattr(type(callback), name) is not getattr(Callback, name):
+            _replace(callback, name, partial(wrapper, getattr(callback, name)))
 
 
 def after_each_step(trainer: Trainer, function: Callable[[], None]) -> None:
@@ -131,7 +138,10 @@ def swap_with_average(callback: WeightAveraging, module: LightningModule) -> Non
 
 
 def copy_unaveraged_buffers(callback: WeightAveraging) -> None:
-    """Makes the callback copy integer buffers and constants. Averaging would turn 7 into 6."""
+    """Makes the callback copy integer buffers, constants and frozen weights.
+
+    Averaging would turn 7 into 6, and let a frozen weight drift by rounding.
+    """
     original = callback.on_train_batch_end
 
     def on_train_batch_end(trainer: Trainer, module: LightningModule, *args: Any) -> None:
@@ -141,6 +151,9 @@ def copy_unaveraged_buffers(callback: WeightAveraging) -> None:
             for name, averaged in twin.named_buffers(recurse=False):
                 if not averaged.is_floating_point() or name in layer._non_persistent_buffers_set:
                     averaged.copy_(getattr(layer, name))
+        for weight, averaged in zip(module.parameters(), average.parameters(), strict=True):
+            if not weight.requires_grad:
+                averaged.detach().copy_(weight)
 
     _replace(callback, "on_train_batch_end", on_train_batch_end)
 

@@ -1,6 +1,7 @@
 """The LightningModule, through which the Trainer reaches the objective and the step."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -13,19 +14,23 @@ from torch.optim import Optimizer
 from ...config import Config
 from ...config.saved import to_stored
 from ..devices.group import Group
-from ..loading.batches import Batch
+from ..lightning_module.objective import ModuleObjective
+from ..lightning_module.overrides import give_added_keys
+from ..loading.batches import Batch, Place
 from ..randomness.generators import find_generators
 from ..records.checkpoints import FORMAT_VERSION, explaining_a_misfit
+from ..records.frozen_weights import FrozenWeights, complete_weights
 from ..step.buffers import get_attributes, set_attributes
 from ..step.calling import Output, weigh
 from ..step.objective import Objective
 from ..step.optimizers import Phase, build_phases
+from ..step.whole_batch import WholeBatch
 from ..strategies.choosing import parallelism_of
 from ..strategies.runner import Runner
 from .lightning_internals import CURRENT_HOOK, count_step, restart_loop_at, swap_with_average
 from .optimizer_step import OptimizerStep
 
-PER_STEP = {CURRENT_HOOK, "batch_rows", "batch_total"}
+PER_STEP = {CURRENT_HOOK, "batch_rows", "batch_total", "place"}
 
 
 class Experiment(LightningModule):
@@ -43,6 +48,8 @@ class Experiment(LightningModule):
         self.logged_names: dict[str, None] = {}  # what callbacks have logged since the last row
         self.batch_rows = self.batch_total = 1  # of this process, and of all
         self.shows_average = False
+        self.place = Place()  # of the latest training batch
+        self.frozen: FrozenWeights | None = None  # which checkpoints leave out
         self.runner: Runner
         self.step: OptimizerStep
         # Share the objective's submodules, so that keys are `model.*` and not `objective.model.*`.
@@ -58,7 +65,9 @@ class Experiment(LightningModule):
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves the run's state out of a copy, such as weight averaging makes."""
-        return super().__getstate__() | dict.fromkeys(["group", "runner", "step", "phases"])
+        return super().__getstate__() | dict.fromkeys(
+            ["group", "runner", "step", "phases", "frozen"]
+        )
 
     def on_train_start(self) -> None:
         self._make_runner()
@@ -94,6 +103,7 @@ class Experiment(LightningModule):
         return moved
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
+        self.place = batch.place
         try:
             self.step(batch, self.phases)
         except StopIteration as error:  # Lightning would take it for the end of the data
@@ -138,6 +148,10 @@ class Experiment(LightningModule):
 
     def validation_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
         phase = list(self.objective.phases())[-1]
+        if isinstance(self.objective, ModuleObjective):  # each rank has a whole batch of its own
+            (part,) = batch.micro_batches
+            part = replace(part, positions=range(size := len(part.positions)))
+            return {"outputs": self.runner.evaluate([part], phase, WholeBatch(size, Group()))}
         count = weigh(self.objective, batch.micro_batches, batch.total, self.group)
         whole_batch = self.runner.gather_whole_batch(batch, phase)
         outputs: list[Output] = []
@@ -148,6 +162,8 @@ class Experiment(LightningModule):
     def configure_optimizers(self) -> Any:
         self.phases[:] = build_phases(self.config, self.objective, self.monitor_mode)
         schedulers = [phase.scheduler for phase in self.phases if phase.scheduler]
+        if isinstance(self.objective, ModuleObjective):
+            schedulers += [entry.scheduler for entry in self.objective.view.lr_scheduler_configs]
         # The step runs the schedulers. Lightning saves them, and shows them to callbacks.
         entries = [{"scheduler": scheduler, "interval": "step"} for scheduler in schedulers]
         return [phase.optimizer for phase in self.phases], entries
@@ -180,9 +196,13 @@ class Experiment(LightningModule):
         if self.shows_average and "current_model_state" in checkpoint:  # saved in a validation
             average, trained = checkpoint["current_model_state"], checkpoint["state_dict"]
             checkpoint.update(state_dict=average, current_model_state=trained)
+        if self.frozen:
+            self.frozen.leave_out_of(checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         restart_loop_at(self.trainer, checkpoint)
+        complete_weights(checkpoint, self.objective, self.config.run_dir)
+        give_added_keys(self.objective.model, checkpoint)
         checkpoint["callbacks"].pop("SpikeDetection", None)  # it crashes on its own saved state
         device = self.trainer.strategy.root_device
         set_attributes(self.objective, checkpoint.get("attributes", {}), device)

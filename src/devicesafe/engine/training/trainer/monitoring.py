@@ -20,12 +20,13 @@ def check_monitors(config: Config, metrics: dict[str, Any], callbacks: list[Call
     """Refuses a monitored name that nothing can log. The first validation checks the rest."""
     if may_log(callbacks):
         return
+    sets = tuple(f"{name}/" for name in ("val", *(config.data.other_val or ())))
     monitor, scores = config.checkpoint.monitor.removeprefix("val/"), ["loss", *metrics]
-    may_be_a_loss_term = config.checkpoint.monitor.startswith("val/")
+    may_be_a_loss_term = config.checkpoint.monitor.startswith(sets)
     if monitor != "loss" and not source_of(monitor, metrics) and not may_be_a_loss_term:
         raise unknown_monitor(monitor, scores)
     for monitor, callback in monitors(callbacks).items():
-        if not monitor.startswith(LOGGED_PREFIXES):
+        if not monitor.startswith(LOGGED_PREFIXES + sets):
             names = ["train/loss", "step", "epoch", *(f"val/{score}" for score in scores)]
             require_logged(monitor, callback, names)
 
@@ -37,14 +38,18 @@ def unknown_monitor(monitor: str, scores: Iterable[str]) -> InputError:
     return InputError(f"checkpoint.monitor={monitor} is not a validation metric. {hint}")
 
 
-def monitor_mode(config: Config, metrics: dict[str, Any]) -> str:
+def monitor_mode(config: Config, metrics: dict[str, Any], objective: Any) -> str:
     """Returns "min" or "max": which value of `checkpoint.monitor` is best."""
     if config.checkpoint.mode != "auto":
         return config.checkpoint.mode
     monitor = config.checkpoint.monitor
-    score = monitor.removeprefix("val/")
-    higher = higher_is_better(score, metrics)
-    if not (source_of(score, metrics) or score != monitor or config.trainer.callbacks):
+    first, _, rest = monitor.partition("/")
+    score = rest if first in ("val", *(config.data.other_val or ())) else monitor
+    higher, of_module = higher_is_better(score, metrics), getattr(objective, "directions", None)
+    if of_module and (known := of_module.get(score, of_module.get(f"val/{score}"))) is not None:
+        return "max" if known else "min"
+    may_be_logged = config.trainer.callbacks or of_module is not None
+    if not (source_of(score, metrics) or score != monitor or may_be_logged):
         return "min"  # it is the loss, or else `check_monitors` refuses it
     # A callback's value, or a term that the objective logs beside its loss, may be an accuracy.
     if not source_of(score, metrics) and not _is_a_loss(score, config):

@@ -11,7 +11,7 @@ from .projects import REPO, SLUGS
 from .timing import python
 
 HEADLINE = ["crops", "training", "step", "ddp", "predict"]
-SUITES = [*HEADLINE, "overheads", "batchnorm", "losses", "simulator", "detectors", "gpu"]
+SUITES = [*HEADLINE, "streams", "overheads", "batchnorm", "losses", "simulator", "detectors", "gpu"]
 
 
 def main(names: list[str]) -> None:

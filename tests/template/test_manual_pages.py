@@ -20,6 +20,7 @@ TESTED_BY_NAME = {
     "several-gpus.md",
     "your-own-task.md",
     "device-safe-modules.md",  # only quotes the source: see test_docs.py
+    "notebooks.md",  # see test_recipe_pages.py
     "updating.md",  # see test_updating.py
 }
 OTHER_PAGES = [
@@ -40,8 +41,8 @@ def test_a_page_runs_without_error(enter_project, page):
 def test_a_first_run(enter_project, task):
     env = enter_project(task)
     page = (MANUAL / "first-run.md").read_text("utf-8")
-    if task == "segment":  # as the page says
-        page = page.replace("samples/val --out", "samples/val/images --out")
+    folder = {"segment": "images", "pairs": "inputs"}.get(task, "")  # as the page says
+    page = page.replace("samples/val --out", f"samples/val/{folder} --out")
     Path("page.md").write_text(page, "utf-8")
     assert "0 errors" in follow("page.md", env).stdout
     for name in ("summary.json", "pictures", "metrics.csv"):

@@ -2,14 +2,17 @@
 
 import csv
 import json
+import os
+import re
 from pathlib import Path
 
 import pytest
 from PIL import Image
 
-from pages import blocks, follow
+import mine
+from pages import blocks, code, follow
 from rendering import MANUAL
-from running import ON_CPU, checkpoint, logged, python, run, summary
+from running import ON_CPU, assert_same_weights, checkpoint, fault, logged, python, run, summary
 
 pytestmark = pytest.mark.exhaustive
 
@@ -116,3 +119,64 @@ def test_the_detector(enter_project):
     assert "warning: " not in follow_recipe("detection.md", env).stderr
     assert summary("runs/detection")["val"]["coco_map_50"] > 0.5
     assert_two_ranks_score_the_same("detection", env)
+
+
+def test_the_perceptual_loss(enter_project):
+    require("timm")
+    env = enter_project("pairs", steps=40)
+    assert "warning: " not in follow_recipe("perceptual-loss.md", env).stderr
+    rows = logged("runs/perceptual")
+    assert 0 < float(rows[-1]["train/perceptual"]) < 1
+    saved = checkpoint("runs/perceptual")
+    assert all(name.startswith("loss.") for name in saved["frozen"])
+    counts = [value for name, value in saved["state_dict"].items() if "num_batches" in name]
+    assert len(set(map(int, counts))) == 1  # the features' BatchNorm has not trained
+    assert_two_ranks_score_the_same("perceptual", env)
+
+
+def test_lora(enter_project):
+    require("peft", "datasets")
+    env = enter_project()
+    lines = [json.dumps({"text": f"Step {n} is saved, so the run continues."}) for n in range(230)]
+    Path("text").mkdir()
+    Path("text/train.jsonl").write_text("\n".join(lines[:200]))
+    Path("text/val.jsonl").write_text("\n".join(lines[200:]))
+    printed = follow_recipe("lora.md", env)
+    assert "warning: " not in printed.stderr
+    assert printed.stdout.count("generated: 'Step 3 is") == 2
+    assert summary("runs/lora")["val"]["loss"] < 1.5
+
+    from transformers import AutoModelForCausalLM
+
+    base = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    size = Path("runs/lora/checkpoints/last.ckpt").stat().st_size
+    assert size < 0.05 * 4 * base.num_parameters()
+    adapter = pytest.importorskip("peft").PeftModel.from_pretrained(base, "adapter").state_dict()
+    for name, weight in checkpoint("runs/lora", "best")["state_dict"].items():
+        assert adapter[name.removeprefix("model.")].equal(weight)
+
+    train = ["train", "--config=configs/lora.yaml", ON_CPU, "run_dir=runs/sharded"]
+    train = python(*train, "trainer.strategy=fsdp", "trainer.devices=2", package="my_experiment")
+    env["PYTHONPATH"] += f":{Path(mine.__file__).parent}"
+    run([*train, fault("SIGTERM", 4)], status=143, env=env)
+    sharded = run(train, env=env)
+    assert "warning: " not in sharded.stderr  # such as that the stream is read again
+    assert re.findall("generated.*", sharded.stdout) == re.findall("generated.*", printed.stdout)
+    assert_same_weights("runs/sharded", "runs/lora", within=1e-3)
+
+
+def test_the_notebook(enter_project, monkeypatch):
+    require("nbclient", "ipykernel")
+    from nbclient import NotebookClient
+    from nbformat.v4 import new_code_cell, new_notebook
+
+    enter_project()
+    monkeypatch.setenv("PYTHONPATH", f"src:{os.environ['PYTHONPATH']}")
+    cells = code(MANUAL / "notebooks.md", "python")
+    cells.append(cells[-1].replace("blur.Blur", "__main__.Blur"))
+    notebook = new_notebook(cells=list(map(new_code_cell, cells)))
+    NotebookClient(notebook, allow_errors=True).execute()
+    one, _, two, refused = (cell.outputs for cell in notebook.cells)
+    assert float(one[-1].text.split()[-1]) == summary("runs/default")["val"]["psnr"]
+    assert two[-1].text.split()[-1] == "2"
+    assert "defined in a notebook" in refused[-1].evalue

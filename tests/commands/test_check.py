@@ -67,6 +67,7 @@ def test_check_examines_every_phase(cli):
     assert Path(finding["file"]).name == "mistakes.py"
 
 
+@exhaustive
 def test_check_follows_the_strategy(cli):
     model = target("model", "mistakes.AsksForItsDevice")
     assert findings(cli, model, "trainer.strategy=ddp") == []

@@ -91,6 +91,7 @@ def test_a_breakpoint_stops_only_the_run_itself(cli, monkeypatch):
     assert stops == [True] * 4
 
 
+@pytest.mark.exhaustive
 @pytest.mark.usefixtures("workdir")
 def test_the_bar_moves_in_validation_and_gives_way_to_the_debugger():
     def read_until(text):

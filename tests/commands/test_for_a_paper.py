@@ -47,6 +47,7 @@ def test_weights_balance_the_classes_and_each_draw_has_its_own_augmentation(cli)
     assert len(set(draws)) == 800
 
 
+@pytest.mark.exhaustive
 def test_weighted_draws_survive_a_stop_and_other_devices(cli):
     settings = ["train", NUMBERED[0], BY_CLASS]
     cli(*settings, ON_CPU, "run_dir=whole")
@@ -173,6 +174,7 @@ def test_five_folds_by_three_seeds_is_one_sweep(cli):
         assert sorted(index for file in files for index, _ in seen(file)) == list(range(40))
 
 
+@pytest.mark.exhaustive
 def test_a_notebooks_class_on_two_processes_gets_a_plain_message(workdir):
     cell = """
 import torch

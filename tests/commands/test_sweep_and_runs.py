@@ -90,6 +90,7 @@ def test_a_sweep_and_other_runs_leave_each_other_alone(cli):
     assert sorted(each["run_dir"] for each in listed(cli, "run")) == folders
 
 
+@exhaustive
 def test_a_run_that_is_killed_fails_alone(cli):
     printed = cli("sweep", "seed=0,1", SHORT, fault("SIGKILL", 2), status=1)
     assert "1 of 2 runs failed: run/seed=0" in printed.out

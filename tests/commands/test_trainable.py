@@ -74,5 +74,8 @@ def test_a_single_frozen_layer_keeps_its_mode(cli, wholly):
 
 def test_a_training_step_is_never_ignored(cli):
     error = cli("train", target("model", "pretrained.WithAStep"), status=2).err
+    assert "WithAStep.training_step and its other hooks take the place of loss" in error
+    objective = target("objective", "demo.objective.Objective")
+    error = cli("train", target("model", "pretrained.WithAStep"), objective, status=2).err
     assert "WithAStep.training_step would be ignored" in error
     cli("train", target("model", "pretrained.WithoutAStep"), *SHORT)

@@ -9,6 +9,7 @@ from running import HARD, fault
 exhaustive = pytest.mark.exhaustive
 
 
+@exhaustive
 def test_a_collective_on_one_rank_ends_the_run_with_its_line(cli):
     model = [
         "model={_target_: mistakes.ReducesOnOneRank, in_features: 4, out_features: 1}",

@@ -153,6 +153,7 @@ def size_of(network):
     return sum(weight.nbytes for weight in network().parameters())
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("network", "layers"), [(Deep, "Linear"), (OneLargeLayer, "[]")])
 def test_fsdp_puts_only_shards_on_a_gpu_and_gathers_them_on_rank_0(train, network, layers):
     settings = [*FSDP, f"model={{_target_: hardware.{network.__name__}}}", SETUP, PEAK]

@@ -194,6 +194,7 @@ for file in sys.argv[1:]:
 """
 
 
+@pytest.mark.exhaustive
 def test_processes_decode_each_file_once_between_them(tmp_path):
     files = [str(save(tmp_path / f"{number}.png", flat(number))) for number in range(40)]
     command = [sys.executable, "-c", LOAD_AND_COUNT, *files]

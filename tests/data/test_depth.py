@@ -14,7 +14,7 @@ from PIL import Image
 from demo import load_config, load_model
 from demo import load_config as frames_config
 from devicesafe.engine.building.datasets import build_dataset
-from devicesafe.engine.building.parts import build_dataset as build_clips
+from devicesafe.engine.building.datasets import build_dataset as build_clips
 from devicesafe.engine.training.randomness.global_state import restoring_global_state
 from devicesafe.images.pictures import load_pixels, read_picture
 from image_files import RAMP, SCENE, flat, save, scaled

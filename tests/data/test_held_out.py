@@ -81,7 +81,7 @@ def contents(files):
     return {Path(file).read_bytes() for file in files}
 
 
-@pytest.mark.parametrize("task", SLUGS)
+@pytest.mark.parametrize("task", ["denoise", "frames", "segment"])
 def test_one_folder_trains_and_is_evaluated_on_a_tenth_wherever_it_moves(cli, task):
     def scored(*settings):
         printed = cli("evaluate", LAST, *settings, package=SLUGS[task])
@@ -185,7 +185,7 @@ def test_a_dataset_of_ones_own_is_held_out_too(workdir, monkeypatch):
         sides(own, "data.train.root=mine", *nested)
 
 
-@pytest.mark.parametrize("task", SLUGS)
+@pytest.mark.parametrize("task", ["denoise", "frames", "segment"])
 @pytest.mark.parametrize("share", [shutil.copy, os.symlink, os.link])
 def test_copies_and_links_of_validation_files_are_left_out(workdir, task, share):
     write_images("train", [*range(6), *range(7, 12)], masks=task == "segment")

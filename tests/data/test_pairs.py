@@ -63,3 +63,10 @@ def test_tiles_give_the_whole_images_result(monkeypatch, capsys):
     with torch.no_grad():
         torch.testing.assert_close(network(image), whole)
     assert not capsys.readouterr().err
+
+
+def test_a_pair_whose_target_validation_has_too_is_left_out(cli):
+    write_pairs("abc")
+    write_pairs("x", root="val")
+    printed = train(cli, "pairs", "data.train.root=all", "data.val.root=val")
+    assert "Left out of training: 1 image" in printed.out

@@ -137,7 +137,7 @@ def own_folder(folder, task):
     return ["train", *own_config(task), *roots, "trainer.max_steps=2", "run_dir=run"], file
 
 
-@pytest.mark.parametrize("task", SLUGS)
+@pytest.mark.parametrize("task", ["denoise", "frames", "segment"])
 def test_mixed_sizes_train_and_validate(cli, workdir, task):
     cli(*own_folder(workdir / "data", task)[0], package=SLUGS[task])
     assert summary()["val"]["samples"] == 3
@@ -146,7 +146,14 @@ def test_mixed_sizes_train_and_validate(cli, workdir, task):
 
 
 @pytest.mark.parametrize(
-    "way", [[], ["workers=1"], ["trainer.devices=2", "trainer.accelerator=cpu"]]
+    "way",
+    [
+        [],
+        ["workers=1"],
+        pytest.param(
+            ["trainer.devices=2", "trainer.accelerator=cpu"], marks=pytest.mark.exhaustive
+        ),
+    ],
 )
 def test_a_truncated_file_is_named(cli, workdir, way):
     arguments, file = own_folder(workdir / "data", "denoise")

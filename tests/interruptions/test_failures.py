@@ -52,15 +52,15 @@ def test_stop_iteration_is_an_error_and_no_endless_run(cli, arguments):
     assert not Path("run/summary.json").exists()
 
 
+@exhaustive
 def test_a_stdout_that_cannot_encode_the_output():
     out = run(python("train", CHATTER, "run_dir=ß"), env=os.environ | {"PYTHONIOENCODING": "ascii"})
     assert out.stdout.endswith("Results are in \\xdf\n")
 
 
-@pytest.mark.parametrize(
-    "way", [[ON_CPU], pytest.param(TWO_RANKS, marks=exhaustive)], ids=["one", "two"]
-)
-@pytest.mark.parametrize("victim", [0, pytest.param(1, marks=exhaustive)], ids=["train", "val"])
+@exhaustive
+@pytest.mark.parametrize("way", [[ON_CPU], pytest.param(TWO_RANKS)], ids=["one", "two"])
+@pytest.mark.parametrize("victim", [0, 1], ids=["train", "val"])
 def test_a_killed_data_worker_saves(cli, way, victim):
     settings = [*HARD, "model.dropout=0", *way]
     with started(python("train", *settings, *ENDLESS, "workers=1")) as process:
@@ -193,6 +193,7 @@ def test_a_checkpoint_that_cannot_be_read_is_not_called_damaged(cli, monkeypatch
     assert "damaged" not in printed
 
 
+@exhaustive
 def test_a_full_disk_is_reported_and_spares_the_checkpoint(cli):
     wide = ["train", "model={_target_: mine.Net, width: 9000}", "optimizer.lr=1e-5"]
     cli(*wide, "trainer.max_steps=5")

@@ -63,11 +63,12 @@ def test_stop_and_continue(cli, step, during, extra):
     assert "already finished" in cli(*command).out
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("step", "way"),
     [
         pytest.param(6, [], id="one process"),
-        pytest.param(30, ["trainer.devices=2"], id="two ranks", marks=pytest.mark.exhaustive),
+        pytest.param(30, ["trainer.devices=2"], id="two ranks"),
     ],
 )
 def test_a_stop_does_not_wait_for_a_long_validation(cli, step, way):
@@ -85,6 +86,7 @@ def test_a_stop_does_not_wait_for_a_long_validation(cli, step, way):
     assert logged("run") == logged("whole")
 
 
+@pytest.mark.exhaustive
 def test_only_a_long_validation_costs_a_further_save(cli):
     command = ["train", *HARD, "checkpoint.every_n_steps=99", "val_batch_size=7"]
     long = "trainer.callbacks.long={_target_: mine.LongValidation, seconds: 5}"

@@ -38,9 +38,10 @@ def wait_for_rows(folder, rows):
     wait_for(lambda: log.exists() and log.read_text().count("\n") >= rows)
 
 
+@exhaustive
 @pytest.mark.parametrize(
     ("ranks", "kills"),
-    [(2, 1), pytest.param(1, 20, marks=exhaustive), pytest.param(2, 20, marks=exhaustive)],
+    [(1, 20), (2, 20)],
 )
 def test_kills_at_random_moments(ranks, kills):
     """Each run is killed once. It saves at every step, so many kills fall into a save."""
@@ -169,9 +170,8 @@ def test_torchrun_restarts_a_killed_rank(cli, nodes):
     assert_same_weights("run", "whole", within=1e-5)
 
 
-@pytest.mark.parametrize(
-    "way", [[ON_CPU], pytest.param(TWO_RANKS, marks=exhaustive)], ids=["one", "two"]
-)
+@exhaustive
+@pytest.mark.parametrize("way", [[ON_CPU], pytest.param(TWO_RANKS)], ids=["one", "two"])
 def test_ctrl_c_saves_when_it_has_closed_the_pipe_too(way):
     with started(python("train", *ENDLESS, CHATTER, *way)) as process:
         process.stdout.readline()

@@ -11,6 +11,7 @@ UNUSED_BY_ALL = ["losses/gradient.py", "models/affine_warp.py", "models/layers.p
 UNUSED = {
     "denoise": [*UNUSED_BY_ALL, "losses/segmentation.py"],
     "frames": [*UNUSED_BY_ALL, "losses/segmentation.py"],
+    "pairs": [*UNUSED_BY_ALL, "losses/segmentation.py"],
     "segment": [*UNUSED_BY_ALL, "losses/fused_gradient.py"],
 }
 

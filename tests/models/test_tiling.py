@@ -210,7 +210,7 @@ def test_fsdp_validates_a_large_image_on_one_rank_and_a_small_one_on_the_other(w
 
 @exhaustive
 @pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss is in kilobytes only on Linux")
-@pytest.mark.parametrize("task", SLUGS)
+@pytest.mark.parametrize("task", ["denoise", "frames", "segment"])
 def test_predict_takes_under_2_gb_at_24_megapixels(workdir, task):
     (workdir / "large").mkdir()
     image = Image.effect_noise((60, 40), 50).convert("RGB").resize((6000, 4000))

@@ -20,9 +20,8 @@ def own_tests(folder, monkeypatch, *arguments, status=0):
 @pytest.mark.parametrize(
     ("task", "selection"),
     [
-        ("denoise", ""),
-        ("frames", "test_frames"),
-        ("segment", "test_segment or every_config"),
+        ("denoise", "test_smoke or test_device_safety or test_losses or test_denoise"),
+        pytest.param("denoise", "", marks=exhaustive),
         pytest.param("frames", "", marks=exhaustive),
         pytest.param("segment", "", marks=exhaustive),
         pytest.param("pairs", "", marks=exhaustive),
@@ -40,6 +39,7 @@ def test_own_tests_pass_without_the_example(tmp_path, monkeypatch):
     assert "test_gradient_loss_trains" in own_tests(folder, monkeypatch, "-rp")
 
 
+@exhaustive
 def test_the_commands_work_without_the_example(workdir):
     package = render(workdir, project_slug="bare") / "src/bare"
     for name in ("data", "models", "losses"):
@@ -91,7 +91,9 @@ def test_the_default_run_learns(workdir, task, ranks, score, gain):
     assert result["val"][score] - baseline >= gain
 
 
-@pytest.mark.parametrize("task", SLUGS)
+@pytest.mark.parametrize(
+    "task", [pytest.param(task, marks=[exhaustive] * (task != "segment")) for task in SLUGS]
+)
 def test_first_steps_under_dp_match_the_cpu(cli, task):
     short = [
         "train",

@@ -97,7 +97,7 @@ def dependencies():
 @pytest.mark.parametrize(
     "way",
     [
-        pytest.param(way, marks=[exhaustive] * way.startswith("installed"))
+        pytest.param(way, marks=[exhaustive] * (way not in ("gh", "clone", "token")))
         for way in WAYS | FURTHER_WAYS
         if way != "wheel"
     ],
@@ -116,6 +116,7 @@ def assert_trains_on_the_pinned_library(env):
     assert summary("my_experiment/runs/default")["steps"] == 1
 
 
+@exhaustive
 def test_from_the_wheel(generate):
     generate("wheel", "task=segment")
     env = make_venv("env")

@@ -56,6 +56,7 @@ def assert_trained_as_without_callbacks(name):
     torch.testing.assert_close(trained, checkpoint("without")["state_dict"], rtol=0, atol=0)
 
 
+@pytest.mark.exhaustive
 def test_callbacks_leave_training_alone_through_a_stop(cli):
     cli("train", VALIDATE, ON_CPU, "run_dir=without")
     for name in WORKING:
@@ -64,6 +65,7 @@ def test_callbacks_leave_training_alone_through_a_stop(cli):
         assert_trained_as_without_callbacks(name)
 
 
+@pytest.mark.exhaustive
 def test_a_rank_without_validation_samples_does_not_stop_early(workdir):
     one_sample = "data.val.count=1"
     train_many(2, [[*with_callback("EarlyStopping"), one_sample, "trainer.max_steps=7"]])

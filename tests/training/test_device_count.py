@@ -57,6 +57,7 @@ WAYS = [
         2,
         ["--virtual-gpus=2", "trainer.strategy=fsdp", "trainer.shard=[Linear]"],
         id="virtual fsdp",
+        marks=exhaustive,
     ),
     pytest.param(
         "ddp_spawn",
@@ -199,6 +200,7 @@ def test_dp_without_a_gpu_is_refused(cli):
     assert "--virtual-gpus" in cli("train", "trainer.strategy=dp", status=2).err
 
 
+@exhaustive
 def test_a_real_run_never_imports_the_simulator(workdir):
     imports = imports_of("train", "trainer.max_steps=1")
     assert "devicesafe.engine.training.run" in imports

@@ -79,6 +79,7 @@ def test_tf32_holds_in_training_and_evaluation(cli, setting, convolutions, produ
     assert not torch.backends.cuda.matmul.allow_tf32
 
 
+@exhaustive
 @pytest.mark.parametrize(
     "statement",
     ["torch.backends.fp32_precision = 'tf32'", "torch.set_float32_matmul_precision('medium')"],
@@ -109,6 +110,7 @@ def test_16_mixed_gets_past_a_step_without_gradients(cli):
     assert checkpoint()["lr_schedulers"] == checkpoint("float32")["lr_schedulers"]
 
 
+@exhaustive
 def test_fsdp_puts_only_shards_on_a_gpu_and_gathers_them_on_rank_0(cli):
     settings = ["--virtual-gpus=2", "trainer.strategy=fsdp", "trainer.max_steps=1"]
     settings += ["model={_target_: hardware.OneLargeLayer}"]

@@ -118,7 +118,8 @@ def test_on_virtual_gpus(cli, name, strategy):
     assert_equals_lightning(name)
 
 
-@pytest.mark.parametrize("step", [9, pytest.param(13, marks=exhaustive)], ids=["mid", "between"])
+@exhaustive
+@pytest.mark.parametrize("step", [9, 13], ids=["mid", "between"])
 def test_a_killed_run_resumes_bit_for_bit(cli, step):
     settings = [*SCHEDULED, *NOISY, ON_CPU]
     cli("train", *settings, "run_dir=whole")
@@ -308,6 +309,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(cli, settings, reason):
     assert reason in cli("train", *settings, ON_CPU, status=2).err
 
 
+@exhaustive
 def test_a_count_lets_a_mean_over_labels_be_split(cli):
     cli("train", *own("Counting"), ON_CPU, "run_dir=whole")
     cli("train", *own("Counting"), "--virtual-gpus=2", "trainer.strategy=dp")
@@ -328,6 +330,7 @@ def test_a_schedule_that_follows_the_length_cannot_be_extended(cli):
     assert "estimated_stepping_batches" in printed.err
 
 
+@exhaustive
 def test_check_examines_it(cli):
     assert "0 errors" in cli("check", *CLASSIFIER).out
     assert "cuda(0)" in cli("check", *own("OnTheFirstGpu"), "check.skip=[ddp,dtype]", status=1).out

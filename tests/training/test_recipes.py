@@ -61,15 +61,16 @@ def test_one_process_equals_a_plain_loop(cli, name, way):
     assert_equals_a_plain_loop(name)
 
 
+@exhaustive
 @pytest.mark.parametrize(
     ("ranks", "way"),
     [
-        pytest.param(2, [], id="ddp", marks=exhaustive),
+        pytest.param(2, [], id="ddp"),
         pytest.param(2, [ACCUMULATE], id="ddp accumulating"),
-        pytest.param(2, [FSDP, ACCUMULATE], id="fsdp accumulating", marks=exhaustive),
-        pytest.param(2, [FSDP], id="fsdp", marks=exhaustive),
-        pytest.param(4, [], id="ddp on four", marks=exhaustive),
-        pytest.param(4, [FSDP], id="fsdp on four", marks=exhaustive),
+        pytest.param(2, [FSDP, ACCUMULATE], id="fsdp accumulating"),
+        pytest.param(2, [FSDP], id="fsdp"),
+        pytest.param(4, [], id="ddp on four"),
+        pytest.param(4, [FSDP], id="fsdp on four"),
     ],
 )
 def test_several_ranks_equal_a_plain_loop(workdir, ranks, way):
@@ -79,12 +80,13 @@ def test_several_ranks_equal_a_plain_loop(workdir, ranks, way):
         assert_equals_a_plain_loop(name, folder=name)
 
 
+@exhaustive
 @pytest.mark.parametrize(
     ("ranks", "way"),
     [
         pytest.param(2, [], id="ddp"),
-        pytest.param(2, [FSDP], id="fsdp", marks=exhaustive),
-        pytest.param(4, [], id="ddp on four", marks=exhaustive),
+        pytest.param(2, [FSDP], id="fsdp"),
+        pytest.param(4, [], id="ddp on four"),
     ],
 )
 def test_a_fixed_split_agrees_on_any_rank_count(cli, ranks, way):
@@ -159,12 +161,13 @@ def test_the_gan_rehearses_under_ddp_on_virtual_gpus(cli):
     assert checkpoint()["global_step"] == 14
 
 
+@exhaustive
 @pytest.mark.parametrize(
     "name",
     [
         "gan",
-        pytest.param("tokens", marks=exhaustive),
-        pytest.param("contrastive", marks=exhaustive),
+        "tokens",
+        "contrastive",
     ],
 )
 def test_float16_with_a_gradient_scaler(cli, monkeypatch, name):

@@ -238,6 +238,7 @@ def test_a_lightning_module_gets_its_epochs_from_a_stream(cli):
     assert summary()["val"] == summary("indexed")["val"]
 
 
+@exhaustive
 def test_a_billion_samples_need_no_stored_order(cli):
     tracemalloc.start()
     try:

@@ -97,6 +97,7 @@ def test_an_abort_is_a_finding():
     assert (error.setting, error.file, error.line) == ("ddp", *body_of(aborts))
 
 
+@pytest.mark.exhaustive
 def test_what_cannot_be_simulated_is_neither_a_bug_nor_a_pass():
     with pytest.raises(CannotSimulate, match="CUDA graphs"):
         check_function(lambda x: torch.cuda.CUDAGraph(), skip=only("gpu"))

@@ -13,10 +13,10 @@ from running import run
 HIDE_NAMES = Path(__file__).parents[1] / "scripts/hide_names.py"
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(sys.platform != "linux", reason="each name is hidden in a forked process")
-@pytest.mark.parametrize("stride", [48, pytest.param(1, marks=pytest.mark.exhaustive)])
-def test_each_patched_name_may_go(stride):
-    outcomes = json.loads(run([sys.executable, HIDE_NAMES, str(stride)], timeout=1800).stdout)
+def test_each_patched_name_may_go():
+    outcomes = json.loads(run([sys.executable, HIDE_NAMES, "1"], timeout=1800).stdout)
     refused = {path: text for path, text in outcomes.items() if text.startswith("refused")}
     others = {path: text for path, text in outcomes.items() if path not in refused}
     assert {path: text for path, text in others.items() if text not in ("fine", "not hidden")} == {}

@@ -20,9 +20,10 @@ def rehearse(ranks, script, *arguments):
     return done.stdout
 
 
+@exhaustive
 @pytest.mark.parametrize(
     ("ranks", "bound"),
-    [(2, False), pytest.param(2, True, marks=exhaustive), pytest.param(4, True, marks=exhaustive)],
+    [(2, False), (2, True), (4, True)],
 )
 def test_each_way_of_sharding_gives_the_cpus_result(workdir, monkeypatch, ranks, bound):
     if bound:

@@ -32,12 +32,13 @@ def test_ddp_trains_like_the_cpu(tmp_path, launcher):
     assert done.stdout.count("saw ['cuda:0', 'cuda:1']") == 2
 
 
+@exhaustive
 @pytest.mark.parametrize(
     ("strategy", "devices", "precision", "dtype"),
     [
         ("ddp", 2, "16-mixed", "float16"),
-        pytest.param("ddp_spawn", 2, "32-true", "float32", marks=exhaustive),
-        pytest.param("auto", 1, "bf16-mixed", "bfloat16", marks=exhaustive),
+        pytest.param("ddp_spawn", 2, "32-true", "float32"),
+        pytest.param("auto", 1, "bf16-mixed", "bfloat16"),
     ],
 )
 def test_lightning(tmp_path, strategy, devices, precision, dtype):

@@ -51,6 +51,7 @@ def survivors():
     return [p for p in processes if p.info["cwd"] == os.getcwd() and p.pid != os.getpid()]
 
 
+@exhaustive
 def test_the_readme_shows_the_real_output_for_a_hang():
     readme = (REPO / "README.md").read_text()
     (shown,) = re.findall(r"```text\n(train\.py:.*?)```", readme, re.DOTALL)
@@ -63,6 +64,7 @@ def test_the_readme_shows_the_real_output_for_a_hang():
     assert survivors() == []
 
 
+@exhaustive
 def test_what_cannot_be_simulated_is_one_line_under_torchrun():
     source = script("import torch\ntorch.cuda.CUDAGraph()")
     done = run(command("--ignore=overlap", *TORCHRUN, source), status=2)
@@ -90,16 +92,16 @@ FLEX = """
 KERNEL = "the Triton kernel my_kernel" if find_spec("triton") else "Triton"
 
 
+@exhaustive
 @pytest.mark.parametrize(
     ("source", "named"),
     [
         (TRITON.replace("DECORATOR", ""), KERNEL),
         (FLEX, "the Triton kernel of flex_attention"),
-        pytest.param(TRITON.replace("DECORATOR", AUTOTUNE), KERNEL, marks=exhaustive),
+        pytest.param(TRITON.replace("DECORATOR", AUTOTUNE), KERNEL),
         pytest.param(
             "import torch, triton\ntriton.runtime.driver.active.get_current_target()",
             "",
-            marks=exhaustive,
         ),
     ],
     ids=["jit", "flex attention", "autotune", "driver"],
@@ -169,12 +171,13 @@ GROWS = """
 """
 
 
+@exhaustive
 @pytest.mark.parametrize(
     ("flags", "comment", "findings"),
     [
         ([], "  # devicesafe: ignore[overlap]", [("memory_growth", 5)]),
         (["--ignore", "padding,memory_growth"], "", []),
-        pytest.param([], "  # devicesafe: ignore[overlap, memory_growth]", [], marks=exhaustive),
+        pytest.param([], "  # devicesafe: ignore[overlap, memory_growth]", []),
     ],
 )
 def test_a_warning_keeps_the_scripts_status_and_can_be_silenced(flags, comment, findings):
@@ -313,6 +316,7 @@ def test_every_kind_is_documented():
     assert [kind for kind in KINDS if f"`{kind}`" not in pages] == []
 
 
+@exhaustive
 def test_the_pytest_marker():
     Path("test_marked.py").write_text((SCRIPTS / "marked_tests.py").read_text())
     options = ["--strict-markers", "-rA", "test_marked.py"]

@@ -14,8 +14,8 @@ from .export_marks import MARK
 PACKAGES = {
     ".safetensors": ["safetensors"],
     ".pt2": [],
-    ".ckpt": [],
     ".onnx": ["onnx", "onnxscript", "onnxruntime"],
+    ".ckpt": [],
 }
 
 

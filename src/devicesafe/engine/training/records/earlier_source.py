@@ -19,6 +19,7 @@ UPDATED = {
     "8b052eed7ee7c3da": "a25f520d189acf29",  # data/segment.py
     "3081d04560274f55": "28ecdc286c610619",  # losses/segmentation.py
     "a3bcebbeaed347fc": "9be244ee33fa468e",  # losses/weighted_sum.py
+    "80a8e9f12221219a": "25781a37decdbd84",  # models/__init__.py
     "71f4f60099654f73": "d90497a2ea28c7cb",  # models/layers.py
     "16a21b8a5f6ada90": "386d719e6d1ad558",  # models/networks.py
     "0f043787f5ea4277": "e93a956abbc38e09",  # models/unet.py

@@ -18,6 +18,7 @@ from ...config.saved import to_stored
 from ..lightning_module.hooks import ModuleHooks
 from ..loading.batches import Batch
 from ..loading.loader import Loader
+from ..loading.stream_loader import StreamLoader
 from ..records.checkpoints import read_checkpoint, write_checkpoint
 from ..records.run_folder import Position, RunFolder
 from ..reporting.logs import describe, strict_json
@@ -77,7 +78,8 @@ class Supervisor(Checkpoint):
         """All that follows a step, in order. `unvalidated` is what a failed validation has left."""
         trainer, step = self.module.trainer, self.module.global_step
         epochs = self.module.place.epoch + 1 if self.module.place.is_last else 0
-        trainer.should_stop |= epochs >= (self.schedule.config.trainer.max_epochs or math.inf)
+        if isinstance(self.loader, StreamLoader):  # whose length was not known
+            trainer.should_stop |= epochs >= (self.schedule.config.trainer.max_epochs or math.inf)
         stop = self._vote()
         due = self.schedule.after(step, trainer.should_stop, epochs)
 
@@ -179,8 +181,8 @@ class Supervisor(Checkpoint):
         checkpoint.update(best=self.best, best_validation=self.best_validation)
         checkpoint.update(monitor_mode=self.module.monitor_mode, higher_is_better=directions)
         checkpoint.update(finished=self.finished, unvalidated=self.unvalidated)
-        if bookmark := getattr(self.loader, "bookmark", None):
-            checkpoint["stream"] = bookmark.to_checkpoint()
+        if isinstance(self.loader, StreamLoader) and self.loader.bookmark:
+            checkpoint["stream"] = self.loader.bookmark.to_checkpoint()
 
     def _vote(self) -> Reason | None:
         """Votes with the other ranks on stopping, and on finishing early."""

@@ -16,7 +16,7 @@ EARLY, LATE = 100, 10_000
 
 
 class Counting:
-    """Each sample takes 0.1 ms, so reading again up to the late step would take 8 s."""
+    """Each sample takes over 0.1 ms, so reading again up to the late step would take over 8 s."""
 
     position = 0
 

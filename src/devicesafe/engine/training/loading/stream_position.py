@@ -10,7 +10,7 @@ from ....failures import InputError, warn
 from ...config import Config
 from ..plain_data import NotPlain, decode, digest, encode
 from .batches import Place
-from .streams import Reading, Stream
+from .streams import Reading, Stream, pickled
 
 STATE_TIME_SHARE = 0.05  # a `state_dict` that is slow to take is taken only now and then
 
@@ -77,7 +77,7 @@ class Cursor:
         place, self.number = Place(self.reading.epoch, self.number), self.number + 1
         mark = digest([samples, self.reading.random_state])
         bookmark = Bookmark(place.epoch, place.number, mark, self.state, self.state_number)
-        return Chunk([pickle.dumps(sample) for sample in samples], place, bookmark)
+        return Chunk(list(map(pickled, samples)), place, bookmark)
 
     def _take_state(self) -> None:
         if (start := time.monotonic()) >= self.state_is_due_at:
@@ -152,4 +152,4 @@ def validation_chunks(stream: Stream, config: Config, sizes: list[int]) -> Itera
     for size in sizes:
         if len(samples := reading.take(size)) < size:
             raise InputError(f"the stream {stream.name} has become shorter than {len(stream)}.")
-        yield Chunk([pickle.dumps(sample) for sample in samples], Place())
+        yield Chunk(list(map(pickled, samples)), Place())

@@ -1,6 +1,7 @@
 """A stream: a dataset that can only be iterated. One process reads it, as a plain loop would."""
 
 import contextlib
+import io
 import itertools
 import os
 import pickle
@@ -70,6 +71,20 @@ def refuse_a_fixed_split(dataset: Any, arguments: dict[str, Any], key: str) -> N
             )
 
 
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """torch would write a small archive for each tensor, which takes ten times as long."""
+        if type(value) is torch.Tensor:
+            with contextlib.suppress(TypeError, RuntimeError):  # such as bfloat16
+                return torch.from_numpy, (value.numpy(),)
+        return NotImplemented
+
+
+def pickled(sample: Any) -> bytes:
+    _Pickler(file := io.BytesIO(), protocol=4).dump(sample)
+    return file.getvalue()
+
+
 class Reading:
     """One pass over a stream. It has global random generators of its own, as a worker would."""
 
@@ -83,7 +98,7 @@ class Reading:
                 dataset.set_epoch(epoch)
 
     def take(self, count: int) -> list[Any]:
-        """The next samples, or fewer at the end. A view is copied, or all its storage is sent."""
+        """Copies of the next samples, or of fewer at the end. A stream may reuse a tensor."""
         with self._entered():
             if self.iterator is None:
                 self.iterator = iter(self.dataset)

@@ -2,11 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ..failures import InputError
 from .decoding.formats import IMAGES, pages_of
+from .decoding.names import relative_name
 
 SYSTEM_FOLDERS = ("__MACOSX", "@eaDir")
 
@@ -67,3 +68,13 @@ def walk_all_links(root: Path, parents: tuple[Path, ...] = ()) -> Iterator[tuple
 def _natural(name: str) -> str:
     """A sort key by which frame2 goes before frame10."""
     return re.sub(r"\d+", lambda number: number[0].zfill(20), name.lower()) + "\0" + name
+
+
+def by_name(files: Iterable[str], folder: Path, suffix: str = "") -> dict[str, str]:
+    """Each file by its name below the folder, without extension and `suffix`, for pairing."""
+    named: dict[str, str] = {}
+    for file in files:
+        name = relative_name(file, folder).removesuffix(suffix)
+        if named.setdefault(name, file) != file:
+            raise InputError(f"{named[name]} and {file} share a name, so they cannot be paired.")
+    return named

@@ -9,8 +9,7 @@ from ..failures import InputError
 from .crops import Crop
 from .dataset import ImageDataset
 from .decoding.formats import pages_of
-from .decoding.names import relative_name
-from .folders import find_image_files
+from .folders import by_name, find_image_files
 from .pictures import Pixels, ValueRange, load_pixels
 from .summary import describe_skipped, spread
 
@@ -80,7 +79,8 @@ def _match(inputs: Path, targets: Path, suffix: str) -> dict[str, str]:
             raise InputError(f"there is no folder {folder}. Name yours as `{argument}`.")
     if os.path.samefile(inputs, targets):
         raise InputError(f"inputs and targets are the same folder, {inputs}.")
-    by_input, by_target = _by_name(inputs, suffix), _by_name(targets, "")
+    by_input = by_name(find_image_files(inputs), inputs, suffix)
+    by_target = by_name(find_image_files(targets), targets)
     for name in sorted(by_input.keys() ^ by_target.keys()):
         file, folder = (by_input[name], targets) if name in by_input else (by_target[name], inputs)
         raise InputError(
@@ -94,12 +94,3 @@ def _match(inputs: Path, targets: Path, suffix: str) -> dict[str, str]:
             raise InputError(f"{target} and {by_input[name]} differ in their number of pages.")
         matched |= zip(*pages, strict=True)
     return matched
-
-
-def _by_name(folder: Path, suffix: str) -> dict[str, str]:
-    named: dict[str, str] = {}
-    for file in find_image_files(folder):
-        name = relative_name(file, folder).removesuffix(suffix)
-        if named.setdefault(name, file) != file:
-            raise InputError(f"{named[name]} and {file} share a name, so they cannot be paired.")
-    return named

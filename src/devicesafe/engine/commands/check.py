@@ -51,15 +51,15 @@ def check(config: Config, as_json: bool = False) -> Outcome:
         val_set.load([0], (config.seed, "val", 0))
     build_metrics(config)
     samples = _first_samples(config, train_set)
-    is_module = trains_itself(config) and val_set is not None  # whose steps may take other batches
-    sets = [(train_set.collate, samples)]
-    sets += [(val_set.collate, _first_samples(config, val_set))] if val_set and is_module else sets
+    train = val = train_set.collate, samples
+    if val_set is not None and trains_itself(config):  # whose steps may take other batches
+        val = val_set.collate, _first_samples(config, val_set)
     train_set.collate(copy.deepcopy(samples[: config.micro_batch_size or config.batch_size]))
     phases = _phase_names(with_run_length(config, Schedule(config, len(train_set)).last_step))
 
     report = devicesafe.Report([], skipped)
     for phase in phases if len(skipped) < len(SETTINGS) else []:
-        make_module = partial(CheckedPhase, config, phase, *sets)
+        make_module = partial(CheckedPhase, config, phase, train, val)
         try:
             found = devicesafe.check(
                 make_module,

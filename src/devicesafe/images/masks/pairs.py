@@ -1,15 +1,14 @@
 """Pairs each image with its mask, by name."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from ...failures import InputError, suggest
 from ..decoding.formats import pages_of
-from ..decoding.names import relative_name
-from ..folders import find_image_files, is_picture, walk_all_links
+from ..folders import by_name, find_image_files, is_picture, walk_all_links
 from .name_lists import Line, paths_meant, read_names
 
 # What may follow the shared part of a name without any setting. The first match counts.
@@ -60,7 +59,7 @@ def find_pairs(root: Path, layout: Layout, names: str | None = None) -> list[tup
         mask_suffixes = tuple(filter(None, mask_suffixes))
     elif mask_folder.is_relative_to(image_folder):
         image_files = [file for file in image_files if not Path(file).is_relative_to(mask_folder)]
-    images, masks = _by_name(image_files, image_folder), _by_name(mask_files, mask_folder)
+    images, masks = by_name(image_files, image_folder), by_name(mask_files, mask_folder)
     if image_folder == mask_folder:
         images = {name: file for name, file in images.items() if not name.endswith(mask_suffixes)}
     images = {name: file for name, file in images.items() if name.endswith(image_suffixes)}
@@ -86,15 +85,6 @@ def find_pairs(root: Path, layout: Layout, names: str | None = None) -> list[tup
     if not pairs:
         raise InputError(f"no image in {image_folder} has a mask in {mask_folder}.")
     return pairs
-
-
-def _by_name(files: Iterable[str], folder: Path) -> dict[str, str]:
-    named: dict[str, str] = {}
-    for file in files:
-        name = relative_name(file, folder)
-        if named.setdefault(name, file) != file:
-            raise InputError(f"{named[name]} and {file} share a name, so they cannot be paired.")
-    return named
 
 
 def _check_listed_mask(line: Line, image: str, mask: str, folders: list[Path]) -> None:

@@ -32,9 +32,8 @@ GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step")  # which need
 class HookCaller:
     """Calls one hook: seeded, with the whole weights, and with its logs collected."""
 
-    def __init__(self, objective: ModuleObjective, group: Group) -> None:
+    def __init__(self, objective: ModuleObjective) -> None:
         self.objective, self.model, self.view = objective, objective.model, objective.view
-        self.group = group
         self.trainer: Trainer
 
     def connect(self, trainer: Trainer) -> None:
@@ -84,7 +83,7 @@ class ModuleHooks(Callback):
 
     def __init__(self, objective: ModuleObjective, group: Group) -> None:
         self.objective, self.model, self.view = objective, objective.model, objective.view
-        self.call, self.group = HookCaller(objective, group), group
+        self.call, self.group = HookCaller(objective), group
         self.saved_state, self.logbook = SavedState(self.model), Logbook(is_training=True)
         self.of_step: dict[str, Any] = {}
         self.number = 0  # of the latest batch, in its epoch

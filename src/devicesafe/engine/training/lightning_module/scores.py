@@ -23,7 +23,7 @@ class ModuleScores:
     ) -> None:
         self.objective, self.model, self.stage = objective, objective.model, objective.evaluation
         self.group = group if objective.shares_validation else Group()
-        self.call, self.logbook = HookCaller(objective, group), Logbook(is_training=False)
+        self.call, self.logbook = HookCaller(objective), Logbook(is_training=False)
         self.call.connect(trainer)
         self.device, self.samples = trainer.strategy.root_device, 0
         self.prefix = "on_test" if self.stage == "test" else "on_validation"

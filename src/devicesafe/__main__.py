@@ -1,7 +1,9 @@
 """The command line: `check` examines a module, and `run` runs a script on virtual GPUs."""
 
 import argparse
+import atexit
 import math
+import os
 import re
 import sys
 from pathlib import Path
@@ -12,11 +14,17 @@ from .checker.report import SETTINGS
 from .checker.schedule import check
 from .checker.target import Target, is_target
 from .detectors import JUDGES
+from .entering import simulate_this_process
 from .errors import BadInput, CannotSimulate
 from .installation import version
 from .sizes import parse_size
-from .watching.command import command_line, run_watched
+from .watching.command import Launch, command_line, run_watched
+from .watching.files.view import scratch_folder
+from .watching.link import flush_output
 from .watching.monitor import Monitor
+from .watching.nodes import temp_folder
+from .watching.report import RunReport
+from .watching.setup import Setup
 
 
 class Parser(argparse.ArgumentParser):
@@ -62,20 +70,28 @@ def make_parser() -> Parser:
 
     run = commands.add_parser("run", help="run a script on virtual GPUs, and find its bugs")
     run.set_defaults(command=run_command)
-    run.add_argument("--gpus", type=int, default=4, metavar="N", help="default: 4")
+    run.add_argument("--gpus", type=int, default=4, metavar="N", help="on each node; default: 4")
+    run.add_argument("--nodes", type=int, default=1, metavar="N", help="needs torchrun; default: 1")
     run.add_argument(
         "--memory", metavar="SIZE", help="memory of each GPU, such as 24GB; default: no limit"
     )
-    run.add_argument("--timeout", type=float, metavar="SECONDS", help="limit for the whole run")
-    run.add_argument("--report", type=Path, metavar="FILE", help="write the findings as JSON")
     run.add_argument(
+        "--shapes-only", action="store_true", help="give large tensors no values, so any model fits"
+    )
+    _add_script_arguments(run)
+    return parser
+
+
+def _add_script_arguments(parser: Parser) -> None:
+    parser.add_argument("--timeout", type=float, metavar="SECONDS", help="limit for the whole run")
+    parser.add_argument("--report", type=Path, metavar="FILE", help="write the findings as JSON")
+    parser.add_argument(
         "--ignore", action="append", default=[], metavar="KIND", help="hide findings of this kind"
     )
-    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="MODULE [ARG ...]")
-    run.add_argument(
+    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="MODULE [ARG ...]")
+    parser.add_argument(
         "script", nargs=argparse.REMAINDER, help="(SCRIPT.py | torchrun | python) [ARG ...]"
     )
-    return parser
 
 
 def check_command(options: argparse.Namespace) -> int:
@@ -100,22 +116,42 @@ def check_command(options: argparse.Namespace) -> int:
 
 
 def run_command(options: argparse.Namespace) -> int:
+    command = _script_command(options)
+    if options.nodes < 1:
+        raise BadInput(f"the number of nodes must be 1 or more, not {options.nodes}")
+    memory = None if options.memory is None else parse_size(options.memory)
+    monitor = Monitor(JUDGES, options.ignore)
+    write_report(options.report, "")  # fails early on a bad path, and clears any earlier report
+
+    with scratch_folder() as scratch:
+        setup = Setup(str(scratch / "run"), options.nodes, options.shapes_only)
+        monitor.expect(options.gpus, memory, setup)
+        status = run_watched(Launch(command, monitor, options.simulate), options.timeout)
+        if setup.nodes > 1 and not (status or temp_folder(setup, 1).exists()):
+            reason = (
+                "--nodes needs torchrun, which this command has not started: it ran on one node"
+            )
+            monitor.report.not_simulated = reason
+    return _conclude(monitor.report, status, options.report)
+
+
+def _script_command(options: argparse.Namespace) -> list[str]:
+    """Checks the options that `run` and `compare` share, and returns the command to start."""
     words = options.script if options.module is None else ["-m", *options.module, *options.script]
     command = command_line(words[1:] if words[:1] == ["--"] else words)
     if options.gpus < 1:
         raise BadInput(f"the number of virtual GPUs must be 1 or more, not {options.gpus}")
     if options.timeout is not None and not 0 < options.timeout < math.inf:
         raise BadInput(f"the timeout must be a positive number, not {options.timeout:g}")
-    memory = None if options.memory is None else parse_size(options.memory)
-    monitor = Monitor(JUDGES, [kind for kinds in options.ignore for kind in kinds.split(",")])
-    write_report(options.report, "")  # fails early on a bad path, and clears any earlier report
+    options.ignore = [kind for kinds in options.ignore for kind in kinds.split(",")]
+    return command
 
-    status = run_watched(command, monitor, options.gpus, memory, options.timeout)
-    report = monitor.report
-    write_report(options.report, report.to_json())
+
+def _conclude(report: RunReport, status: int, file: Path | None) -> int:
+    write_report(file, report.to_json())
     if report.not_simulated:
         raise CannotSimulate(report.not_simulated)
-    if report.findings or any(report.memory.values()):
+    if report.findings or any(report.memory.values()) or report.shapes_only:
         print(report, file=sys.stderr)
     return 1 if report.errors else status
 
@@ -145,11 +181,21 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
 def main(arguments: list[str] | None = None) -> int:
     try:
         options = parse(arguments)
+        # Only a process that is nothing but this command can stand in for a new interpreter.
+        options.simulate = simulate_this_process if arguments is None else None
         return options.command(options)
     except (BadInput, CannotSimulate) as error:
         print(f"devicesafe: {error}", file=sys.stderr)
         return 2
 
 
+def program() -> NoReturn:
+    """Exits without unloading torch, which would take longer than a short run."""
+    status = main()
+    atexit._run_exitfuncs()
+    flush_output()
+    os._exit(status)
+
+
 if __name__ == "__main__":
-    sys.exit(main())
+    program()

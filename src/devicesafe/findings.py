@@ -111,11 +111,14 @@ class Findings:
     def errors(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.severity == "error"]
 
+    @property
+    def summary(self) -> str:
+        counts = {"error": len(self.errors), "warning": len(self.findings) - len(self.errors)}
+        return ", ".join(f"{n} {noun}{'' if n == 1 else 's'}" for noun, n in counts.items()) + "."
+
     def __str__(self) -> str:
         """The findings, and then their numbers. Each report continues that last line."""
-        counts = {"error": len(self.errors), "warning": len(self.findings) - len(self.errors)}
-        summary = ", ".join(f"{n} {noun}{'' if n == 1 else 's'}" for noun, n in counts.items())
-        return "\n\n".join([*map(str, self.findings), f"{summary}."])
+        return "\n\n".join([*map(str, self.findings), self.summary])
 
 
 def kind_of_rule(rule: str) -> Kind:

@@ -4,7 +4,10 @@ A path is written as `module:Class.name`. A missing name is never an error until
 """
 
 import contextlib
+import functools
+import os
 import pkgutil
+import sys
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -12,6 +15,7 @@ from unittest import mock
 import torch
 
 from .errors import unsupported
+from .late_imports import after_import
 
 _LOADING = ["torch.utils.data:DataLoader.__iter__"]
 # Without these names, a feature would run unchecked, and its bugs would go unreported.
@@ -56,6 +60,33 @@ def replace(undo: contextlib.ExitStack, path: str, value: object) -> None:
     for part in () if exists else attributes.split("."):
         for feature in NEEDED_BY.get(part, ()):
             replace(undo, feature, _refusal(path))
+
+
+def wrap(undo: contextlib.ExitStack, path: str, wrapper: Callable) -> None:
+    """Has `wrapper` called in place of a function, with that function and the call's arguments.
+
+    A module that is not loaded yet, such as another library's, is wrapped once it is imported.
+    """
+    module, _, attributes = path.partition(":")
+
+    def install() -> None:
+        function = original(path)
+
+        @functools.wraps(function)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(function, *args, **kwargs)
+
+        if "." not in attributes:
+            wrapped.__module__ = module  # so that pickle can find it
+        for functions in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
+            if module == "os" and function in functions:  # shutil checks these sets
+                functions.add(wrapped)
+        replace(undo, path, wrapped)
+
+    if module.partition(".")[0] in sys.stdlib_module_names:
+        install()
+    else:
+        after_import(undo, module, install)
 
 
 def _refusal(path: str) -> Callable:

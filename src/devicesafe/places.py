@@ -53,6 +53,8 @@ def owner(file: str) -> str:
     file = os.path.normcase(file)
     if file.startswith(_OURS):
         return "library" if file.startswith(_TRAINING) else "devicesafe"
+    if os.path.basename(file) == "devicesafe":  # the console script, which forks have below them
+        return "devicesafe"
     if file.startswith(_TORCH):
         return "torch"
     if file.startswith(_INSTALLED) or f"{os.sep}site-packages{os.sep}" in file:

@@ -14,7 +14,8 @@ from torch import nn
 
 from ..errors import BadInput, CannotSimulate
 from ..findings import Finding
-from .isolation.interpreters import can_fork, has_fork, in_new_interpreter
+from ..forking import can_fork, has_fork
+from .isolation.interpreters import in_new_interpreter
 from .isolation.pickling import portable
 from .isolation.processes import Outcome, Run, Runner
 from .modes import PRECISIONS

@@ -4,6 +4,8 @@
 `weights/`, `data/` and `files/`. `training.py` and `audit.py` add events for them to listen to.
 """
 
+from ..watching.setup import Setup
+from .assumptions import AssumptionJudge, AssumptionProbe
 from .crashes import CrashJudge, CrashProbe
 from .data.augmentation import AugmentationJudge, AugmentationProbe
 from .data.epochs import EpochProbe
@@ -12,7 +14,9 @@ from .data.overlap import OverlapJudge
 from .devices.gpus import GpuJudge, GpuProbe
 from .devices.growth import GrowthProbe
 from .devices.strays import OriginProbe
+from .devices.usage import PurposeProbe, TrafficJudge, TrafficProbe
 from .files.accesses import FileProbe
+from .files.nodes import NodeFileJudge
 from .files.races import RaceJudge
 from .files.signalling import SignallingProbe
 from .hangs.deadlocks import DeadlockJudge
@@ -32,11 +36,14 @@ JUDGES = (
     NoiseJudge,
     AugmentationJudge,
     RaceJudge,
+    NodeFileJudge,
+    TrafficJudge,
+    AssumptionJudge,
     CrashJudge,  # last, since another finding may explain a crash
 )
 
 
-def make_probes() -> list[object]:
+def make_probes(setup: Setup, *further: object) -> list[object]:
     training = Training()
     epochs = EpochProbe(training)
     return [
@@ -44,13 +51,17 @@ def make_probes() -> list[object]:
         CollectiveProbe(),
         OriginProbe(),
         GpuProbe(),
+        PurposeProbe(),
+        TrafficProbe(),
+        AssumptionProbe(),
         GrowthProbe(),
         ParameterProbe(training),
         epochs,
         AugmentationProbe(epochs),
-        NoiseProbe(training),
+        *([] if setup.role else [NoiseProbe(training)]),  # `compare` makes all noise the same
         GradientProbe(training),
         FileProbe(),
         SignallingProbe(),
+        *further,
         CrashProbe(),  # last, so that the others report before it announces the exit
     ]

@@ -12,6 +12,7 @@ from ..errors import DeviceError
 from ..findings import Finding
 from ..places import Place, owner, traceback_frames, user_lines
 from ..simulator.events import stream
+from ..watching.forked import ProcessStarts
 from ..watching.hooks import around
 from ..watching.link import link
 from ..watching.ranks import Exiting, Finishing, RankLeft
@@ -35,6 +36,7 @@ class Crash(NamedTuple):
     is_certain: bool = False  # CUDA would raise it too, so a restart cannot help
     not_simulated: str | None = None
     is_spawned: bool = False  # a child of torch.multiprocessing, whose parent raises it again
+    may_follow_from_values: bool = False
 
 
 class Crashing(NamedTuple):
@@ -69,7 +71,19 @@ def _describe(exception: BaseException) -> Crash:
         return Crash(None)
     fixes = (fix for phrase, fix in FIXES.items() if phrase in str(exception))
     fix = next(fixes, "See the traceback above.")
-    return Crash(error("exception", place, summary(exception), fix))
+    finding = error("exception", place, summary(exception), fix)
+    return Crash(finding, may_follow_from_values=_may_follow_from_values(exception))
+
+
+def _may_follow_from_values(exception: Exception) -> bool:
+    """Whether it could be the script's answer to a value, and not torch's to a wrong call."""
+    if isinstance(exception, AttributeError | TypeError | NameError | ImportError):
+        return False
+    innermost = traceback_frames(exception)[:1]
+    by_script = any(
+        owner(frame.f_code.co_filename) in ("user", "library") for frame, _ in innermost
+    )
+    return by_script or isinstance(exception, FileNotFoundError)
 
 
 class CrashProbe:
@@ -79,6 +93,9 @@ class CrashProbe:
         self.exit: tuple[object, Crash | None] = (0, None)
         self.pid = os.getpid()
         start_auditing()
+
+    def on_start(self, event: ProcessStarts) -> None:
+        self.pid = os.getpid()
 
     def on_audit(self, event: Audited) -> None:
         if event.name == "sys.excepthook":  # whichever hook the script has set
@@ -104,7 +121,7 @@ class CrashProbe:
 
     def on_exit(self, event: Exiting) -> None:
         (status, crash), self.exit = self.exit, (0, None)
-        if link.connections or crash:  # skips data workers that never reported
+        if link.has_reported or crash:  # skips data workers that never reported
             stream.emit(Finishing())
             link.send(link.status())
             if crash:
@@ -133,7 +150,7 @@ class CrashJudge(Judge):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.first: Finding | None = None  # later crashes are its consequences
-        self.first_is_the_cause = False
+        self.first_is_the_cause = self.may_follow_from_values = False
 
     def on_crash(self, event: Crash, sender: Process) -> None:
         follows = any(member.failed for member in sender.world.members.values())
@@ -145,17 +162,25 @@ class CrashJudge(Judge):
         elif event.finding and event.is_certain and (event.is_spawned or not is_child):
             self.run.stop(event.finding)
         elif event.finding and not follows and not self.first_is_the_cause:
-            self.first = event.finding
+            self.first, self.may_follow_from_values = event.finding, event.may_follow_from_values
             self.first_is_the_cause = sender.rank >= 0 or event.is_certain
 
     def on_end(self, event: RunEnded, sender: None) -> None:
         """Reports a crash only if the run failed, since a launcher may have restarted the rank."""
         if not (event.failed and self.first):
             return
-        findings = self.run.report.findings
+        report, place = self.run.report, Place(self.first.file, self.first.line)
+        findings = report.findings
         for number, finding in enumerate(findings):
-            is_there = (finding.file, finding.line) == (self.first.file, self.first.line)
+            is_there = (finding.file, finding.line) == place
             if is_there and finding.kind in ("unordered_read", "two_writers"):
                 findings[number] = dataclasses.replace(finding, severity="error")
                 return
-        self.run.add(self.first)
+        if report.assumed and self.may_follow_from_values and place not in self.run.causes:
+            read, what = list(report.assumed.items())[-1]
+            report.not_simulated = (
+                f"{self.first.message}, at {place}. That may follow from a missing value: {read} "
+                f"got {what}. Run without --shapes-only, on a smaller model, to find out"
+            )
+        else:
+            self.run.add(self.run.causes.get(place, self.first))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..simulator.placement import unsimulated
+from ..simulator.shapes.hollow import lacks_values
 
 SAMPLED = 1024  # about this many values of each row are hashed
 
@@ -27,6 +28,11 @@ def is_plain(value: object) -> bool:
             and not (torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state())
             and (value.untyped_storage().nbytes() > 0 or not value.numel())
         )
+
+
+def has_values(value: Any) -> bool:
+    """Whether it is plain, and its values are not stand-ins, as under --shapes-only."""
+    return is_plain(value) and not lacks_values(value)
 
 
 def batched(value: object, depth: int = 3) -> Iterator[Tensor]:
@@ -47,6 +53,8 @@ def row_digests(batch: object) -> list[int]:
     """One hash per sample, over all tensors that have as many rows as the first."""
     with unsimulated():
         tensors = list(batched(batch))
+        if not all(map(has_values, tensors)):
+            return []
         parts = [_rows(tensor) for tensor in tensors if len(tensor) == len(tensors[0])]
     return [digest(b"".join(row)) for row in zip(*parts, strict=True)]
 
@@ -74,7 +82,7 @@ def _traits(value: Any, depth: int) -> Iterator[object]:
     elif isinstance(value, int | float | range | os.PathLike):
         yield value
     elif isinstance(value, Tensor):
-        yield batch_digest(value)
+        yield batch_digest(value) if has_values(value) else None
     elif type(value).__name__ in ("ndarray", "memmap"):
         yield value.shape, repr(value.flat[:: value.size // 64 | 1].tolist())
     elif depth and isinstance(value, dict | list | tuple):

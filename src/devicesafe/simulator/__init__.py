@@ -4,5 +4,6 @@ Start at `session.py`, which installs the replacements in `patches.py` and two o
 `functions/calls.py` sees each Python call into torch, and `dispatch.py` each op below autograd.
 Both read a tensor's virtual device from `placement.py`.
 
-A folder imports only those before it: `ops/`, `libraries/`, `functions/`, `cuda/`, `collectives/`.
+A folder imports only those before it: `ops/`, `shapes/`, `libraries/`, `functions/`, `cuda/`,
+`collectives/`.
 """

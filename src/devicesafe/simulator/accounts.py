@@ -1,15 +1,33 @@
 """Counts the live memory of each virtual GPU, as CUDA's allocator rounds it."""
 
+import functools
+import itertools
+import os
+import sys
 from collections import Counter
 from dataclasses import dataclass, field
+from types import CodeType, FrameType
+from typing import Literal
 
 from ..errors import OutOfMemory
-from ..places import Place, user_line
+from ..places import Place, owner, user_line
 from ..sizes import format_size
 
 BLOCK = 512  # bytes
 USUAL_CAPACITY = 16 * 2**30  # the capacity that a GPU without a limit reports
 LINES_SHOWN = 5
+MAKE_BUFFERS = ("/optim/", "/fsdp/", "/parallel/distributed.py", "/clip_grad.py", "/checkpoint/")
+Purpose = Literal["weights", "gradients", "optimizer_state", "activations", "other"]
+Peak = Counter[tuple[Purpose, Place]]  # in bytes
+_numbers = itertools.count()
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    number: int  # in the order of allocation
+    size: int
+    place: Place
+    purpose: Purpose  # a first guess, which a probe corrects once it knows more
 
 
 @dataclass
@@ -44,10 +62,38 @@ class Account:
     fraction: float = 1.0
     refusals: int = 0
     in_use: bool = False
+    live: set[Block] = field(default_factory=set)
+    set_the_peak: int = -1  # the number of that block
+    freed_since_peak: list[Block] = field(default_factory=list)
 
     @property
     def capacity(self) -> int:
         return self.limit or USUAL_CAPACITY
+
+    def add(self, block: Block, requested: int) -> None:
+        self.bytes.add(block.size)
+        self.blocks.add(1)
+        self.by_line[block.place] += requested
+        self.live.add(block)
+        if self.bytes.current > self.highest:
+            self.highest, self.set_the_peak = self.bytes.current, block.number
+            self.freed_since_peak = []
+
+    def remove(self, block: Block, requested: int) -> None:
+        self.bytes.remove(block.size)
+        self.blocks.remove(1)
+        self.by_line[block.place] -= requested
+        self.live.discard(block)
+        if block.number <= self.set_the_peak:
+            self.freed_since_peak.append(block)
+
+    def at_peak(self) -> Peak:
+        """What was live when the most memory was."""
+        earlier = {block for block in self.live.copy() if block.number <= self.set_the_peak}
+        peak: Peak = Counter()
+        for block in earlier.union(self.freed_since_peak):
+            peak[block.purpose, block.place] += block.size
+        return peak
 
     def require(self, size: int) -> None:
         """Raises CUDA's out-of-memory error unless `size` more bytes fit."""
@@ -82,13 +128,28 @@ class Allocation:
         self.account, self.requested, self.size = account, requested, size
         if size:
             self.place = user_line()
-            account.bytes.add(size)
-            account.blocks.add(1)
-            account.by_line[self.place] += requested
-            account.highest = max(account.highest, account.bytes.current)
+            self.block = Block(next(_numbers), size, self.place, _purpose_by_caller())
+            account.add(self.block, requested)
 
     def __del__(self) -> None:
         if self.size:
-            self.account.bytes.remove(self.size)
-            self.account.blocks.remove(1)
-            self.account.by_line[self.place] -= self.requested
+            self.account.remove(self.block, self.requested)
+
+
+def _purpose_by_caller() -> Purpose:
+    """What a new tensor is for, by the part of torch that makes it."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame and (purpose := _purpose_in(frame.f_code)) is None:
+        frame = frame.f_back
+    return purpose or "activations"
+
+
+@functools.cache
+def _purpose_in(code: CodeType) -> Purpose | None:
+    whose, file = owner(code.co_filename), code.co_filename.replace(os.sep, "/")
+    if whose != "torch":
+        return None if whose in ("devicesafe", "python") else "activations"
+    if file.endswith("nn/modules/module.py"):
+        by_function: dict[str, Purpose] = {"_apply": "weights", "_call_impl": "activations"}
+        return by_function.get(code.co_name)
+    return "other" if any(part in file for part in MAKE_BUFFERS) else None

@@ -29,6 +29,7 @@ from .placement import (
     tag_memory,
     tensors_in,
 )
+from .shapes import running as shapes
 from .simulation import (
     CPU,
     GuessedDevice,
@@ -193,6 +194,10 @@ def _require_memory(call: Operation, device_id: int) -> None:
 
 
 def _on_cpu(call: Operation) -> Any:
+    return shapes.run(call, _kernel) if simulations[-1].shapes_only else _kernel(call)
+
+
+def _kernel(call: Operation) -> Any:
     return pass_on(call.op, *call.args, **call.kwargs)
 
 
@@ -201,7 +206,7 @@ def _on_gpu(call: Operation) -> Any:
         cufft.check_sizes(call)
     dtypes.check(call)
     determinism.check(call)
-    return dtypes.run(call)
+    return shapes.run(call, dtypes.run) if simulations[-1].shapes_only else dtypes.run(call)
 
 
 def _update_tag(memory: Any, device_id: int) -> None:

@@ -60,6 +60,12 @@ class DeviceChosen(NamedTuple):
     tensor: Tensor
 
 
+class ValueAssumed(NamedTuple):
+    """The script reads a value that is missing, or gets a shape that depends on one."""
+
+    what: str
+
+
 class GpuUsed(NamedTuple):
     """The process uses a GPU for the first time, which on CUDA takes memory there."""
 

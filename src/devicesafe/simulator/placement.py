@@ -17,6 +17,7 @@ from .simulation import CPU, device_name, simulations, synchronise, temporarily,
 
 TAG = "_virtual_gpu"
 PINNED = "_pinned"
+HOLLOW = "_hollow"  # see shapes/hollow.py
 _is_transformed = find("torch._C:_functorch.is_functorch_wrapped_tensor") or (lambda tensor: False)
 
 
@@ -94,6 +95,8 @@ def tag_memory(memory: Any, index: int) -> None:
     attributes.pop("_allocation", None)
     if index != CPU and simulations and isinstance(memory, torch.UntypedStorage):
         attributes["_allocation"] = Allocation(simulations[-1].use(index), memory.nbytes())
+    elif HOLLOW in attributes and simulations and not thread.maps_a_file:
+        attributes["_allocation"] = Allocation(simulations[-1].host, memory.nbytes())
 
 
 def pin(tensor: Tensor) -> Tensor:

@@ -53,6 +53,8 @@ def virtual_gpus(
 def _block(count: int, record: bool, memory: int | None) -> Iterator[Simulation]:
     outer = simulations[-1] if simulations else Simulation()
     simulation = Simulation(count, record, memory=memory or outer.memory)
+    simulation.shapes_only, simulation.autocasts = outer.shapes_only, outer.autocasts
+    simulation.host = outer.host
     for index in range(count):  # on CUDA, an earlier torch.manual_seed would have seeded them
         simulation.generators.append(Generator(index).manual_seed(torch.initial_seed()))
     simulations.append(simulation)

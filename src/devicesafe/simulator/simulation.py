@@ -49,6 +49,9 @@ class Simulation:
     memory: int | None = None  # each GPU's, in bytes. None is no limit
     on_mix: Callable[[DeviceError], None] | None = None  # called in place of raising
     replicas_in_turn: bool = True
+    shapes_only: bool = False  # large tensors get no values
+    autocasts: bool = True  # without it, autocast casts to float32
+    host: Account = field(default_factory=lambda: Account(CPU, None))  # of tensors without values
     pid: int | None = None  # the process that first used a GPU
     sync_debug_mode: int = 0
     generators: list[torch._C.Generator] = field(default_factory=list)
@@ -94,6 +97,8 @@ class _Thread(threading.local):
     shows_real_devices = False  # in torch's own code, which must be told a storage's real device
     handover: contextlib.ExitStack | None = None  # set while an op is passed to a tensor subclass
     in_16_bit_fft = False  # in a 16-bit Fourier transform
+    loads_data = False  # in a DataLoader's call of its dataset
+    maps_a_file = False  # in torch.load(mmap=True), whose tensors take no RAM of their own
 
 
 simulations: list[Simulation] = []  # the innermost block is last

@@ -4,8 +4,6 @@ Waiting for that import spares the processes that never use torch, and lets a sc
 environment variables first.
 """
 
-import atexit
-import contextlib
 import importlib.machinery
 import importlib.util
 import json
@@ -35,15 +33,9 @@ class AfterTorch:
 
 def simulate(root: str, count: int, memory: int | str | None, visible: str | None) -> None:
     sys.path.append(root)
-    from devicesafe.simulator.session import virtual_gpus
+    from devicesafe.entering import enter
 
-    block = contextlib.ExitStack()
-    block.enter_context(virtual_gpus(count, memory=memory)).outer_visible = visible
-    if "DEVICESAFE_MONITOR" in os.environ:
-        from devicesafe.detectors.session import probing
-
-        block.enter_context(probing())
-    atexit.register(block.close)
+    enter(count, memory, visible)
 
 
 def run_hidden_sitecustomize() -> None:

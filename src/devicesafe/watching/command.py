@@ -8,12 +8,15 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
+from typing import IO, Any
 
 from ..errors import BadInput
+from ..simulator.patches import load_patches
 from ..simulator.rehearsal import environment
+from .forked import Forked, can_stand_for
 from .monitor import Monitor
 
 FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
@@ -46,25 +49,62 @@ def command_line(words: list[str]) -> list[str]:
     raise BadInput(f"no such file: {first}")
 
 
-def run_watched(
-    command: list[str], monitor: Monitor, gpus: int, memory: int | None, timeout: float | None
-) -> int:
-    """Runs the command, and returns its exit status as a shell would report it."""
-    with monitor.serving() as variables:
-        env = os.environ | environment(gpus, memory) | variables
-        try:
-            process = subprocess.Popen(command, env=env, close_fds=False)  # keeps `<(...)` open
-        except OSError as error:
-            raise BadInput(f"cannot start {command[0]}: {error.strerror}") from None
-        monitor.root = process.pid
-        with _forwarding_signals(process):
+class Launch:
+    """A command on virtual GPUs, which reports to a monitor.
+
+    With `simulate`, a Python command runs in a fork of this process, which first calls that.
+    """
+
+    def __init__(
+        self, command: list[str], monitor: Monitor, simulate: Callable[[], None] | None = None
+    ) -> None:
+        self.command, self.monitor, self.simulate = command, monitor, simulate
+        self.process: Any = None
+
+    @contextlib.contextmanager
+    def running(self, output: IO | None = None) -> Iterator[None]:
+        """Starts the command. After the block, its processes have ended and the report is done."""
+        monitor, usage = self.monitor, self.monitor.report.usage
+        with monitor.serving() as variables:
+            env = os.environ | environment(usage.gpus, usage.limit) | variables
+            env |= monitor.run.setup.variables()
+            self.process = self._start(env, output)
+            monitor.root = self.process.pid
             try:
-                process.wait(timeout)
-            except subprocess.TimeoutExpired as expired:
-                monitor.time_out(timeout or expired.timeout)
-            status = process.wait()
-        monitor.root, monitor.failed = None, status != 0
-    return status if status >= 0 else 128 - status
+                yield
+            finally:
+                if self.process.poll() is None:
+                    monitor.end_processes()
+                else:
+                    monitor.root, monitor.failed = None, self.status != 0
+        self.process.wait()
+
+    @property
+    def status(self) -> int:
+        """The exit status, as a shell would report it."""
+        status = self.process.wait()
+        return status if status >= 0 else 128 - status
+
+    def _start(self, env: dict[str, str], output: IO | None) -> Any:
+        if self.simulate and can_stand_for(self.command, env):
+            load_patches()
+            return Forked(self.command, env, self.simulate, (output, output))
+        try:  # without close_fds, `<(...)` stays open
+            return subprocess.Popen(
+                self.command, env=env, stdout=output, stderr=output, close_fds=False
+            )
+        except OSError as error:
+            raise BadInput(f"cannot start {self.command[0]}: {error.strerror}") from None
+
+
+def run_watched(launch: Launch, timeout: float | None) -> int:
+    """Runs the command to its end, and returns its exit status."""
+    with launch.running(), forwarding_signals(launch):
+        try:
+            launch.process.wait(timeout)
+        except subprocess.TimeoutExpired as expired:
+            launch.monitor.time_out(timeout or expired.timeout)
+        return launch.status
 
 
 def _is_module(name: str) -> bool:
@@ -82,10 +122,11 @@ def _is_module(name: str) -> bool:
 
 
 @contextlib.contextmanager
-def _forwarding_signals(process: subprocess.Popen) -> Iterator[None]:
+def forwarding_signals(*launches: Launch) -> Iterator[None]:
     def forward(number: int, frame: object) -> None:
         if number != signal.SIGINT or not _is_in_foreground():  # Ctrl-C reaches it directly
-            process.send_signal(number)
+            for launch in launches:
+                launch.process.send_signal(number)
 
     numbers = [getattr(signal, name) for name in FORWARDED if hasattr(signal, name)]
     before = {number: signal.signal(number, forward) for number in numbers}

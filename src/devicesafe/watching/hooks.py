@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -30,26 +29,13 @@ def hooked(*probes: object) -> Iterator[None]:
         for probe in probes:
             for name, function in vars(type(probe)).items():
                 for target in getattr(function, "targets", ()):
-                    internals.replace(undo, target, _hook(target, getattr(probe, name)))
+                    internals.wrap(undo, target, functools.partial(_hook, getattr(probe, name)))
         yield
 
 
-def _hook(target: str, method: Callable) -> Callable:
-    original = internals.original(target)
-    call_original = functools.partial(pass_on, original)
-
-    @functools.wraps(original)
-    def hook(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return method(call_original, *args, **kwargs)
-        except Exception as error:
-            raise_if_ours(error, "a detector")
-            raise
-
-    module, _, path = target.partition(":")
-    if "." not in path:
-        hook.__module__ = module  # so that pickle can find it
-    for functions in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
-        if module == "os" and original in functions:  # shutil checks these sets for os.stat
-            functions.add(hook)
-    return hook
+def _hook(method: Callable, original: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return method(functools.partial(pass_on, original), *args, **kwargs)
+    except Exception as error:
+        raise_if_ours(error, "a detector")
+        raise

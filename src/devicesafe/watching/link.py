@@ -11,11 +11,13 @@ from multiprocessing.connection import Client, Connection
 from typing import Any, NamedTuple
 
 from ..places import Place, user_lines
-from ..simulator.accounts import Account
+from ..simulator.accounts import Account, Peak
+from ..simulator.simulation import simulations
 from .threads import helper_threads
 
 MONITOR = "DEVICESAFE_MONITOR"  # names the monitor's threads, and the variable with its address
 CONTINUE, STOPPED = b"", b"stopped"
+NODE = "DEVICESAFE_NODE"
 MONITOR_HAS_GONE = (ConnectionError, EOFError, FileNotFoundError)
 
 
@@ -31,8 +33,20 @@ class Status(NamedTuple):
     """Where a process is, and its peak memory on each GPU."""
 
     stack: list[Place]  # the main thread's, innermost first
-    peaks: dict[int, int]
+    peaks: dict[int, Peak]
     threads: tuple[bool, ...] = ()  # whether each helper thread is busy
+    node: int = 0
+    host_peak: int = 0  # the bytes of the large CPU tensors, under --shapes-only
+
+
+class Refusal(NamedTuple):
+    """The run cannot give its answer, for this reason. The monitor ends it."""
+
+    reason: str
+
+
+def node_number() -> int:
+    return int(os.environ.get(NODE, 0))
 
 
 class Link:
@@ -51,6 +65,7 @@ class Link:
             connection.close()
         self.lock = threading.RLock()
         self.unanswered = 0  # can exceed 1 if a signal handler raised during a wait
+        self.has_reported = False
         self.rank: int | None = None
         self.ranks: tuple[int, ...] = ()  # all ranks of the default process group
         self.accounts: list[tuple[int, Account]] = []
@@ -75,22 +90,31 @@ class Link:
             if not self.connections:
                 self._connect(*self.monitor)
             self.connections[0].send((message, wait))
+            self.has_reported = True
             self.unanswered += wait
             while self.unanswered:
                 answer = self.connections[0].recv_bytes()
                 self.unanswered -= 1
         return answer == CONTINUE
 
+    def register(self) -> None:
+        """Makes a forked child known to the monitor, so that it ends with the run."""
+        if self.monitor is not None:
+            try:
+                self._connect(*self.monitor)
+            except (OSError, EOFError):
+                os._exit(1)
+
     def status(self) -> Status:
         frames = sys._current_frames()
         # A frame that refers to itself is a cycle, and would keep its callers' tensors alive.
         frames[threading.get_ident()] = sys._getframe(1)
         main = frames.get(threading.main_thread().ident or 0)
-        peaks: dict[int, int] = {}
-        for gpu, account in self.accounts:
-            peaks[gpu] = max(peaks.get(gpu, 0), account.highest)
+        by_size = sorted(self.accounts, key=lambda pair: pair[1].highest)
+        peaks = {gpu: account.at_peak() for gpu, account in by_size}
+        host_peak = max((simulation.host.highest for simulation in simulations), default=0)
         lines = user_lines(traceback.walk_stack(main) if main else ())
-        return Status(lines, peaks, helper_threads(frames))
+        return Status(lines, peaks, helper_threads(frames), node_number(), host_peak)
 
     def _connect(self, address: str, key: str, monitor_pid: int) -> None:
         for answers in (False, True) if monitor_pid != os.getpid() else (False,):

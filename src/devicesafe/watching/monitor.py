@@ -16,11 +16,13 @@ from typing import Any
 from ..errors import BadInput
 from ..findings import Finding
 from ..places import UNKNOWN, Place
-from .link import CONTINUE, MONITOR, STOPPED, Hello, Status
+from ..simulator.accounts import Peak
+from .link import CONTINUE, MONITOR, STOPPED, Hello, Refusal, Status
 from .processes import kill_process_trees
 from .ranks import RankJudge
 from .report import KINDS, RunReport, error
 from .run import TICK_SECONDS, Judge, Process, Run, RunEnded, Tick
+from .setup import Setup
 
 IGNORE_COMMENT = re.compile(r"#\s*devicesafe:\s*ignore\[([^\]]*)\]")
 
@@ -40,6 +42,11 @@ class Monitor:
         self.lock = threading.RLock()  # the judges handle one message at a time
         self.readers: list[threading.Thread] = []
 
+    def expect(self, gpus: int, memory: int | None, setup: Setup) -> None:
+        """Tells the judges and the report what the run is given."""
+        self.report.usage.gpus, self.report.usage.limit = gpus, memory
+        self.run.setup, self.report.shapes_only = setup, setup.shapes_only
+
     @property
     def report(self) -> RunReport:
         return self.run.report
@@ -53,7 +60,7 @@ class Monitor:
         key = secrets.token_hex()
         with (
             _address() as address,
-            Listener(address, authkey=key.encode(), backlog=128) as listener,
+            Listener(address, authkey=key.encode(), backlog=512) as listener,
             self.run.stream.listening(self, *self.judges),
         ):
             done = threading.Event()
@@ -104,9 +111,19 @@ class Monitor:
         """Updates the peak memory of each GPU, summed over the processes that share it."""
         sender.status = event
         together = [p for p in self.run.processes if p is sender or not p.ended]
+        on_node = [
+            process.status.peaks for process in together if process.status.node == event.node
+        ]
         for gpu in event.peaks:
-            total = sum(process.status.peaks.get(gpu, 0) for process in together)
-            self.report.memory[gpu] = max(self.report.memory.get(gpu, 0), total)
+            peak = sum((peaks[gpu] for peaks in on_node if gpu in peaks), Peak())
+            self.report.usage.add_peak(event.node, gpu, peak)
+        if event.host_peak and (sender.rank >= 0 or event.peaks):
+            host, rank = self.report.usage.host, max(sender.rank, 0)
+            host[rank] = max(host.get(rank, 0), event.host_peak)
+        self.report.memory = self.report.usage.totals()
+
+    def on_refusal(self, event: Refusal, sender: Process) -> None:
+        self.report.not_simulated, self.run.stopped = event.reason, True
 
     def _accept(self, listener: Listener) -> None:
         while True:

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from ..places import Place, stack, user_lines
 from ..simulator.events import WorldConnects, stream
+from .forked import Forked, ProcessStarts
 from .hooks import around
 from .link import link
 from .run import Judge, Process, Run, World
@@ -41,6 +42,10 @@ class RankLeft(NamedTuple):
 
 class RankProbe:
     def __init__(self) -> None:
+        self.on_start(ProcessStarts())
+
+    def on_start(self, event: ProcessStarts) -> None:
+        link.send(link.status())
         names = ("RANK", "WORLD_SIZE", "MASTER_PORT")
         rank, size, port = (os.environ.get(name, "") for name in names)
         if rank.isdigit() and size.isdigit() and CLAIMED not in os.environ:
@@ -60,6 +65,12 @@ class RankProbe:
             stream.emit(Finishing())
             link.send(RankLeft(user_lines(stack()), failing), wait=True)
         original(group)
+
+    @around("os:fork")
+    def fork(self, original: Callable) -> int:
+        if (pid := original()) == 0 and sys._getframe(3).f_code is not Forked.__init__.__code__:
+            link.register()
+        return pid
 
     def _set_rank(self, event: Launched | WorldConnects) -> None:
         os.environ[CLAIMED] = "1"

@@ -12,13 +12,14 @@ from ..places import UNKNOWN, Place
 from ..simulator.events import Stream
 from .link import Status, link
 from .report import RunReport
+from .setup import Setup
 
 TICK_SECONDS = 0.25
 
 
 @dataclass(eq=False)
 class World:
-    """The local processes of one default process group. Ranks on other nodes are not listed."""
+    """The processes of one default process group, as far as they report to this monitor."""
 
     size: int = 0
     rendezvous: str = ""
@@ -77,6 +78,8 @@ class Run:
         self.report = RunReport()
         self.stopped = False
         self.fatal_finding: Finding | None = None
+        self.setup = Setup()
+        self.causes: dict[Place, Finding] = {}  # what to report in place of a crash at that line
 
     def is_started_by_python(self, process: Process) -> bool:
         """Whether the parent process also reports here, as torchrun does and a shell does not."""
@@ -90,6 +93,7 @@ class Run:
 
     def stop(self, finding: Finding) -> None:
         """Reports a fatal finding. The monitor then kills every process."""
+        self.report.usage.has_overflowed |= finding.kind == "out_of_memory"
         self.stopped, self.fatal_finding = True, self.fatal_finding or finding
 
 

@@ -5,20 +5,15 @@ call `check` have an `if __name__ == "__main__"` guard.
 """
 
 import contextlib
-import multiprocessing
 import os
 import pickle
-import platform
 import signal
 import subprocess
 import sys
-import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
-
-import torch
+from typing import TypeVar
 
 from ...errors import BadInput, CannotSimulate, unsupported
 
@@ -51,48 +46,6 @@ class Interpreter:
     def join(self, timeout: float | None = None) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(timeout)
-
-
-def fork(function: Callable[[], object]) -> Any:
-    context: Any = multiprocessing.get_context("fork")
-    process = context.Process(target=function)
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # a thread warning
-        process.start()
-    return process
-
-
-def has_fork() -> bool:
-    """Windows has no fork. On macOS, system libraries that torch uses can crash a forked child."""
-    if platform.system() == "Darwin":
-        return False
-    return hasattr(os, "fork") and "fork" in multiprocessing.get_all_start_methods()
-
-
-def can_fork() -> bool:
-    """Whether a forked child of this process could run a setting.
-
-    A child would inherit a process group, and cannot use autograd or CUDA once the parent has
-    started them. On a machine with a GPU, one backward pass on the CPU starts autograd's threads.
-    """
-    in_group = torch.distributed.is_available() and torch.distributed.is_initialized()
-    is_daemon = multiprocessing.current_process().daemon  # a daemon cannot have children
-    if not has_fork() or in_group or is_daemon or torch.cuda._initialized:
-        return False
-    try:
-        probe = fork(_try_backward)
-    except (OSError, ValueError):
-        return False
-    probe.join(20)
-    probe.kill()
-    return probe.exitcode == 0
-
-
-def _try_backward() -> None:
-    try:
-        with torch.enable_grad():
-            torch.ones((), requires_grad=True).exp().backward()
-    except RuntimeError:
-        os._exit(1)
 
 
 def in_new_interpreter(function: Callable[[], T], folder: Path) -> T:

@@ -23,6 +23,7 @@ import torch
 
 from ...errors import BadInput, CannotSimulate, unsupported
 from ...findings import Kind
+from ...forking import fork
 from ...places import Place, owner
 from ...simulator.patches import load_patches
 from ...simulator.session import virtual_gpus
@@ -30,7 +31,7 @@ from ...watching.link import link
 from ..diagnosis.explain import explain
 from ..report import Fault
 from ..trial import Skip, Trial
-from .interpreters import Interpreter, fork
+from .interpreters import Interpreter
 
 Run = Callable[[Trial], Iterable[Fault]]
 

@@ -14,11 +14,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ...places import Place, user_line
 from ...simulator.events import CollectiveStarts, OpRan
 from ...simulator.placement import unsimulated
+from ...simulator.simulation import simulations
 from ...watching.hooks import around
 from ...watching.link import link
 from ...watching.ranks import Finishing
 from ...watching.report import warning
-from ..fingerprints import digest, is_plain, object_digest, row_digests
+from ..fingerprints import batched, digest, is_plain, object_digest, row_digests
 from ..hangs.collectives import public_name
 from ..training import BackwardPass, ParametersAdded, Training
 
@@ -112,7 +113,10 @@ class EpochProbe:
                 epoch.loop = user_line()
                 self._send_finished(keep=8)
                 self.unsent.append(epoch)
-            rows = row_digests(batch) if len(epoch.contents) < RECORDED else []
+            # A worker's batch arrives without the marks on stand-ins.
+            may_be_assumed = epoch.workers and simulations[-1].shapes_only and _has_floats(batch)
+            is_read = len(epoch.contents) < RECORDED and not may_be_assumed
+            rows = row_digests(batch) if is_read else []
             epoch.contents += rows
             epoch.batch_size = max(epoch.batch_size, len(rows))
             epoch.loaded += len(rows) or epoch.batch_size or 1
@@ -202,6 +206,10 @@ class EpochProbe:
             first is epoch or repeats >= 0
         )
         self.orders[epoch.loader, epoch.length] = first, repeats + 1 if is_same else -1
+
+
+def _has_floats(batch: object) -> bool:
+    return any(tensor.is_floating_point() for tensor in batched(batch))
 
 
 def _calls_a_shuffle(stream: object) -> bool:

@@ -10,7 +10,7 @@ from ...simulator.events import OpRan
 from ...watching.link import link
 from ...watching.report import warning
 from ...watching.run import Judge, Process, Run, RunEnded
-from ..fingerprints import batch_digest, batched, is_plain
+from ..fingerprints import batch_digest, batched, has_values
 from ..training import BackwardPass, ModelCalled, Training
 
 WATCHED_PASSES = 32
@@ -41,7 +41,9 @@ class NoiseProbe:
     def on_op(self, event: OpRan) -> None:
         if event.is_random and self.is_on and not event.name.startswith(NO_NOISE):
             drawn = event.outputs[-1]  # dropout's mask comes last
-            is_noise = is_plain(drawn) and drawn.dim() and not isinstance(drawn, torch.nn.Parameter)
+            is_noise = (
+                has_values(drawn) and drawn.dim() and not isinstance(drawn, torch.nn.Parameter)
+            )
             if is_noise and (place := user_line()) not in self.draws:
                 self.draws[place] = len(drawn), batch_digest(drawn)
 
@@ -49,7 +51,8 @@ class NoiseProbe:
         if self.is_on and self.batch is None:
             with torch._C.DisableTorchFunction():
                 data = [t for t in batched(event.inputs, depth=4) if not t.requires_grad]
-            self.batch = (event.place, batch_digest(data)) if data else None
+            is_known = data and all(map(has_values, data))
+            self.batch = (event.place, batch_digest(data)) if is_known else None
 
     def on_backward(self, event: BackwardPass) -> None:
         """Sends the hashes of this pass's batch and random draws."""

@@ -4,13 +4,13 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from ...places import Place, user_line
+from ...simulator.accounts import Peak
 from ...simulator.collectives.nccl import node
 from ...simulator.events import CollectiveStarts, GpuUsed
 from ...simulator.simulation import CPU, is_known, simulations
 from ...watching.link import link
 from ...watching.report import warning
 from ...watching.run import Judge, Process, Run, RunEnded
-from ..training import OptimizerSteps
 from .strays import OWN_GPU
 
 Gpu = tuple[str, int]  # a node, and an index there
@@ -32,17 +32,10 @@ class FirstCollective(NamedTuple):
 class GpuProbe:
     def __init__(self) -> None:
         self.has_communicated = False
-        self.peak = 0
 
     def on_gpu(self, event: GpuUsed) -> None:
         link.accounts.append((event.gpu, event.account))
         link.send(RankUsesGpu((node(), event.gpu), user_line()))
-
-    def on_step(self, event: OptimizerSteps) -> None:
-        """Sends each new memory peak at once, since a killed process cannot report it later."""
-        if (peak := sum(account.highest for _, account in link.accounts)) > self.peak:
-            self.peak = peak
-            link.send(link.status())
 
     def on_collective(self, event: CollectiveStarts) -> None:
         names_a_gpu = is_known(event.device) and "barrier" not in event.call.name
@@ -85,5 +78,7 @@ class GpuJudge(Judge):
     def _own(self, process: Process) -> Gpu | None:
         """A rank's own GPU: that of its first collective, or else the one it filled the most."""
         used = self.uses.get(process, {})
-        fullest = max(used, key=lambda gpu: process.status.peaks.get(gpu[1], 0), default=None)
+        fullest = max(
+            used, key=lambda gpu: process.status.peaks.get(gpu[1], Peak()).total(), default=None
+        )
         return self.own.get(process, fullest)

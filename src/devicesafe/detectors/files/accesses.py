@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+import re
 import stat
 import sys
 import time
@@ -27,6 +28,7 @@ UNWATCHED_FOLDERS = tuple(
     if not os.path.join(os.getcwd(), "").startswith(os.path.join(folder, ""))
 )
 CACHES = tuple(os.sep + name for name in ("__pycache__", ".cache", "site-packages", "pymp-"))
+BOOKKEEPING = re.compile(r"devicesafe-\w+.(made|records|\w+.(files|removed))\b")  # our own scratch
 LOCKS = ("fcntl:flock", "fcntl:lockf") if importlib.util.find_spec("fcntl") else ()
 
 
@@ -140,7 +142,7 @@ def _watched_path(file: Any) -> str | None:
     if path.endswith(".py") or any(part in path for part in (*CACHES, ".pyc", "\0")):
         return None
     path = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
-    return None if path.startswith(UNWATCHED_FOLDERS) else path
+    return None if path.startswith(UNWATCHED_FOLDERS) or BOOKKEEPING.search(path) else path
 
 
 def _mode(flags: int) -> Mode:

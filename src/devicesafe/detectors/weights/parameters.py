@@ -23,7 +23,7 @@ from ...watching.hooks import around
 from ...watching.link import link
 from ...watching.ranks import Finishing
 from ..devices.strays import chosen_at
-from ..fingerprints import is_plain
+from ..fingerprints import has_values, is_plain
 from ..hangs.collectives import group_ranks, public_name
 from ..training import (
     ActivationsExchanged,
@@ -227,7 +227,7 @@ class ParameterProbe:
         by_ranks = defaultdict(list)
         with unsimulated():
             for parameter, history in list(self.histories.items()):
-                if parameter.requires_grad and is_plain(parameter):
+                if parameter.requires_grad and has_values(parameter):
                     ranks = history.wrapper.ranks if history.wrapper else peers
                     by_ranks[ranks].append(_read(parameter, history))
         for ranks, readings in by_ranks.items():

@@ -53,8 +53,8 @@ def init_process_group(
         start_driver()
     backend = dist.Backend(backend or ("undefined" if bound is None else "nccl"))
     _announce(backend, *args, **kwargs)
-    atexit.unregister(_let_gloo_finish)  # once is enough
-    atexit.register(_let_gloo_finish)
+    atexit.unregister(let_gloo_finish)  # once is enough
+    atexit.register(let_gloo_finish)
     if not _uses_nccl(backend):
         return _init_process_group(backend, *args, **kwargs)
     kwargs.pop("pg_options", None)
@@ -139,7 +139,7 @@ def _announce(*args: Any, **kwargs: Any) -> None:
         stream.emit(WorldConnects(rank, size, address if given.get("store") is None else "store"))
 
 
-def _let_gloo_finish() -> None:
+def let_gloo_finish() -> None:
     """Gives gloo's threads time to free their last collective, which holds the simulator's modes.
 
     That takes the GIL, and a thread that asks for it once Python is shutting down aborts the

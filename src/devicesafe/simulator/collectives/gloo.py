@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ...errors import DeviceError, DeviceValueError, unsupported
+from ...errors import DeviceError, unsupported
 from ...places import stack
 from ..ops.operation import Operation
 from ..placement import tensors_in
@@ -24,18 +24,12 @@ def reduction(call: Operation) -> str | None:
 
 def run_like_nccl(call: Operation, group: Any) -> Any:
     """Runs a collective on gloo, with the result that NCCL would give."""
-    arguments = dict(zip((a.name for a in call.op._schema.arguments), call.args, strict=False))
-    arguments |= call.kwargs
+    arguments = call.arguments()
     arguments.pop("config", None)  # it tunes NCCL
     if any(tensor.is_floating_point() and tensor.itemsize == 1 for tensor in call.inputs):
         unsupported("collectives on 8-bit floats")
     if call.name in ("_allgather_base", "_reduce_scatter_base"):
-        output, source = call.args[:2]
-        whole, part = (output, source) if "gather" in call.name else (source, output)
-        if whole.numel() != part.numel() * group.size():
-            message = "one tensor's size must be equal to world_size times the other's"
-            raise DeviceValueError(message, "collective")
-        arguments |= {"output_tensor": _flat(output), "input_tensor": _flat(source)}
+        arguments |= {"output_tensor": _flat(call.args[0]), "input_tensor": _flat(call.args[1])}
     if call.name.endswith("_tensor_coalesced"):
         arguments |= {name: list(map(_flat, arguments[name])) for name in ("outputs", "inputs")}
     if call.argument("dst" if call.name == "send" else "src") == group.rank():

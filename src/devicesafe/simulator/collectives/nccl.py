@@ -16,7 +16,7 @@ from ..ops.operation import Operation
 from ..ops.rules import common_device
 from ..placement import tensors_in
 from ..simulation import CPU, is_known, simulations
-from . import gloo, groups, works
+from . import gloo, groups, without_data, works
 from .distributed import IS_REWRITTEN, Nccl, nccl_groups
 
 NO_DTYPES = (torch.int16, torch.uint16, torch.uint32, torch.uint64)
@@ -57,9 +57,15 @@ def run(call: Operation) -> tuple[int, Any]:
         stream.emit(CollectiveStarts(call, group, device_id, blocks))
     if nccl and through_nccl:
         _check_device(call, group, nccl, device_id)
+        _check_sizes(call, group)
+    if simulations[-1].shapes_only and without_data.moves_no_data(call):
+        result = without_data.run(call, group)
+    elif through_nccl:
         result = _run_on_gloo(call, group)
     else:
         result = pass_on(call.op, *call.args, **call.kwargs)
+    if simulations[-1].shapes_only:
+        without_data.pass_on_marks(call)
     groups.add_to_batch(nccl, result)
     stream.emit(CollectiveIssued(result))
     return device_id, result
@@ -93,6 +99,15 @@ def _check_tensors(call: Operation, direct: list[Tensor]) -> None:
         raise WrongDtype("PreMulSum needs a floating dtype", "collective")
     if reduction == "AVG" and direct[0].dtype == torch.bool:
         raise DeviceTypeError("Cannot use ReduceOp.AVG with boolean inputs", "collective")
+
+
+def _check_sizes(call: Operation, group: Any) -> None:
+    if call.name in ("_allgather_base", "_reduce_scatter_base"):
+        output, source = call.args[:2]
+        whole, part = (output, source) if "gather" in call.name else (source, output)
+        if whole.numel() != part.numel() * group.size():
+            message = "one tensor's size must be equal to world_size times the other's"
+            raise DeviceValueError(message, "collective")
 
 
 def _layout(tensor: Tensor) -> torch.memory_format:

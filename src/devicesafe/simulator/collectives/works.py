@@ -82,6 +82,14 @@ def finished(outputs: list[Tensor]) -> Any:
     return boxed
 
 
+def giving(work: dist.Work, outputs: list[Tensor]) -> Any:
+    """A boxed Work that ends with `work`. Its future gives `outputs`, also to DDP's C++ code."""
+    held = [outputs]  # until the end only, since gloo's thread may keep the callback for longer
+    future = _then(_get_future(work), lambda done: _value(done) and held.pop())
+    c10d: Any = torch._C._distributed_c10d
+    return c10d._create_work_from_future(future).boxed()
+
+
 class Batch(dist.Work):
     """One Work for all collectives of a coalesced block, as NCCL returns."""
 

@@ -18,6 +18,7 @@ from ..libraries import attention, autocast, cudnn, cufft
 from ..ops.rules import common_device
 from ..ops.tables import ANY_DEVICE
 from ..placement import device_of, in_fake_mode, move, move_gradient_back, pin, tag, tensors_in
+from ..shapes.assumptions import note_reading
 from ..simulation import (
     CPU,
     device_index,
@@ -142,6 +143,8 @@ def _call(func: Any, args: tuple, kwargs: dict) -> Any:
         args = _route_gradients(name, args, device_id)
     if device_id != CPU and (name == "tolist" or (name == "new_tensor" and len(operands) == 1)):
         synchronise(name)
+    if name == "tolist":
+        note_reading(operands[0])
 
     # Only the CPU's one_hot reads the labels to validate them.
     hides_synchronisation = name == "one_hot" and _has_num_classes(*args, **kwargs)

@@ -11,6 +11,7 @@ from ...errors import DeviceError, DeviceTypeError, unsupported
 from ...internals import original
 from ..events import DeviceChosen, stream
 from ..placement import PINNED, device_of, move, pin, shows_virtual_devices, storage_of, tag
+from ..shapes.assumptions import note_reading
 from ..simulation import (
     CPU,
     device_index,
@@ -79,6 +80,7 @@ def _numpy(tensor: Tensor, *, force: bool = False) -> Any:
             "Use Tensor.cpu() to copy the tensor to host memory first.",
             "numpy",
         )
+    note_reading(tensor)
     return move(tensor, CPU).numpy(force=force)
 
 

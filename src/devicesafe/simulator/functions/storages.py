@@ -8,7 +8,8 @@ from torch import UntypedStorage
 
 from ...errors import DeviceError
 from ...internals import original
-from ..placement import TAG, shows_virtual_devices, tag_memory
+from ..placement import HOLLOW, TAG, shows_virtual_devices, tag_memory
+from ..shapes.hollow import hollow_out
 from ..simulation import CPU, device_index, device_name, simulations, temporarily, thread
 
 _BASE = original("torch._C:StorageBase")
@@ -31,7 +32,10 @@ def _device(storage: UntypedStorage) -> torch.device:
 
 
 def _resize(storage: UntypedStorage, size: int) -> UntypedStorage:
-    _BASE.resize_(storage, size)
+    if hasattr(storage, HOLLOW):
+        hollow_out(storage, size)
+    else:
+        _BASE.resize_(storage, size)
     tag_memory(storage, getattr(storage, TAG, CPU))
     return storage
 

@@ -18,7 +18,7 @@ from ...errors import DeviceError
 from ...internals import original
 from ..ops.tables import AUTOCAST
 from ..placement import device_of, tensors_in
-from ..simulation import CPU
+from ..simulation import CPU, simulations
 
 KEY = torch._C.DispatchKey.AutocastCUDA
 # These ops are missing from torch's autocast lists. Most of them call a listed op internally.
@@ -66,6 +66,8 @@ def cast(value: Any, dtype: torch.dtype) -> Any:
         return type(value)(cast(item, dtype) for item in value)
     if not _is_eligible(value):
         return value
+    if not simulations[-1].autocasts:
+        return value.float()
     if not _is_cached(value, dtype):
         return value.to(dtype)
     if (id(value), dtype) not in _cache.copies:

@@ -20,6 +20,15 @@ class Operation:
         position = self._positions.get(name, len(self.args))
         return self.args[position] if position < len(self.args) else self.kwargs.get(name)
 
+    def arguments(self) -> dict[str, Any]:
+        """The arguments that were given, by name."""
+        return dict(zip(self._positions, self.args, strict=False)) | self.kwargs
+
+    def by_position(self, arguments: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        """Turns what `arguments` has returned back into args and kwargs."""
+        args = tuple(arguments.values())[: len(self.args)]
+        return args, {name: arguments[name] for name in self.kwargs}
+
 
 @functools.cache
 def _describe(op: Any) -> tuple[str, str, bool, dict[str, int], list[str]]:

@@ -112,13 +112,18 @@ def user_lines(frames: Iterable[tuple[FrameType, int]]) -> list[Place]:
 def model_lines(frames: Iterable[tuple[FrameType, int]]) -> Iterator[Place]:
     """The lines that could be at fault: the user's, and those in a library's nn.Module."""
     for frame, line in frames:
-        file = frame.f_code.co_filename
-        whose = owner(file)
-        if whose == "devicesafe" and frame.f_code.co_name == "examine":
+        code = frame.f_code
+        if (whose := owner(file := code.co_filename)) == "torch":
+            continue
+        if whose == "devicesafe" and code.co_name == "examine":
             return  # the remaining frames belong to the checker's caller
         if file == "<string>" and frame.f_globals.get("__name__") != "__main__":
             continue  # the generated constructor of a named tuple or a dataclass
-        if whose == "user" or (
-            whose == "library" and isinstance(frame.f_locals.get("self"), torch.nn.Module)
-        ):
+        if whose == "user" or (whose == "library" and _runs_in_a_module(frame)):
             yield Place(file, line)
+
+
+def _runs_in_a_module(frame: FrameType) -> bool:
+    code = frame.f_code
+    has_self = code.co_varnames[:1] == ("self",) or "self" in code.co_freevars  # f_locals is slow
+    return has_self and isinstance(frame.f_locals.get("self"), torch.nn.Module)

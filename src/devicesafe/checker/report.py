@@ -12,6 +12,10 @@ SETTINGS = {
     "ddp": "under DDP",
     "dtype": "in another dtype",
 }
+WITHOUT_VALUES = (
+    "The module is too large to compute, so it ran on shapes alone. Outputs, gradients and state "
+    "were not compared by value: for that, check a smaller one."
+)
 
 
 @dataclass
@@ -33,15 +37,18 @@ class Fault:
 @dataclass
 class Report(Findings):
     skipped: dict[str, str] = field(default_factory=dict)  # the reason, by setting
+    shapes_only: bool = False  # the module was too large to compute
 
     @property
     def exit_status(self) -> int:
         return 1 if self.errors else 0
 
     def to_json(self) -> str:
-        return json.dumps({"findings": [asdict(finding) for finding in self.findings]})
+        how = {"shapes_only": True} if self.shapes_only else {}
+        return json.dumps({"findings": [asdict(finding) for finding in self.findings], **how})
 
     def __str__(self) -> str:
         checked = ", ".join(setting for setting in SETTINGS if setting not in self.skipped)
         skipped = (f"Skipped {setting}: {reason}." for setting, reason in self.skipped.items())
-        return "\n".join([f"{super().__str__()} Checked: {checked}.", *skipped])
+        remarks = [*skipped, WITHOUT_VALUES] if self.shapes_only else skipped
+        return "\n".join([f"{super().__str__()} Checked: {checked}.", *remarks])

@@ -1,8 +1,8 @@
 """`check`: runs a module in every setting, and merges the findings into one report."""
 
+import itertools
 import math
 import re
-import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
@@ -15,6 +15,7 @@ from torch import nn
 from ..errors import BadInput, CannotSimulate
 from ..findings import Finding
 from ..forking import can_fork, has_fork
+from ..watching.files.view import scratch_folder
 from .isolation.interpreters import in_new_interpreter
 from .isolation.pickling import portable
 from .isolation.processes import Outcome, Run, Runner
@@ -41,7 +42,8 @@ def check(
 
     The inputs are a tuple of arguments, a dict of keyword arguments, or one tensor, with the
     batch first. `timeout` is in seconds, for each run. Raises CannotSimulate if a setting
-    could not be checked and no other found an error. Set `find_unused_parameters` if your DDP
+    could not be checked and no other found an error, or if time or RAM runs out. A module that is
+    too large to compute runs on shapes alone. Set `find_unused_parameters` if your DDP
     wrapper has it wherever it is needed. Every run uses `precision`, such as "16-mixed" for
     autocast, and with `deterministic` only deterministic algorithms, so their faults are errors.
     """
@@ -57,12 +59,11 @@ def check(
     if not (forks := can_fork()):
         make_module, make_inputs = portable(make_module, make_inputs)
     trial = Trial(make_module, make_inputs, gpus, mode)
-    # Windows cannot delete the log of a killed process until it has closed the file.
-    with tempfile.TemporaryDirectory(prefix="devicesafe-", ignore_cleanup_errors=True) as folder:
-        run = partial(_run_settings, trial, skipped, Path(folder), timeout, find_unused_parameters)
+    with scratch_folder() as folder:
+        run = partial(_run_settings, trial, skipped, folder, timeout, find_unused_parameters)
         if forks or not has_fork():
             return run(forks)
-        return in_new_interpreter(run, Path(folder))  # imports torch once, and forks from there
+        return in_new_interpreter(run, folder)  # imports torch once, and forks from there
 
 
 def _run_settings(
@@ -74,23 +75,50 @@ def _run_settings(
     forks: bool | None = None,
 ) -> Report:
     runner = Runner(trial, folder, timeout, can_fork() if forks is None else forks)
+    try:
+        return _run_plan(runner, dict(skipped), find_unused)
+    except _RanOut:
+        trial.shapes_only = True
+    try:
+        return _run_plan(runner, skipped, find_unused)
+    except _RanOut as reason:
+        raise CannotSimulate(
+            f"the check could not finish, even on shapes alone: a run {reason}. Unless that line "
+            "loops for ever, raise the timeout or give smaller inputs"
+        ) from None
+
+
+class _RanOut(Exception):
+    """A run has needed too much RAM or time."""
+
+
+def _run_plan(runner: Runner, skipped: dict[str, str], find_unused: bool) -> Report:
+    rendezvous = runner.folder / f"rendezvous{int(runner.trial.shapes_only)}"
+    stages = [
+        stage
+        for stage in _plan(str(rendezvous), runner.timeout, find_unused)
+        if stage[0][0] not in skipped
+    ]
     results: list[tuple[str, Outcome]] = []
-    for setting, runs in _plan(str(folder / "rendezvous"), timeout, find_unused):
-        if setting in skipped:
-            continue
-        if any(outcome.timed_out for _, outcome in results):
-            if all(setting != done for done, _ in results):
-                skipped[setting] = "an earlier run timed out"
-            continue
+    while stages and not any(outcome.timed_out for _, outcome in results):
+        stage = stages.pop(0)
+        if results and results[0][1].is_small:  # so that no core is idle
+            stage, stages = list(itertools.chain(stage, *stages)), []
+        settings, runs = zip(*stage, strict=True)
         outcomes = runner.run(runs)
         if isinstance(outcomes[0].stopped, BadInput):
             raise outcomes[0].stopped
-        if not results and (finding := _fails_on_cpu(runner, setting, outcomes[0])):
-            others = [other for other in SETTINGS if other != setting]
+        if reason := next(filter(None, (outcome.ran_out for outcome in outcomes)), None):
+            raise _RanOut(reason)
+        if not results and (finding := _fails_on_cpu(runner, settings[0], outcomes[0])):
+            others = [other for other in SETTINGS if other != settings[0]]
             return Report([finding], dict.fromkeys(others, "it must work on the CPU first"))
-        results += [(setting, outcome) for outcome in outcomes]
+        results += zip(settings, outcomes, strict=True)
+    for setting in {stage[0][0] for stage in stages} - dict(results).keys():
+        skipped[setting] = "an earlier run timed out"
 
-    report = Report(_merge(results), skipped)
+    results.sort(key=lambda pair: list(SETTINGS).index(pair[0]))
+    report = Report(_merge(results), skipped, runner.trial.shapes_only)
     for setting, outcome in results:
         if isinstance(outcome.stopped, CannotSimulate) and not report.errors:
             raise CannotSimulate(f"{outcome.stopped} (skip {setting} to check the rest)")
@@ -122,15 +150,16 @@ def _validate(make_module: Any, make_inputs: Any, gpus: int, skipped: dict, time
         raise BadInput("every setting is skipped, so there is nothing to check")
 
 
-def _plan(rendezvous: str, timeout: float, find_unused: bool) -> list[tuple[str, list[Run]]]:
-    """Each setting's runs, in order. The runs in one list execute concurrently."""
+def _plan(rendezvous: str, timeout: float, find_unused: bool) -> list[list[tuple[str, Run]]]:
+    """The runs with their settings, in order. The runs in one list execute concurrently."""
     rank = partial(under_ddp, rendezvous=rendezvous, seconds=timeout, find_unused=find_unused)
+    bfloat16 = partial(in_dtype, dtype=torch.bfloat16)
     return [
-        ("gpu", [on_gpu, after_cpu]),
-        ("data_parallel", [under_data_parallel]),
-        ("ddp", [partial(rank, rank=0), partial(rank, rank=1)]),
-        ("dtype", [partial(in_dtype, dtype=dtype) for dtype in (torch.float64, torch.float16)]),
-        ("dtype", [partial(in_dtype, dtype=torch.bfloat16, autocast=on) for on in (False, True)]),
+        [("gpu", on_gpu), ("gpu", after_cpu)],
+        [("data_parallel", under_data_parallel)],
+        [("ddp", partial(rank, rank=number)) for number in (0, 1)],
+        [("dtype", partial(in_dtype, dtype=dtype)) for dtype in (torch.float64, torch.float16)],
+        [("dtype", partial(bfloat16, autocast=on)) for on in (False, True)],
     ]
 
 

@@ -14,6 +14,7 @@ from ..errors import BadInput
 from ..findings import Kind
 from ..places import UNKNOWN, model_lines, traceback_frames
 from ..simulator.placement import unsimulated
+from ..simulator.shapes.hollow import lacks_values
 from ..simulator.simulation import simulations
 from .inspection.source import forward_line
 from .inspection.state import Slot, Snapshot, all_same, cpu_tensors_of, overwrite, tensors_of
@@ -76,6 +77,7 @@ class Trial:
     ) -> None:
         self.make_module, self.make_inputs = make_module, make_inputs
         self.gpus, self.mode = gpus, mode
+        self.shapes_only = False  # set once the module has proved too large to compute
         self.tracer = Tracer()
         self.module = nn.Module()
         self.device: str | None = None  # None under DataParallel, where each replica has its own
@@ -132,7 +134,8 @@ class Trial:
             # Stands in for an optimizer. Real updates would let rounding errors grow between runs.
             with unsimulated():
                 for parameter in self.module.parameters():
-                    if parameter.requires_grad and parameter.layout == torch.strided:
+                    is_dense = parameter.layout == torch.strided
+                    if parameter.requires_grad and is_dense and not lacks_values(parameter):
                         parameter.mul_(0.99)
         return torch.set_grad_enabled(STEPS[step])
 

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import importlib
 import os
 import sys
@@ -66,6 +67,9 @@ def make_parsers(
         parser.add_argument("--fresh", action="store_true", help="move an earlier run aside first")
     for parser in (train, evaluate):
         parser.add_argument("--virtual-gpus", type=int, metavar="N", help="rehearse on the CPU")
+    train.add_argument("--nodes", type=int, default=1, metavar="N", help="each with those GPUs")
+    train.add_argument("--memory", metavar="SIZE", help="of each virtual GPU, such as 40GB")
+    train.add_argument("--shapes-only", action="store_true", help="rehearse a model of any size")
     for parser in (runs, evaluate, check):
         parser.add_argument("--json", action="store_true", dest="as_json", help="print only JSON")
     for parser in (train, sweep, evaluate, predict, export, check):
@@ -107,6 +111,20 @@ def stdout_to_stderr() -> Iterator[None]:
         os.close(saved)
 
 
+@contextlib.contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """For importing torch and Lightning, whose objects stay until the process ends."""
+    if "torch" in sys.modules:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()  # which also spares the exit from looking at them
+        gc.enable()
+
+
 def exit_on_signal(number: int, frame: FrameType | None) -> None:
     """Exits without a traceback. Training installs its own handler, which saves first."""
     if any("importlib" in caller.f_code.co_filename for caller, _ in traceback.walk_stack(frame)):
@@ -132,10 +150,11 @@ def run(package: Package, name: str, arguments: dict) -> int:
         arguments["config"] = load_config(package, arguments["config"], arguments.pop("overrides"))
     elif name != "schema":
         arguments["package"] = package
-    if name == "train":
+    if name in ("train", "check"):
         keep_freed_memory()
     with stdout_to_stderr() if arguments.get("as_json") else contextlib.nullcontext():
-        command = getattr(importlib.import_module(f".commands.{name}", __package__), name)
+        with without_garbage_collection():
+            command = getattr(importlib.import_module(f".commands.{name}", __package__), name)
         outcome = command(**arguments)
     if outcome.text:
         print(outcome.text)

@@ -33,12 +33,19 @@ class Project:
         return load_config(self._package, path, overrides)
 
     def train(
-        self, config: "Config", virtual_gpus: int | None = None, fresh: bool = False
+        self,
+        config: "Config",
+        virtual_gpus: int | None = None,
+        fresh: bool = False,
+        *,
+        nodes: int = 1,
+        memory: int | str | None = None,
+        shapes_only: bool = False,
     ) -> "TrainOutcome":
         """Trains, or continues the run in `config.run_dir`. `fresh` moves an earlier one aside."""
         from .commands.train import train
 
-        return train(self._own(config), virtual_gpus, fresh)
+        return train(self._own(config), virtual_gpus, fresh, nodes, memory, shapes_only)
 
     def load_model(
         self, checkpoint: str | Path, overrides: Sequence[str] = (), trust: bool = False

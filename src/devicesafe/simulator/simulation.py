@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -105,15 +105,20 @@ simulations: list[Simulation] = []  # the innermost block is last
 thread = _Thread()
 
 
-@contextlib.contextmanager
-def temporarily(target: object, name: str, value: object) -> Iterator[None]:
-    """Sets an attribute for the duration of the block."""
-    before = getattr(target, name)
-    setattr(target, name, value)
-    try:
-        yield
-    finally:
-        setattr(target, name, before)
+class temporarily:
+    """Sets an attribute for the duration of the block. A generator would slow every op."""
+
+    __slots__ = ("before", "name", "target", "value")
+
+    def __init__(self, target: object, name: str, value: object) -> None:
+        self.target, self.name, self.value = target, name, value
+
+    def __enter__(self) -> None:
+        self.before = getattr(self.target, self.name)
+        setattr(self.target, self.name, self.value)
+
+    def __exit__(self, *exception: object) -> None:
+        setattr(self.target, self.name, self.before)
 
 
 def start_cuda() -> None:

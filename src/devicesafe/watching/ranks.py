@@ -74,6 +74,7 @@ class RankProbe:
 
     def _set_rank(self, event: Launched | WorldConnects) -> None:
         os.environ[CLAIMED] = "1"
+        link.send(link.status())  # which names its node
         link.send(event, wait=True)
         link.rank, link.ranks = event.rank, tuple(range(event.size))
 

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import weakref
 from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -9,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...simulator.placement import device_of, tag, unsimulated
+from ...simulator.placement import device_of, storage_notes, tag, unsimulated
+from ...simulator.shapes.hollow import lacks_values, mark
 
 ASSIGNMENTS = "_devicesafe_assignments"
 _BOOKKEEPING = {*vars(nn.Module()), ASSIGNMENTS, "_former_parameters", "_is_replica"}
@@ -97,7 +99,18 @@ def cpu_copy(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
     with unsimulated():
-        return value.detach().to_dense().clone()
+        if lacks_values(value):
+            return mark(value.new_zeros(()).expand(value.shape))
+        if not isinstance(value, nn.Parameter) or value.layout != torch.strided:
+            return value.detach().to_dense().clone()
+        # Most snapshots hold the same weights, and can share one copy of them.
+        copies = storage_notes(value).setdefault("_copies", weakref.WeakValueDictionary())
+        for copy in copies.values():
+            if copy.dtype == value.dtype and torch.equal(copy, value):
+                return copy
+        copy = value.detach().clone()
+        copies[id(copy)] = copy
+        return copy
 
 
 def cpu_tensors_of(value: object) -> list[Tensor]:
@@ -110,6 +123,8 @@ def same(ours: Any, theirs: Any, noise: float = 0.0) -> bool:
         return type(ours) is type(theirs) and repr(ours) == repr(theirs)
     if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
         return False
+    if lacks_values(ours) or lacks_values(theirs):
+        return True
     with unsimulated():
         if not (ours.is_floating_point() or ours.is_complex()):
             return torch.equal(ours, theirs)
@@ -125,7 +140,8 @@ def all_same(ours: list, theirs: list) -> bool:
 
 
 def magnitude(tensor: Tensor) -> float:
-    if not tensor.numel() or not (tensor.is_floating_point() or tensor.is_complex()):
+    is_real = tensor.is_floating_point() or tensor.is_complex()
+    if not (tensor.numel() and is_real) or lacks_values(tensor):
         return 0.0
     with unsimulated():
         return float(tensor.abs().nan_to_num(0, 0, 0).max())
@@ -134,7 +150,7 @@ def magnitude(tensor: Tensor) -> float:
 def overwrite(tensor: Tensor, value: Tensor) -> None:
     device_id = device_of(tensor)
     with unsimulated():
-        if tensor.layout != torch.strided or same(tensor, value):
+        if tensor.layout != torch.strided or lacks_values(value) or same(tensor, value):
             return
         if tensor.shape == value.shape:
             tensor.data.copy_(value)

@@ -25,14 +25,19 @@ from ...errors import BadInput, CannotSimulate, unsupported
 from ...findings import Kind
 from ...forking import fork
 from ...places import Place, owner
+from ...simulator.accounts import Account
 from ...simulator.patches import load_patches
 from ...simulator.session import virtual_gpus
+from ...simulator.shapes.session import shapes_only
+from ...watching.files.functions import hiding_files
 from ...watching.link import link
 from ..diagnosis.explain import explain
 from ..report import Fault
 from ..trial import Skip, Trial
 from .interpreters import Interpreter
+from .limits import Limits, is_out_of_ram
 
+SMALL = 2**26  # bytes
 Run = Callable[[Trial], Iterable[Fault]]
 
 
@@ -45,6 +50,8 @@ class Outcome:
     stopped: Exception | None = None  # Skip, BadInput or CannotSimulate
     agreed: set[str] = field(default_factory=set)  # buffers that the ranks keep equal
     libraries: list[str] = field(default_factory=list)
+    ran_out: str | None = None  # says how, if the run needed too much RAM or time
+    is_small: bool = False  # whether several such runs fit side by side
 
 
 class Runner:
@@ -59,7 +66,8 @@ class Runner:
         try:
             for run, file in zip(runs, files, strict=True):
                 file.write_bytes(pickle.dumps(Outcome(self.trial.place)))
-                file.with_suffix(".log").unlink(missing_ok=True)
+                for suffix in (".log", ".busy"):
+                    file.with_suffix(suffix).unlink(missing_ok=True)
                 child = partial(_child, self.trial, run, simulate, file, self.timeout)
                 job = file.with_suffix(".job")
                 processes.append(fork(child) if self.forks else Interpreter(child, job))
@@ -70,7 +78,10 @@ class Runner:
             deadline = time.monotonic() + self.timeout
             for process in processes:
                 process.join(max(0.0, deadline - time.monotonic()))
-            outcomes = [self._collect(*pair) for pair in zip(processes, files, strict=True)]
+            pairs = list(zip(processes, files, strict=True))
+            # A rank may be waiting for one that is merely slow.
+            is_busy = any(p.is_alive() and file.with_suffix(".busy").exists() for p, file in pairs)
+            outcomes = [self._collect(*pair, is_busy) for pair in pairs]
         finally:
             for process in processes:
                 process.kill()
@@ -79,7 +90,7 @@ class Runner:
             _preload(outcomes[0].libraries)
         return outcomes
 
-    def _collect(self, process: Any, file: Path) -> Outcome:
+    def _collect(self, process: Any, file: Path, is_busy: bool) -> Outcome:
         hung = process.is_alive()
         if hung:
             process.terminate()  # which makes it log its stack
@@ -89,9 +100,13 @@ class Runner:
             unsupported(f"on this system: a new process ended with status {process.exitcode}")
         if not outcome.finished:
             place = _last_line(file.with_suffix(".log")) or outcome.place
+            if hung and is_busy:
+                outcome.ran_out = f"was still computing at {place} after {self.timeout:g} s"
+            elif not hung and process.exitcode == -9:
+                outcome.ran_out = f"was killed at {place}, as the system does when RAM runs out"
             if hung:
-                message = f"The run was still at this line after {self.timeout:g} s."
-                fix = "Fix what it waits for, or raise the timeout if the module is just slow."
+                message = f"The run was still waiting at this line after {self.timeout:g} s."
+                fix = "Fix what it waits for, or raise the timeout if that wait is just long."
             else:
                 message = f"The process died here with status {process.exitcode}."
                 fix = "Look for a call that aborts, or for collectives whose sizes differ by rank."
@@ -120,9 +135,24 @@ def _child(trial: Trial, run: Run, simulate: bool, file: Path, timeout: float) -
             faulthandler.register(signal.SIGTERM, log, chain=True)
         else:  # Windows kills without a signal, so log the stack shortly before the time limit
             faulthandler.dump_traceback_later(0.9 * timeout, file=log)
-        trial.on_build = lambda: file.write_bytes(pickle.dumps(Outcome(trial.place)))
-        file.write_bytes(pickle.dumps(examine(trial, run, simulate)))
-        os._exit(0)  # a broken process group could hang the usual clean-up
+
+        def end_with(outcome: Outcome) -> None:
+            file.write_bytes(pickle.dumps(outcome))
+            os._exit(0)  # a broken process group could hang the usual clean-up
+
+        def on_build() -> None:
+            file.write_bytes(pickle.dumps(Outcome(trial.place)))
+            limits.built(trial.module)
+
+        too_large = Outcome(trial.place, finished=True, ran_out="is too large")
+        limits = Limits(lambda: None if trial.shapes_only else end_with(too_large))
+        limits.note_whether_busy(file.with_suffix(".busy"), timeout)
+        trial.on_build = on_build
+        with contextlib.ExitStack() as stack:
+            if trial.shapes_only:
+                stack.enter_context(hiding_files(str(file.with_name("hidden"))))
+            stack.enter_context(limits.watching())
+            end_with(examine(trial, run, simulate))
 
 
 def examine(trial: Trial, run: Run, simulate: bool) -> Outcome:
@@ -131,10 +161,14 @@ def examine(trial: Trial, run: Run, simulate: bool) -> Outcome:
     Stack walks stop at this function's name, in `places.model_lines` and in `_last_line`.
     """
     outcome, loaded = Outcome(trial.place, finished=True), set(sys.modules)
+    accounts: dict[int, Account] = {}
     try:
         with contextlib.ExitStack() as stack:
+            if simulate or trial.shapes_only:
+                accounts = stack.enter_context(virtual_gpus(trial.gpus)).accounts
+            if trial.shapes_only:
+                stack.enter_context(shapes_only())
             if simulate:
-                stack.enter_context(virtual_gpus(trial.gpus))
                 stack.enter_context(trial.tracer.installed())
             try:
                 for fault in run(trial):
@@ -144,6 +178,10 @@ def examine(trial: Trial, run: Run, simulate: bool) -> Outcome:
     except (Skip, BadInput, CannotSimulate) as stop:
         outcome.stopped = stop
     outcome.agreed = trial.agreed
+    outcome.is_small = trial.shapes_only or sum(a.highest for a in accounts.values()) < SMALL
+    for fault in outcome.faults:
+        if is_out_of_ram(fault.exception or ""):
+            outcome.ran_out = f"ran out of RAM at {fault.place}"
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
         if name not in loaded and file and owner(file) in ("library", "torch"):

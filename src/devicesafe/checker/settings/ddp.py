@@ -8,6 +8,7 @@ import contextlib
 import datetime
 import itertools
 import os
+import pickle
 import socket
 import sys
 from collections import Counter
@@ -110,13 +111,13 @@ class Ranks:
 
     def exchange(self, value: Any) -> list[Any]:
         """All-gathers a Python value from both ranks."""
-        values = [None, None]
+        values, pickled = [b"", b""], pickle.dumps(value)  # the simulation pickles missing values
         try:
             with unsimulated():
-                dist.all_gather_object(values, value, group=self.group)
+                dist.all_gather_object(values, pickled, group=self.group)
         except RuntimeError as error:
             raise PeerStopped from error
-        return values
+        return list(map(pickle.loads, values))
 
     def without_wrapper(self, trained_alone: set[str]) -> Fault | None:
         start = Snapshot(self.module)

@@ -16,6 +16,7 @@ from ...findings import RULE_FIXES
 from ...places import Place, model_lines, stack, traceback_frames
 from ...simulator.events import OpRan, stream
 from ...simulator.placement import tensors_in, unsimulated
+from ...simulator.shapes.hollow import lacks_values
 from ...simulator.simulation import temporarily
 from ..diagnosis.explain import explain
 from ..diagnosis.strays import wrong_dtype
@@ -144,7 +145,11 @@ def _trace_stray(trial: Trial, operands: list[Tensor], error: Exception) -> Faul
 def _has_overflowed(output: Any) -> bool:
     """Whether the output has NaN or +inf. Masked scores hold -inf on purpose, so it is allowed."""
     with unsimulated():
-        tensors = [t.to_dense() for t in tensors_of(output) if t.is_floating_point()]
+        tensors = [
+            t.to_dense()
+            for t in tensors_of(output)
+            if t.is_floating_point() and not lacks_values(t)
+        ]
         return any((t.isnan() | t.isposinf()).any() for t in tensors)
 
 

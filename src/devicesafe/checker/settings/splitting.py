@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from ...blame import summary
 from ...simulator.placement import unsimulated
+from ...simulator.shapes.hollow import lacks_values
 from ..inspection.source import first_use, return_line
 from ..inspection.state import Snapshot, all_same, contents, cpu_copy, tensors_of
 from ..inspection.tracing import View
@@ -243,6 +244,11 @@ def _reproduces(trial: Trial, start: Snapshot, chunks: list[Batch], whole: dict)
                     continue
                 parts = [torch.atleast_1d(output[name]) for output in outputs]
                 short = (dim for dim, size in enumerate(tensor.shape) if parts[0].size(dim) < size)
+                if any(map(lacks_values, parts)):  # only the shapes can be compared
+                    dim = next(short, 0)
+                    if tensor.dim() and sum(part.size(dim) for part in parts) != tensor.size(dim):
+                        return False
+                    continue
                 joined = torch.cat(parts, next(short, 0))
                 ways = [joined] if tensor.dim() else [joined.sum(), joined.sum() / len(joined)]
                 if not any(all_same([tensor], [way]) for way in ways):

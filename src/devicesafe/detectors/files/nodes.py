@@ -27,13 +27,13 @@ class NodeFileJudge(Judge):
         folders = (temp_folder(setup, number) for number in range(setup.nodes))
         if setup.nodes == 1 or not (folder := next(filter(path.is_relative_to, folders), None)):
             return
-        name = path.relative_to(folder)
+        name, is_foreign = path.relative_to(folder), folder != temp_folder(setup, node)
         if event.mode not in ("read", "remove"):
             self.written.setdefault(name, {}).setdefault(node, (event, sender.rank))
         elif event.mode == "read" and node not in self.written.get(name, {}):
             if not os.path.exists(path):  # the script may expect that, so only a crash counts
                 self.missed[name] = event, sender
-            elif finding := self._explain(name, event, sender):
+            elif is_foreign and (finding := self._explain(name, event, sender)):
                 self.run.add(finding)
 
     def on_end(self, event: RunEnded, sender: None) -> None:

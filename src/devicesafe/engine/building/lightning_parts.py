@@ -20,6 +20,7 @@ from ..training.lightning_module.overrides import (
 )
 from ..training.randomness.global_state import restoring_global_state
 from ..training.randomness.seeding import seed_all
+from .weightless import build_weightless, weightless_if_asked
 
 # Together with the parent process, these tell one launch of the ranks from another.
 LAUNCH = ("RENDEZVOUS", "TORCHELASTIC_RUN_ID", "MASTER_PORT", "SLURM_JOB_ID", "SLURM_STEP_ID")
@@ -43,10 +44,11 @@ def trains_itself(config: Config) -> bool:
 def _built_class(block: Block) -> type:
     """Only calling a function shows what it returns. That is remembered, as it may be slow."""
     if repr(block) not in _classes:
-        _classes[repr(block)] = type(build(block, "model"))
+        _classes[repr(block)] = type(build_weightless(lambda: build(block, "model")))
     return _classes[repr(block)]
 
 
+@weightless_if_asked
 def build_lightning_module(config: Config, stage: str, datamodule: Any = None) -> Any:
     """Returns its objective. `stage` is Lightning's: "fit" or "test"."""
     from ..training.lightning_module.objective import ModuleObjective

@@ -14,6 +14,7 @@ from ..training.loading.schedule import Schedule
 from ..training.randomness.seeding import seed_all
 from ..training.step.objective import Objective
 from .lightning_parts import build_data_module, build_lightning_module, trains_itself
+from .weightless import weightless_if_asked
 
 
 def build_module(config: Config, key: str) -> nn.Module:
@@ -35,6 +36,11 @@ def build_objective(
         built = build_lightning_module(config, stage, owner if config.data.module else None)
         built.view.schedule = Schedule(config, len(samples) if samples else config.batch_size)
         return built
+    return _build_from_parts(config)
+
+
+@weightless_if_asked
+def _build_from_parts(config: Config) -> Objective:
     model = build_module(config, "model")
     loss = None if config.loss is None else build_module(config, "loss")
     seed_all(config.seed, "objective")

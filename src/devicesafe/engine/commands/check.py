@@ -21,6 +21,7 @@ from ..building.lightning_parts import trains_itself
 from ..building.loaders import Loaders
 from ..building.parts import build_metrics
 from ..building.trainable import build_trainable
+from ..building.weightless import build_weightless
 from ..config import Config
 from ..config.defaults import with_defaults
 from ..preflight import Caution, preflight
@@ -55,7 +56,9 @@ def check(config: Config, as_json: bool = False) -> Outcome:
     if val_set is not None and trains_itself(config):  # whose steps may take other batches
         val = val_set.collate, _first_samples(config, val_set)
     train_set.collate(copy.deepcopy(samples[: config.micro_batch_size or config.batch_size]))
-    phases = _phase_names(with_run_length(config, Schedule(config, len(train_set)).last_step))
+    phases, needs_gpus = _try_to_build(
+        with_run_length(config, Schedule(config, len(train_set)).last_step)
+    )
 
     report = devicesafe.Report([], skipped)
     for phase in phases if len(skipped) < len(SETTINGS) else []:
@@ -75,8 +78,10 @@ def check(config: Config, as_json: bool = False) -> Outcome:
         places = {(finding.file, finding.line) for finding in report.findings}
         report.findings += [_adapt(f) for f in found.findings if (f.file, f.line) not in places]
         report.skipped = found.skipped | report.skipped
-    if not report.errors:  # the preflight runs in this process, where a hang has no time limit
-        with devicesafe.virtual_gpus(1), _one_thread():
+        report.shapes_only |= found.shapes_only
+    # The preflight needs values, and runs in this process, where a hang has no time limit.
+    if not (report.errors or report.shapes_only):
+        with devicesafe.virtual_gpus(1) if needs_gpus else contextlib.nullcontext(), _one_thread():
             cautions = preflight(config, train_set, torch.device("cpu")).cautions
         report.findings += [_as_finding(caution, config) for caution in cautions]
     report.findings.sort(key=lambda finding: finding.severity)
@@ -99,15 +104,20 @@ def _one_thread() -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def _phase_names(config: Config) -> list[str]:
-    """Builds the objective and its optimizers, so that a bad setting is reported as one."""
+def _try_to_build(config: Config) -> tuple[list[str], bool]:
+    """Builds the objective and its optimizers, so that a bad setting is reported as one.
+
+    Returns the names of the phases, and whether building takes a GPU.
+    """
     try:
         with devicesafe.virtual_gpus(1):
-            return [phase.name for phase in build_phases(config, build_trainable(config), "min")]
+            objective = build_weightless(partial(build_trainable, config))
+            phases = build_phases(config, objective, "min")
+            return [phase.name for phase in phases], torch.cuda.is_initialized()
     except InputError:
         raise
     except Exception:
-        return ["main"]  # the checker meets the error again, and names the line
+        return ["main"], True  # the checker meets the error again, and names the line
 
 
 def _settings_to_skip(config: Config) -> dict[str, str]:

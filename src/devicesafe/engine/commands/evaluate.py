@@ -12,6 +12,7 @@ from ..building.held_out import check_test_set
 from ..building.listing import check_files
 from ..building.moved_data import follow_moved_data
 from ..building.trained import read_config
+from ..building.weightless import weights_from_rank_0
 from ..config import Config
 from ..config.parsing import parse_override
 from ..package import Package
@@ -22,7 +23,7 @@ from ..training.randomness.global_state import restoring_global_state
 from ..training.records.checkpoints import read_checkpoint
 from ..training.reporting.logs import describe, strict_json
 from .outcome import Outcome
-from .rehearsal import rehearse
+from .rehearsal import Rehearsal, rehearse
 
 
 @restoring_global_state()
@@ -47,7 +48,7 @@ def evaluate(
     del saved  # it holds the weights
     if split == "test":
         check_test_set(config)
-    with rehearse(virtual_gpus, config):
+    with rehearse(Rehearsal(virtual_gpus), config):
         layout = plan(config.trainer)
         scores = launch(_evaluate_rank, layout, config, checkpoint, split, virtual_gpus)
     if scores is None:
@@ -74,7 +75,11 @@ def _evaluate_rank(
     from ..preflight import parts_for_evaluation
     from ..training.run import validate
 
-    with rehearse(virtual_gpus, config), cuda_numerics(config.trainer):
+    with (
+        rehearse(Rehearsal(virtual_gpus), config),
+        cuda_numerics(config.trainer),
+        weights_from_rank_0(layout),
+    ):
         if not (sets := build_validation_sets(config, layout.rank, split)):
             raise InputError("the run has no validation set.")
         for samples in sets.values():

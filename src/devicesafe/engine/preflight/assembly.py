@@ -26,11 +26,13 @@ from .probe import Probe, device_and_seconds, without_prints_or_breakpoints
 
 
 def parts_for_training(
-    config: Config, layout: Layout, train: Samples, val: dict[str, Samples]
+    config: Config, layout: Layout, train: Samples, val: dict[str, Samples], probes: bool = True
 ) -> tuple[Parts, list[str]]:
-    """Returns the parts, and the warnings to print."""
+    """Returns the parts, and the warnings to print. Without values, `probes` must be off."""
     findings = Findings()
-    if layout.rank == 0:  # first, so that the two copies of the network are not held at once
+    if (
+        layout.rank == 0 and probes
+    ):  # first, so that the two copies of the network are not held at once
         findings = preflight(config, train, *device_and_seconds(config, layout), val.get("val"))
     objective = _owner_of(train) or build_trainable(config, train)
     parts = Parts(objective, build_metrics(config), val, findings.adaptations)
@@ -41,7 +43,7 @@ def parts_for_training(
         refusals.append(f"BatchNorm cannot train on one sample, which it would get. {remedy}")
     if refusals:
         parts.verdict = InputError(refusals[0])
-    elif layout.rank == 0:
+    elif layout.rank == 0 and probes:
         try_metrics(config, layout, parts)
     is_split = layout.total_devices * config.trainer.accumulate_grad_batches > 1
     warned = [caution for caution in findings.cautions if caution.refused == "none"]

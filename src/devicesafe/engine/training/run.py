@@ -240,7 +240,8 @@ def validate(config: Config, layout: Layout, parts: Parts, checkpoint: str) -> d
         trainer = build_trainer(module, layout, [validation], enable_checkpointing=False)
         load_weights(parts.objective, checkpoint)
         if isinstance(parts.objective, ModuleObjective):
-            parts.objective.restore(read_checkpoint(checkpoint), layout.device)
+            state = read_checkpoint(checkpoint, mapped=layout.strategy == "fsdp")
+            parts.objective.restore(state, layout.device)
         loader = _validation_loader(config, layout, parts, lambda: None, group)
         with contextlib.closing(loader):
             trainer.validate(module, loader, verbose=False)

@@ -131,11 +131,14 @@ def _describe(meta: Operation, result: Any) -> Layouts | None:
 
 def _as_the_kernel_stores(meta: Operation, result: Tensor) -> Tensor:
     """A convolution keeps channels_last, which its meta kernel forgets."""
-    if meta.name in ("convolution", "convolution_backward") and result.dim() > 3:
-        for operand in map(meta.argument, ("input", "weight")):
-            if (stored := suggest_memory_format(operand)) != torch.contiguous_format:
-                return result.contiguous(memory_format=stored)
-    return result
+    if meta.name not in ("convolution", "convolution_backward") or result.dim() < 4:
+        return result
+    weight = meta.argument("weight")
+    for operand in (meta.argument("input"), weight):
+        if (stored := suggest_memory_format(operand)) != torch.contiguous_format:
+            result = result.contiguous(memory_format=stored)
+    is_alike = result.shape == weight.shape and result.is_contiguous() and weight.is_contiguous()
+    return torch.empty_like(weight) if is_alike else result  # sizes of 1 allow several strides
 
 
 def _on_meta(value: Any) -> Any:

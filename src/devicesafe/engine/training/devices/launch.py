@@ -4,12 +4,14 @@ Lightning's own launchers do not pass on a rank's exit status, and kill the othe
 """
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import signal
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing import resource_tracker
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
@@ -21,7 +23,7 @@ import torch
 from ....failures import Failure, HungUp, Interrupted, Terminated
 from ...system.allocator import keep_freed_memory
 from ...system.console import forgiving_output
-from ...system.signals import handling_stop_signals
+from ...system.signals import STOP_SIGNALS, handling_stop_signals
 from .group import LostContact
 from .layout import Layout, launched
 
@@ -31,17 +33,30 @@ GRACE_SECONDS = 10  # for the other ranks to end by themselves once one has fail
 ERRORS_BY_SIGNAL = {kind.status - 128: kind for kind in (HungUp, Interrupted, Terminated)}
 
 
-def launch(function: Callable[..., T], layout: Layout, *args: Any) -> T | None:
-    """Calls `function(layout, *args)` on every rank. Only rank 0's caller gets the result."""
+def launch(
+    function: Callable[..., T],
+    layout: Layout,
+    *args: Any,
+    nodes: Sequence[dict] = ({},),
+    forks: bool = False,
+) -> T | None:
+    """Calls `function(layout, *args)` on every rank. Only rank 0's caller gets the result.
+
+    A rehearsal gives each virtual node's environment in `nodes`, and may fork its ranks.
+    """
     if launched() or not layout.distributed:
         result = function(layout, *args)
         return result if layout.rank == 0 else None
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         # Not Path.as_uri(), which escapes spaces: torch unescapes them only on Windows.
         store = "file:///" + Path(folder, "store").as_posix().lstrip("/")
-        shared = {"WORLD_SIZE": layout.devices, "RENDEZVOUS": store}
-        envs = [shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(layout.devices)]
-        results, _signals = _spawn(function, (layout, *args), envs)
+        envs = []
+        for rank in range(layout.processes):
+            node, local_rank = divmod(rank, layout.devices)
+            world = {"WORLD_SIZE": layout.processes, "LOCAL_WORLD_SIZE": layout.devices}
+            place = {"RANK": rank, "LOCAL_RANK": local_rank, "GROUP_RANK": node}
+            envs.append(nodes[node] | world | place | {"RENDEZVOUS": store})
+        results, _signals = _spawn(function, (layout, *args), envs, forks)
     if failures := [result for result in results if isinstance(result, Failure)]:
         # LostContact only follows from another rank's failure, so prefer that failure.
         raise max(failures, key=lambda error: (not isinstance(error, LostContact), error.status))
@@ -58,10 +73,16 @@ def call_in_new_process(function: Callable[..., T], *args: Any) -> T:
     return result
 
 
-def _spawn(function: Callable, args: tuple, envs: list[dict]) -> tuple[list[Any], list[int]]:
+def threads_of_a_rank(ranks: int) -> int:
+    return int(os.environ.get("OMP_NUM_THREADS", 0)) or max(torch.get_num_threads() // ranks, 1)
+
+
+def _spawn(
+    function: Callable, args: tuple, envs: list[dict], forks: bool = False
+) -> tuple[list[Any], list[int]]:
     """Runs one process for each environment. Returns their results, and the signals received."""
-    context = multiprocessing.get_context("spawn")
-    threads = int(os.environ.get("OMP_NUM_THREADS", 0)) or torch.get_num_threads() // len(envs)
+    context: Any = multiprocessing.get_context("fork" if forks else "spawn")
+    threads = 1 if forks else threads_of_a_rank(len(envs))
     ranks: dict[Connection, BaseProcess] = {}
     received: list[int] = []
     start_method = multiprocessing.get_start_method(allow_none=True)
@@ -75,7 +96,7 @@ def _spawn(function: Callable, args: tuple, envs: list[dict]) -> tuple[list[Any]
                 os.kill(process.pid, number)
 
     with handling_stop_signals(forward):
-        with _blocking_sigint():
+        with _blocking_sigint(), _sharing_memory() if forks else contextlib.nullcontext():
             for env in envs:
                 receiver, sender = context.Pipe(duplex=False)
                 call = (env, threads, start_method, sender, function, *args)
@@ -121,6 +142,17 @@ def _exit_error(rank: int, status: int | None) -> Failure:
 
 
 @contextlib.contextmanager
+def _sharing_memory() -> Iterator[None]:
+    """Keeps a fork's garbage collector from writing to, and so copying, this process's pages."""
+    was_frozen = gc.get_freeze_count()
+    gc.freeze()
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # about threads
+        yield
+    if not was_frozen:
+        gc.unfreeze()
+
+
+@contextlib.contextmanager
 def _blocking_sigint() -> Iterator[None]:
     """Blocks SIGINT. New processes inherit that, so Ctrl-C cannot interrupt their imports."""
     if sys.platform == "win32":  # which has no signal mask
@@ -143,11 +175,14 @@ def _run_rank(
     *args: Any,
 ) -> None:
     """Runs in the new process: calls the function, and sends back its result or `Failure`."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    for number in STOP_SIGNALS:  # a fork has the launcher's handlers
+        if number == signal.SIGINT or callable(signal.getsignal(number)):
+            signal.signal(number, signal.SIG_DFL)
     if sys.platform != "win32":
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     os.environ.update({name: str(value) for name, value in env.items()})
-    torch.set_num_threads(max(threads, 1))
+    tempfile.tempdir = None  # a virtual node has its own
+    torch.set_num_threads(threads)
     keep_freed_memory()
     multiprocessing.set_start_method(start_method, force=True)  # the launcher's, for data workers
     with forgiving_output():

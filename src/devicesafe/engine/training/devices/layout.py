@@ -47,7 +47,7 @@ def launched() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
-def plan(settings: TrainerConfig) -> Layout:
+def plan(settings: TrainerConfig, virtual_nodes: int = 1) -> Layout:
     """Resolves the trainer's settings against the GPUs and the launcher, or says what conflicts."""
     _adopt_srun()
     strategy = settings.strategy
@@ -64,14 +64,18 @@ def plan(settings: TrainerConfig) -> Layout:
     if gpus and all(obstacles) and on_one_node and not needs_gpu:  # other nodes may have good GPUs
         warn(f"running on the CPU, because {_cannot_use(0, obstacles[0])}")
         gpus, obstacles = 0, []
+    if virtual_nodes > 1 and (launched() or strategy in ("single", "dp")):
+        raise InputError("--nodes starts its own ranks, so it needs ddp or fsdp, and no launcher.")
     if launched():
         devices, nodes = _launcher_shape(settings, strategy)
-    elif settings.num_nodes not in (None, 1):
+    elif virtual_nodes > 1 and settings.num_nodes not in (None, virtual_nodes):
+        raise InputError(f"trainer.num_nodes={settings.num_nodes} contradicts --nodes.")
+    elif settings.num_nodes not in (None, virtual_nodes):
         raise InputError("trainer.num_nodes above 1 needs torchrun or srun to start the ranks.")
     elif settings.devices == "auto":
-        devices, nodes = 1 if strategy == "single" else gpus or 1, 1
+        devices, nodes = 1 if strategy == "single" else gpus or 1, virtual_nodes
     else:
-        devices, nodes = settings.devices, 1
+        devices, nodes = settings.devices, virtual_nodes
     if strategy == "single" and devices > 1:
         raise InputError(f"trainer.strategy=single contradicts trainer.devices={devices}.")
     if 0 < gpus < devices:

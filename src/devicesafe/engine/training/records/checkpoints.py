@@ -12,6 +12,7 @@ from torch import nn
 
 from ....failures import Failure, InputError
 from ...system.atomic import replacing
+from ..strategies.first_rank import lacks_weights
 from .frozen_weights import complete_weights
 
 FORMAT_VERSION = 1
@@ -29,14 +30,17 @@ def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
             )
 
 
-def read_checkpoint(path: str | Path) -> dict[str, Any]:
-    """Loads onto the CPU. A missing, damaged or too new file raises an InputError."""
+def read_checkpoint(path: str | Path, mapped: bool = False) -> dict[str, Any]:
+    """Loads onto the CPU. A missing, damaged or too new file raises an InputError.
+
+    A `mapped` file's tensors take no RAM until they are read.
+    """
     path = Path(path).expanduser()
     try:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip():  # torch.load ignores the checksums
                 raise zipfile.BadZipFile
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
         version = int(checkpoint.get("format_version"))
         if version <= FORMAT_VERSION and not {"config", "state_dict"} <= checkpoint.keys():
             raise KeyError
@@ -106,6 +110,7 @@ def explaining_a_misfit(path: str | Path, remedy: str) -> Iterator[None]:
 
 
 def _read_weights(module: nn.Module, path: str | Path, prefix: str) -> dict[str, Any]:
-    complete_weights(checkpoint := read_checkpoint(path), module, path, prefix)
+    checkpoint = read_checkpoint(path, mapped=lacks_weights(module))
+    complete_weights(checkpoint, module, path, prefix)
     saved = checkpoint["state_dict"]
     return {key.removeprefix(prefix): saved[key] for key in saved if key.startswith(prefix)}

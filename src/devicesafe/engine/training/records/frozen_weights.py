@@ -51,7 +51,7 @@ def complete_weights(
         if (weight := built.get(name.removeprefix(prefix))) is None:
             continue  # a strict load says that the names do not fit
         weight = weight.to(getattr(torch, saved.partition(" ")[0]))
-        if _hash(weight) != saved:
+        if not weight.is_meta and _hash(weight) != saved:  # under fsdp, rank 0 alone has it
             raise InputError(
                 f"{path} leaves out its frozen weights, and {name} is now built with other values "
                 "than it was trained with. Give the model the same base as then."

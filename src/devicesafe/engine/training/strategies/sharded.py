@@ -21,6 +21,7 @@ from ..devices.group import Group
 from ..loading.batches import MicroBatch
 from ..step.calling import Output
 from ..step.objective import Objective
+from .first_rank import lacks_weights, take_other_tensors, whole_weight
 from .parallelism import Call
 from .ranks import Ranks
 from .usage import ParameterUsage
@@ -44,7 +45,12 @@ class ShardedStrategy(DDPStrategy):
                 raise InputError(f"fsdp cannot shard the lazy {name}: give its layer a size.")
             if parameter.dim() == 0:
                 raise InputError(f"fsdp cannot shard the scalar {name}: give it the shape (1,).")
-        with _only_shards_on_the_device(self.objective):
+        group: Any = trainer.lightning_module.group
+        (from_rank_0,) = group.any([lacks_weights(self.objective)])
+        if from_rank_0:
+            take_other_tensors(self.objective, group)
+        values = partial(whole_weight, device=self.root_device) if from_rank_0 else Tensor.detach
+        with _only_shards_on_the_device(self.objective, values):
             slots_by_unit = self._shard()
         self.units = set(slots_by_unit) - {self.objective}
         self.model_to_device()  # for the buffers
@@ -147,12 +153,14 @@ class Sharded(Ranks):
 
 
 @contextlib.contextmanager
-def _only_shards_on_the_device(objective: nn.Module) -> Iterator[None]:
+def _only_shards_on_the_device(
+    objective: nn.Module, values: Callable[[Tensor], Tensor]
+) -> Iterator[None]:
     """Hides the weights from `fully_shard`, which would move whole ones to the GPU to cut them."""
     weights = {slot: getattr(*slot) for slot in _unsharded_slots(objective)}
     _replace_parameters(weights, lambda slot: weights[slot].to("meta"))
     yield
-    _replace_parameters(weights, lambda slot: _shard_like(getattr(*slot), weights[slot]))
+    _replace_parameters(weights, lambda slot: _shard_like(getattr(*slot), values(weights[slot])))
 
 
 def _replace_parameters(slots: Iterable[Slot], make_values: Callable[[Slot], Tensor]) -> None:

@@ -1,10 +1,11 @@
-"""The command line: `check` examines a module, and `run` runs a script on virtual GPUs."""
+"""The command line: `check` examines a module. `run` and `compare` take a whole script."""
 
 import argparse
 import atexit
 import math
 import os
 import re
+import shlex
 import sys
 from pathlib import Path
 from typing import NoReturn
@@ -13,6 +14,7 @@ from .checker.modes import PRECISIONS
 from .checker.report import SETTINGS
 from .checker.schedule import check
 from .checker.target import Target, is_target
+from .comparing.command import Job, compare
 from .detectors import JUDGES
 from .entering import simulate_this_process
 from .errors import BadInput, CannotSimulate
@@ -35,7 +37,7 @@ class Parser(argparse.ArgumentParser):
 def make_parser() -> Parser:
     parser = Parser(prog="devicesafe", description="Find multi-GPU bugs on a CPU.")
     parser.add_argument("--version", action="version", version=f"devicesafe {version()}")
-    commands = parser.add_subparsers(required=True, metavar="{check,run}")
+    commands = parser.add_subparsers(required=True, metavar="{check,run,compare}")
 
     examine = commands.add_parser("check", help="find the device bugs in a module")
     examine.set_defaults(command=check_command)
@@ -79,6 +81,17 @@ def make_parser() -> Parser:
         "--shapes-only", action="store_true", help="give large tensors no values, so any model fits"
     )
     _add_script_arguments(run)
+
+    contrast = commands.add_parser("compare", help="find results that depend on GPUs or a resume")
+    contrast.set_defaults(command=compare_command)
+    contrast.add_argument("--gpus", type=int, default=4, metavar="N", help="default: 4")
+    contrast.add_argument(
+        "--resume", action="store_true", help="compare with a resumed run, and not with one GPU"
+    )
+    contrast.add_argument(
+        "--resume-args", metavar="ARGS", help="added to resume, as in --resume-args='--load {out}'"
+    )
+    _add_script_arguments(contrast)
     return parser
 
 
@@ -135,6 +148,20 @@ def run_command(options: argparse.Namespace) -> int:
     return _conclude(monitor.report, status, options.report)
 
 
+def compare_command(options: argparse.Namespace) -> int:
+    command, resumes = _script_command(options), options.resume or options.resume_args is not None
+    if options.gpus < 2 and not resumes:
+        raise BadInput("compare needs 2 or more virtual GPUs, to hold them against one")
+    try:
+        resume_args = shlex.split(options.resume_args or "") if resumes else None
+    except ValueError as error:
+        raise BadInput(f"cannot split --resume-args into words: {error}") from None
+    Monitor((), options.ignore)  # which refuses an unknown kind
+    write_report(options.report, "")
+    job = Job(command, options.gpus, resume_args, options.timeout, options.ignore, options.simulate)
+    return _conclude(*compare(job), options.report)
+
+
 def _script_command(options: argparse.Namespace) -> list[str]:
     """Checks the options that `run` and `compare` share, and returns the command to start."""
     words = options.script if options.module is None else ["-m", *options.module, *options.script]
@@ -151,7 +178,7 @@ def _conclude(report: RunReport, status: int, file: Path | None) -> int:
     write_report(file, report.to_json())
     if report.not_simulated:
         raise CannotSimulate(report.not_simulated)
-    if report.findings or any(report.memory.values()) or report.shapes_only:
+    if report.findings or any(report.memory.values()) or report.shapes_only or report.compared:
         print(report, file=sys.stderr)
     return 1 if report.errors else status
 

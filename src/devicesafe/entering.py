@@ -7,6 +7,7 @@ import os
 
 from .simulator.session import virtual_gpus
 from .watching.link import MONITOR
+from .watching.setup import Setup
 
 
 def simulate_this_process() -> None:
@@ -20,5 +21,10 @@ def enter(count: int, memory: int | str | None, visible: str | None) -> None:
     if MONITOR in os.environ:
         from .detectors.session import probing  # an unwatched rehearsal starts sooner without
 
-        block.enter_context(probing())
+        further = []
+        if (setup := Setup.of_this_process()).role:
+            from .comparing.probes import make_probes
+
+            further = make_probes(setup)
+        block.enter_context(probing(*further))
     atexit.register(block.close)

@@ -127,3 +127,16 @@ def _runs_in_a_module(frame: FrameType) -> bool:
     code = frame.f_code
     has_self = code.co_varnames[:1] == ("self",) or "self" in code.co_freevars  # f_locals is slow
     return has_self and isinstance(frame.f_locals.get("self"), torch.nn.Module)
+
+
+def calling_library() -> str:
+    """The library whose code has called into torch, or "" if it was the user's code."""
+    for frame, _ in stack():
+        if _is_outside_torch(file := frame.f_code.co_filename):
+            package = frame.f_globals.get("__name__", "").partition(".")[0]
+            return (
+                ""
+                if owner(file) == "user"
+                else package.removeprefix("pytorch_").removesuffix("_fabric")
+            )
+    return ""

@@ -6,11 +6,13 @@
 
 from ..watching.setup import Setup
 from .assumptions import AssumptionJudge, AssumptionProbe
+from .causes import CheckpointingProbe
 from .crashes import CrashJudge, CrashProbe
 from .data.augmentation import AugmentationJudge, AugmentationProbe
 from .data.epochs import EpochProbe
 from .data.noise import NoiseJudge, NoiseProbe
 from .data.overlap import OverlapJudge
+from .data.seeds import SeedProbe
 from .devices.gpus import GpuJudge, GpuProbe
 from .devices.growth import GrowthProbe
 from .devices.strays import OriginProbe
@@ -26,6 +28,7 @@ from .training import Training
 from .weights.gradients import GradientProbe
 from .weights.parameters import ParameterProbe
 from .weights.replicas import ReplicaJudge
+from .weights.scaling import ScalingProbe
 
 JUDGES = (
     MatchJudge,
@@ -45,7 +48,7 @@ JUDGES = (
 
 def make_probes(setup: Setup, *further: object) -> list[object]:
     training = Training()
-    epochs = EpochProbe(training)
+    epochs, seeds = EpochProbe(training), SeedProbe()
     return [
         training,
         CollectiveProbe(),
@@ -58,8 +61,12 @@ def make_probes(setup: Setup, *further: object) -> list[object]:
         ParameterProbe(training),
         epochs,
         AugmentationProbe(epochs),
-        *([] if setup.role else [NoiseProbe(training)]),  # `compare` makes all noise the same
+        *(
+            [] if setup.role else [seeds, NoiseProbe(training, seeds)]
+        ),  # `compare` makes all noise the same
         GradientProbe(training),
+        ScalingProbe(),
+        CheckpointingProbe(),
         FileProbe(),
         SignallingProbe(),
         *further,

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..blame import reason_not_simulated, summary
+from ..blame import reason_not_simulated
 from ..errors import DeviceError
 from ..findings import Finding
 from ..places import Place, owner, traceback_frames, user_lines
@@ -16,19 +16,10 @@ from ..watching.forked import ProcessStarts
 from ..watching.hooks import around
 from ..watching.link import link
 from ..watching.ranks import Exiting, Finishing, RankLeft
-from ..watching.report import error
 from ..watching.run import Judge, Process, Run, RunEnded
 from .audit import Audited, start_auditing
+from .causes import explain_exception
 from .devices.strays import explain_device_error
-
-FIXES = {  # by a phrase of torch's message
-    "finished reduction in the prior iteration": (
-        "Use every parameter in every step, or pass find_unused_parameters=True to DDP."
-    ),
-    "ready only once": "Run one backward per forward pass. For a checkpoint, use_reentrant=False.",
-    "'DistributedDataParallel' object has no attribute": "Access it through `.module`.",
-    '"module.': "Save and load `model.module.state_dict()`, whose keys have no prefix.",
-}
 
 
 class Crash(NamedTuple):
@@ -69,9 +60,7 @@ def _describe(exception: BaseException) -> Crash:
     is_launcher = link.rank is None and (owner(place.file) != "user" or not place.line)
     if is_launcher or not isinstance(exception, Exception):
         return Crash(None)
-    fixes = (fix for phrase, fix in FIXES.items() if phrase in str(exception))
-    fix = next(fixes, "See the traceback above.")
-    finding = error("exception", place, summary(exception), fix)
+    finding = explain_exception(exception)
     return Crash(finding, may_follow_from_values=_may_follow_from_values(exception))
 
 

@@ -162,6 +162,7 @@ def _run(call: Operation) -> Any:
             device_id,
             call.is_random,
             is_collective,
+            call,
         )
     )
     return result

@@ -52,10 +52,17 @@ class OpRan(NamedTuple):
     device: int | None = None  # the results' device, or None for a foreach op
     is_random: bool = False
     is_collective: bool = False
+    call: Any = None  # its Operation, unless it is a foreach op
 
 
 class DeviceChosen(NamedTuple):
     """`.to(device)` or the like has returned this tensor, whether or not it had to move."""
+
+    tensor: Tensor
+
+
+class ValuesRead(NamedTuple):
+    """The script takes a tensor's values into a list or an array, for which no op runs."""
 
     tensor: Tensor
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -27,7 +28,7 @@ def hooked(*probes: object) -> Iterator[None]:
     """Installs the probes' `@around` methods for the duration of the block."""
     with contextlib.ExitStack() as undo:
         for probe in probes:
-            for name, function in vars(type(probe)).items():
+            for name, function in inspect.getmembers(type(probe), inspect.isfunction):
                 for target in getattr(function, "targets", ()):
                     internals.wrap(undo, target, functools.partial(_hook, getattr(probe, name)))
         yield

@@ -17,7 +17,8 @@ class Setup:
     shapes_only: bool = False
     role: Role = ""
     resumes: bool = False  # the comparison is with a resumed run
-    in_turn: bool = False  # the one GPU gets the ranks' batches one after another, and not joined
+    # One GPU then gets the ranks' batches in turn. Under --resume, weights alone are a checkpoint.
+    is_second_try: bool = False
 
     @property
     def hides_files(self) -> bool:

@@ -3,15 +3,17 @@
 import contextlib
 import itertools
 import operator
+import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ...places import Place, user_line
+from ...places import Place, calling_library, user_line
 from ...simulator.events import CollectiveStarts, OpRan
 from ...simulator.placement import unsimulated
 from ...simulator.simulation import simulations
@@ -27,6 +29,16 @@ RECORDED = 2**14  # how many samples of each pass are recorded, to bound the mem
 ITERATOR = "torch.utils.data.dataloader:_BaseDataLoaderIter"
 
 
+class Share(NamedTuple):
+    """How a DistributedSampler was set up."""
+
+    rank: int
+    replicas: int
+    seed: tuple[int, int]  # with its epoch
+    is_local_rank: bool  # `rank` is the process's rank on its node
+    is_split_again: bool  # by accelerate
+
+
 @dataclass(eq=False)
 class Epoch:
     """One pass over a loader, on one rank."""
@@ -40,6 +52,8 @@ class Epoch:
     length: int | None  # None for an IterableDataset
     workers: int
     shuffles: bool  # it is an IterableDataset whose __iter__ calls a shuffle
+    share: Share | None = None
+    library: str = ""  # that has made the loader, as a copy of the script's
     order: list[int] = field(default_factory=list)  # the indices that the sampler yields
     indices: list[int] = field(default_factory=list)  # the same, mapped through any Subset
     contents: list[int] = field(default_factory=list)  # a hash of each sample
@@ -47,6 +61,8 @@ class Epoch:
     loaded: int = 0
     trained_on: int = 0  # the rows that reached a model before a backward pass
     is_complete: bool = False
+    last_rows: int = 0  # of the latest batch
+    is_gathered: bool = False  # the ranks have gathered something since then
     is_trimmed: bool = False  # the script has dropped the sampler's padding
     sums: list[float] = field(default_factory=list)  # all-reduced values, to find a count
     ranks: tuple[int, ...] = ()  # the ranks that should split the data between them
@@ -61,6 +77,7 @@ class EpochProbe:
     def __init__(self, training: Training) -> None:
         self.training = training
         self.made: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self.libraries: WeakIdKeyDictionary = WeakIdKeyDictionary()
         self.iterators: WeakIdKeyDictionary = WeakIdKeyDictionary()  # each iterator's Epoch
         self.newest: Epoch | None = None  # the latest to start, which forked workers inherit
         self.unsent: list[Epoch] = []
@@ -76,6 +93,19 @@ class EpochProbe:
     )
     def note_line(self, original: Callable, made: object, /, *args: Any, **kwargs: Any) -> None:
         self.made[made] = user_line()
+        if library := calling_library():
+            self.libraries[made] = library
+            # A library's copy of a loader, and its sampler, stand for the loader of the script.
+            dataset = (*args, kwargs.get("dataset"))[0]
+            loaders = (
+                each for each in self.made if isinstance(each, DataLoader) and each is not made
+            )
+            own = (
+                each
+                for each in loaders
+                if getattr(each, "dataset", None) is dataset and each not in self.libraries
+            )
+            self.made[made] = next(map(self.made.get, own), None) or user_line()
         original(made, *args, **kwargs)
 
     @around(f"{ITERATOR}.__init__", f"{ITERATOR}._reset")
@@ -119,7 +149,10 @@ class EpochProbe:
             rows = row_digests(batch) if is_read else []
             epoch.contents += rows
             epoch.batch_size = max(epoch.batch_size, len(rows))
-            epoch.loaded += len(rows) or epoch.batch_size or 1
+            with torch._C.DisableTorchFunction():
+                epoch.last_rows = next(map(len, batched(batch)), 0) or epoch.batch_size or 1
+            epoch.loaded += epoch.last_rows
+            epoch.is_gathered = False
             self.latest = epoch
         return batch
 
@@ -132,14 +165,32 @@ class EpochProbe:
     def on_op(self, event: OpRan) -> None:
         """Notices a script that drops the sampler's padding by cutting a tensor to size."""
         epoch = self.latest
-        if epoch and epoch.length and not epoch.trained_on and event.outputs:
-            shape = event.outputs[0].shape if not event.outputs[0].is_nested else ()
-            is_cut = event.name in ("slice", "index") and shape[:1] != event.inputs[0].shape[:1]
-            is_last = len(epoch.contents) * len(link.ranks) >= epoch.length
-            epoch.is_trimmed |= is_last and (shape[:1] == (epoch.length,) or is_cut)
+        if not (epoch and epoch.length and event.inputs and event.outputs) or epoch.trained_on:
+            return
+        ranks, result = len(link.ranks), event.outputs[0]
+        padding = epoch.loaded * ranks - epoch.length
+        if padding <= 0 or result.is_nested or not (result.dim() and event.inputs[0].dim()):
+            return
+        before, after = len(event.inputs[0]), len(result)
+        if event.name in ("slice", "index", "index_select", "masked_select") and after < before:
+            own, joint = (
+                (epoch.last_rows, epoch.loaded),
+                (epoch.last_rows * ranks, epoch.loaded * ranks),
+            )
+            own_padding = epoch.loaded - len(range(link.rank or 0, epoch.length, ranks))
+            is_own = before in own and 0 < before - after <= (
+                own_padding if epoch.sampler else padding
+            )
+            epoch.is_trimmed |= is_own or (
+                epoch.is_gathered and before in joint and before - after == padding
+            )
+        elif after == epoch.length:  # such as a table of results, by each sample's index
+            epoch.is_trimmed |= epoch.is_gathered or event.name.startswith(("index_", "scatter"))
 
     def on_collective(self, event: CollectiveStarts) -> None:
         epoch = self.latest
+        if epoch and "gather" in public_name(event.call):
+            epoch.is_gathered = True
         if epoch and not epoch.trained_on and public_name(event.call) == "all_reduce":
             with unsimulated():
                 small = [t for t in event.call.inputs if is_plain(t) and t.numel() <= 16]
@@ -181,6 +232,8 @@ class EpochProbe:
             length=length,
             workers=loader.num_workers,
             shuffles=length is None and _calls_a_shuffle(base),
+            library=self.libraries.get(loader, ""),
+            share=None if sampler is None else _share(sampler, loader),
         )
 
     def _send_finished(self, keep: int) -> None:
@@ -206,6 +259,13 @@ class EpochProbe:
             first is epoch or repeats >= 0
         )
         self.orders[epoch.loader, epoch.length] = first, repeats + 1 if is_same else -1
+
+
+def _share(sampler: DistributedSampler, loader: DataLoader) -> Share:
+    seed = getattr(sampler, "seed", 0), getattr(sampler, "epoch", 0)
+    is_local_rank = str(sampler.rank) == os.environ.get("LOCAL_RANK")
+    is_split_again = getattr(loader.batch_sampler, "num_processes", 1) > 1
+    return Share(sampler.rank, sampler.num_replicas, seed, is_local_rank, is_split_again)
 
 
 def _has_floats(batch: object) -> bool:

@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import torch
 
-from ...places import Place, user_line
+from ...places import Place, calling_library, user_line
 from ...simulator.events import OpRan
 from ...watching.link import link
 from ...watching.report import warning
 from ...watching.run import Judge, Process, Run, RunEnded
 from ..fingerprints import batch_digest, batched, has_values
 from ..training import BackwardPass, ModelCalled, Training
+from .seeds import Seeding, SeedProbe
 
 WATCHED_PASSES = 32
 NO_NOISE = ("randperm", "_scaled_dot_product", "mkldnn_rnn")  # torch tags these as random too
@@ -26,11 +27,13 @@ class PassInputs(NamedTuple):
     number: int
     noise: dict[Place, int]
     batch: tuple[Place, int] | None
+    seeding: Seeding
+    is_in_library: bool  # a library runs the loop, so a draw in its layers has no line of its own
 
 
 class NoiseProbe:
-    def __init__(self, training: Training) -> None:
-        self.training = training
+    def __init__(self, training: Training, seeds: SeedProbe) -> None:
+        self.training, self.seeds = training, seeds
         self.draws: dict[Place, tuple[int, int]] = {}  # each line's first draw: (rows, hash)
         self.batch: tuple[Place, int] | None = None
 
@@ -64,7 +67,10 @@ class NoiseProbe:
                 for place, (length, drawn) in self.draws.items()
                 if length == rows and rows > 1
             }
-            link.send(PassInputs(peers, self.training.passes, noise, self.batch))
+            passes, seeding = self.training.passes, self.seeds.latest
+            if (library := calling_library()) == "lightning":  # whose seeds precede the ranks
+                seeding = seeding._replace(library=library)
+            link.send(PassInputs(peers, passes, noise, self.batch, seeding, user_line() in noise))
         self.draws, self.batch = {}, None
 
 
@@ -73,9 +79,11 @@ class NoiseJudge(Judge):
         super().__init__(run)
         self.noise: Streaks = Counter()
         self.batches: Streaks = Counter()
+        self.latest: PassInputs | None = None
 
     def on_pass(self, event: PassInputs, sender: Process) -> None:
         if passes := self.collect(sender, event.ranks, event.number, event):
+            self.latest = event
             for place, drawn in event.noise.items():
                 is_equal = all(each.noise.get(place) == drawn for each in passes)
                 _extend(self.noise, (event.ranks, place), is_equal)
@@ -89,10 +97,13 @@ class NoiseJudge(Judge):
             message = "Every rank trains on the same batch in every step, so more GPUs add nothing."
             fix = "Give each rank its own part of the data, or draw batches with seed + rank."
             self.run.add(warning("overlap", _always_equal(self.noise) or place, message, fix))
-        elif place := _always_equal(self.noise):
+        elif (place := _always_equal(self.noise)) and self.latest:
             message = "Every rank draws the same random numbers here, although its samples differ."
-            fix = "Seed each rank differently once the model is built: seed + rank."
-            self.run.add(warning("same_noise", place, message, fix))
+            seeding = self.latest.seeding
+            if self.latest.is_in_library and seeding.place:
+                message = "This gives every rank one seed, so all of them draw the same dropout."
+                place = seeding.place
+            self.run.add(warning("same_noise", place, message, seeding.fix))
 
 
 def _extend(streaks: Streaks, key: tuple[tuple[int, ...], Place], is_equal: bool) -> None:

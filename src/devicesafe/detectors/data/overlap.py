@@ -7,6 +7,15 @@ from .epochs import Epoch
 
 SHARE = "Give the loader a DistributedSampler, with the same seed and dataset on every rank."
 SHARE_STREAM = "In the dataset's __iter__, give each rank and each worker a part of its own."
+WITHOUT_SAMPLER = "Remove the DistributedSampler: `prepare` splits a plain loader by itself."
+WITHOUT_PADDING = "range(self.global_rank, len(dataset), self.trainer.world_size)"
+PADDING_FIXES = {  # by the library that has split the loader
+    "accelerate": "Collect the results with accelerator.gather_for_metrics, which drops them.",
+    "lightning": (
+        "Give the Trainer use_distributed_sampler=False, the training loader a DistributedSampler, "
+        f"and this one `{WITHOUT_PADDING}` as its sampler. Log with sync_dist=True."
+    ),
+}
 
 
 class OverlapJudge(Judge):
@@ -80,8 +89,34 @@ def _overlap(epochs: list[Epoch]) -> Finding | None:
         return None
     total = sum(map(len, lists))
     message = f"{across} of {total} samples in one epoch are also trained on by another rank."
-    fix = SHARE_STREAM if first.length is None else SHARE
-    return warning("overlap", first.sampler or first.loader, message, fix)
+    cause, fix = _fault_of_the_samplers(epochs) or (
+        "",
+        SHARE_STREAM if first.length is None else SHARE,
+    )
+    return warning("overlap", first.sampler or first.loader, message + cause, fix)
+
+
+def _fault_of_the_samplers(epochs: list[Epoch]) -> tuple[str, str] | None:
+    """The cause and the fix, for a loader that has a DistributedSampler already."""
+    shares = [epoch.share for epoch in epochs if epoch.share]
+    if len(shares) < len(epochs):
+        return None
+    defaults = "Leave out the sampler's rank and num_replicas, which default to the job's."
+    if shares[0].is_split_again:
+        return " Accelerate has split the sampler's part again.", WITHOUT_SAMPLER
+    if len({share.rank for share in shares}) < len(shares):
+        if all(share.is_local_rank for share in shares):
+            return " The sampler is given the local rank, which repeats on every node.", defaults
+        return " Several samplers are given the same rank.", defaults
+    if shares[0].replicas != len(shares):
+        return (
+            f" The sampler splits for {shares[0].replicas} ranks, and there are {len(shares)}.",
+            defaults,
+        )
+    if len({share.seed for share in shares}) > 1:
+        fix = "Give the sampler the same seed and the same epoch on every rank."
+        return " Each rank's sampler shuffles in another way before it takes its part.", fix
+    return None
 
 
 def _skipped(epochs: list[Epoch]) -> Finding | None:
@@ -91,8 +126,11 @@ def _skipped(epochs: list[Epoch]) -> Finding | None:
     missing = (first.length or 0) - len(drawn)
     if first.sampler and is_whole and missing >= max(dropped, len(drawn)):
         message = f"The ranks together get only {len(drawn)} of {first.length} samples in an epoch."
-        fix = "Use one DistributedSampler, whose num_replicas is the world size."
-        return warning("skipped_data", first.sampler, message, fix)
+        once = (
+            "Split the data once, with a DistributedSampler whose num_replicas is the world size."
+        )
+        cause, fix = _fault_of_the_samplers(epochs) or ("", once)
+        return warning("skipped_data", first.sampler, message + cause, fix)
     return None
 
 
@@ -107,5 +145,6 @@ def _padding(epochs: list[Epoch]) -> Finding | None:
             f"{first.length}. Unless the repeats are left out, its result depends on the GPU count."
         )
         fix = "Use `range(rank, len(dataset), world_size)` as the sampler, and all_reduce sums."
+        fix = PADDING_FIXES.get(first.library, fix)
         return warning("padding", first.sampler or first.loader, message, fix)
     return None

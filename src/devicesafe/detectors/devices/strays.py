@@ -1,6 +1,7 @@
 """Traces a tensor on the wrong device back to the line that put it there."""
 
 import os
+import re
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -12,7 +13,7 @@ from ...places import Place, traceback_frames, user_line, user_lines
 from ...simulator.collectives.nccl import DuplicateGpu
 from ...simulator.events import DeviceChosen, OpRan
 from ...simulator.placement import TAG, device_of, storage_notes, storage_of, tensors_in
-from ...simulator.simulation import CPU, device_name, thread
+from ...simulator.simulation import CPU, device_name, simulations, thread
 from ...watching.link import link
 from ...watching.report import error
 
@@ -75,7 +76,17 @@ def explain_device_error(exception: DeviceError) -> Finding:
     if exception.rule == "mix" and tensors:
         return _stray(exception, tensors, used)
     kind = kind_of_rule(exception.rule)
+    if ordinal := re.search(r"invalid device ordinal (\d+)", message):
+        return _no_such_gpu(int(ordinal[1]), used)
     return error(kind, exception.place or used, message, RULE_FIXES[kind])
+
+
+def _no_such_gpu(index: int, place: Place) -> Finding:
+    count, rank = len(simulations[-1].visible(fix=False)), os.environ.get("RANK", link.rank)
+    message = f"CUDA error: invalid device ordinal {index}. This process sees {count} GPU(s)."
+    if str(index) == str(rank) and os.environ.get("LOCAL_RANK", str(index)) != str(index):
+        message += f" {index} is its global rank, but each node numbers its own GPUs from 0."
+    return error("other", place, message, OWN_GPU)
 
 
 def _stray(exception: DeviceError, tensors: list[Tensor], used: Place) -> Finding:

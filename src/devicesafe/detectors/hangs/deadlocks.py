@@ -10,7 +10,7 @@ from ...watching.report import error
 from ...watching.run import TICK_SECONDS, Judge, Process, Run, Tick, World
 from .branching import branch_line
 from .collectives import Call
-from .matching import SAME_COLLECTIVES, CallJoinsRound, Round
+from .matching import CallJoinsRound, Round, fix_for_branches
 from .waits import RankWaits
 
 # A rank that disappears silently may have been killed. Its launcher gets this long to end the
@@ -142,7 +142,7 @@ class DeadlockJudge(Judge):
             stacks.append(places)
         name = self.waits[first].call.name
         message = "\n".join(["These ranks can never go on. On GPUs the run hangs here.", *lines])
-        fix = FIXES.get(name, SAME_COLLECTIVES)
+        fix = FIXES.get(name) or fix_for_branches([self.waits[process].call for process in stuck])
         self.run.stop(error("deadlock", branch_line(stacks), message, fix))
 
 

@@ -1,6 +1,7 @@
 """Checks that the ranks call the same collectives, in the same order, on matching tensors."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -88,16 +89,25 @@ class MatchJudge(Judge):
             problem = (
                 "The ranks have taken different branches, so their collectives no longer match"
             )
-            fix = SAME_COLLECTIVES
+            fix = fix_for_branches(calls.values())
         message = f"{problem}. On GPUs that hangs, or mixes up their data."
         message = "\n".join([message, *lines])
         self.run.stop(error("collective_mismatch", branch_line(stacks), message, fix))
 
 
-SAME_COLLECTIVES = (
-    "Make every rank call the same collectives in the same order: broadcast a decision before "
-    "acting on it, give the ranks equally many batches, and let a lone rank use `model.module`."
-)
+def fix_for_branches(calls: Collection[Call]) -> str:
+    if name := next(filter(None, (call.within for call in calls)), None):
+        return (
+            f"Call {name} on every rank, since it needs all of them. Only what is done with its "
+            "result, such as writing a file, belongs under a test of the rank."
+        )
+    fix = (
+        "Make every rank call the same collectives in the same order: broadcast a decision before "
+        "acting on it, {}give the ranks equally many batches{}."
+    )
+    if any("DDP" in call.remark for call in calls):
+        return fix.format("", ", and let a lone rank use `model.module`")
+    return fix.format("and ", "")
 
 
 def _fits(one: Call, its_rank: int, other: Call, other_rank: int) -> bool:

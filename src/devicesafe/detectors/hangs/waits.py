@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import threading
 import weakref
 from collections.abc import Callable
@@ -34,6 +35,9 @@ DDP_FILES = (
     os.path.join("distributed", "utils.py"),
 )
 DDP_BACKWARD_FILES = (os.path.join("autograd", "graph.py"), os.path.join("autograd", "__init__.py"))
+NEEDS_EVERY_RANK = re.compile(
+    r"state|save|load|full_|^(evaluate|validate|test|predict|compute|log)$"
+)
 LONG_TIMEOUT = timedelta(minutes=1)  # with a shorter one, the script expects to handle a failure
 
 
@@ -42,6 +46,16 @@ class RankWaits(NamedTuple):
 
     call_id: int | None  # None if the wait has failed
     stack: list[Place]
+
+
+def _collective_function() -> str:
+    """The function that the script has called, if it is a library's that needs every rank."""
+    name = ""
+    for frame, _ in stack():
+        if (whose := owner(frame.f_code.co_filename)) == "user":
+            break
+        name = frame.f_code.co_name if whose in ("torch", "library") else name
+    return name if NEEDS_EVERY_RANK.search(name) else ""
 
 
 class _Latest(threading.local):
@@ -83,6 +97,8 @@ class CollectiveProbe:
             self._wait_after_backward(call.call_id)
         elif is_from_ddp:
             call = call._replace(remark="(inside DDP)")
+        elif name := _collective_function():
+            call = call._replace(remark=f"(for {name})", within=name)
         self._report(call)
         self.latest.call_id = call.call_id
         limit = operation.argument("timeout") if call.name == "monitored_barrier" else 0

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..events import ValueAssumed, stream
+from ..events import ValueAssumed, ValuesRead, stream
 from ..ops.operation import Operation
 from .hollow import LARGE, is_hollow, lacks_values
 from .layouts import nested
@@ -72,6 +72,7 @@ def note_shape(call: Operation, result: Any) -> None:
 
 def note_reading(tensor: Tensor) -> None:
     """Announces that the script takes a tensor's values into a list or an array."""
+    stream.emit(ValuesRead(tensor))
     if lacks_values(tensor):
         values = "zeros" if is_hollow(tensor) else "stand-ins"
         stream.emit(ValueAssumed(f"{values} for {tensor.numel()} value(s)"))

@@ -45,6 +45,7 @@ class View:
         for own in (self.files, self.temp):
             os.makedirs(own, exist_ok=True)
         self.untouched = _prefixes(self.root, *SYSTEM, os.path.dirname(os.__file__))
+        self.out = os.path.join(self.root, "out", "")  # of which each run has its own view
         # Shared, so that a download is kept. A project may itself be in such a folder.
         caches = _prefixes("~/.cache", *filter(None, map(os.environ.get, CACHE_VARIABLES)))
         self.caches = tuple(each for each in caches if not (os.getcwd() + os.sep).startswith(each))
@@ -118,7 +119,7 @@ class View:
 
     def _is_shared(self, path: str) -> bool:
         path += os.sep
-        return path.startswith(self.untouched) or path.startswith(self.caches)
+        return path.startswith((*self.untouched, *self.caches)) and not path.startswith(self.out)
 
     def _without_links(self, path: str, follow: bool, depth: int = 0) -> str:
         parent, name = os.path.split(path)

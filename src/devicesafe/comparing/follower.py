@@ -1,6 +1,7 @@
 """The second run's side: it reads the records, reports what differs, and takes over the rest."""
 
 import os
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
@@ -14,7 +15,7 @@ from .differences.comparison import Comparison
 from .differences.wording import NotComparable
 from .recorder import Recorder, Watched
 from .records import Records, Step
-from .tensors import Flat, assemble, flatten, overwrite
+from .tensors import Flat, assemble, flatten, is_equal, overwrite, part_of
 
 
 class Verdict(NamedTuple):
@@ -35,6 +36,7 @@ class Follower:
         self.listeners: list[Callable[[int, Step], None]] = []
         self.own_settings: list[dict[str, Any]] = []
         self.start: Flat | None = None
+        self.adopted: weakref.WeakSet = weakref.WeakSet()  # optimizers
 
     def load(self, ahead: int = 0) -> list[Step]:
         """Waits for the reference's records. Empty if another of this run's processes has them."""
@@ -75,6 +77,27 @@ class Follower:
         if may_try_again and len(self.recorder.step.losses) > len(self.load()[0].losses) > 0:
             self._end(Verdict([], None, True))
 
+    def before_forward(self) -> None:
+        """Takes the reference's first weights, if the same seed has not given them already."""
+        optimizers = dict(self.recorder.optimizers)
+        if self.setup.resumes or self.index or not (new := optimizers.keys() - set(self.adopted)):
+            return
+        self.adopted |= new
+        theirs: list[Any] = self.load()
+        same = [
+            each
+            for each in optimizers
+            if theirs and optimizers[each].place == theirs[0].optimizer_at
+        ]
+        if len(same) == 1 and all(step.start for step in theirs):
+            weights = [
+                p for group in same[0].param_groups for p in group["params"] if p.requires_grad
+            ]
+            parts = list(map(part_of, weights))
+            if weights and (first := assemble([step.start for step in theirs], parts)):
+                self.comparison.began_alike &= is_equal(first, flatten(weights, parts))
+                overwrite(weights, first)
+
     def before_update(self, step: Step, optimizer: Watched) -> None:
         if not self.index:
             self.records.note(f"reader-{link.rank or 0}", str(os.getpid()))
@@ -88,6 +111,10 @@ class Follower:
                 self._whole([each.start for each in theirs], optimizer) if theirs[0].start else None
             )
             gradients = self._whole([each.gradients for each in theirs], optimizer)
+            others = [each for each in self.recorder.optimizers.values() if each is not optimizer]
+            self.comparison.has_other_weights = self.recorder.has_frozen_weights or any(
+                each.is_new for each in others
+            )
             self.comparison.before_update(theirs, step, self.start, first, gradients)
         except NotComparable as reason:
             self.refuse(str(reason))

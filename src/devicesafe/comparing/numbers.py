@@ -53,11 +53,11 @@ class Numbers:
             return
         if event.name == "_local_scalar_dense":
             self._note_read(event.inputs[0])
+        if event.call and event.call.op.is_view and event.name != "lift_fresh":
+            return
         results = event.inputs if event.is_collective else (*event.outputs, *event.written)
         for result in results:
-            notes = storage_notes(result)
-            is_view = ORIGIN in notes and not (event.written or event.is_collective)
-            if not is_view and not result.is_nested and result.numel() <= SMALL:
+            if not result.is_nested and result.numel() <= SMALL:
                 known = [o for t in event.inputs if (o := storage_notes(t).get(ORIGIN))]
                 place = user_line()
                 if known and place in self.recorder.drivers:
@@ -66,7 +66,8 @@ class Numbers:
                 from_evaluation = any(flag for _, flag in known) or (
                     is_fresh and self.is_evaluating
                 )
-                notes[ORIGIN] = place, from_evaluation
+                trains = not self.is_evaluating and any(t.requires_grad for t in event.inputs)
+                storage_notes(result)[ORIGIN] = place, from_evaluation and not trains
 
     def on_read(self, event: ValuesRead) -> None:
         if not self.recorder.is_stepping:

@@ -35,6 +35,7 @@ EDITED = "_changed_at"
 class Partner(Protocol):
     """What a run does with its records: the reference writes them, and the follower compares."""
 
+    def before_forward(self) -> None: ...
     def before_update(self, step: Step, optimizer: "Watched") -> None: ...
     def after_update(self, step: Step, optimizer: "Watched") -> None: ...
     def at_end(self, step: Step) -> None: ...
@@ -65,7 +66,7 @@ class Recorder:
         self.step = Step(1)
         self.optimizers: weakref.WeakKeyDictionary[Optimizer, Watched] = weakref.WeakKeyDictionary()
         self.pid: int | None = None  # set by the first step, since data workers are forks of it
-        self.is_stepping = False
+        self.is_stepping = self.has_frozen_weights = False
         self.inputs: dict[int, list[Inputs]] = {}  # since the last backward pass, by GPU
         self.counts: Counter[Place] = Counter()
         self.depth = 0  # of module calls
@@ -91,6 +92,12 @@ class Recorder:
             if len(seen) < FIRST_LAYERS and is_plain(args[0]) and not args[0].requires_grad:
                 seen.append(_sketch(args[0]))
                 self.step.called_at = user_line() if len(seen) == 1 else self.step.called_at
+        if has_weights and any(
+            p is not None and not p.requires_grad for p in module._parameters.values()
+        ):
+            self.has_frozen_weights = True
+        if not (self.depth or self.is_stepping):
+            self.partner.before_forward()
         self.depth += 1
         try:
             return original(module, *args, **kwargs)

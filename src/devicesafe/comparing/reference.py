@@ -62,6 +62,9 @@ class Reference:
             is_checkpoint = has_optimizer or self.setup.is_second_try
             self.records.note("checkpoint" if is_checkpoint else "weights", str(number))
 
+    def before_forward(self) -> None:
+        pass
+
     def before_update(self, step: Step, optimizer: Watched) -> None:
         if self.index is None:
             if int(self.records.text_of("checkpoint") or step.number + 1) > step.number:

@@ -21,7 +21,7 @@ from .joining import CannotJoin, Packed, join
 from .loaders import Loaders, length_of
 from .neutral import Noise
 from .recorder import Recorder
-from .records import Batch, Loader, Pass, Step
+from .records import Batch, DatasetKey, Loader, Pass, Step
 
 
 class _BatchFile:
@@ -59,6 +59,7 @@ class Serving(Loaders):
         self.follower = follower
         follower.listeners.append(self._take_in)
         self.known: deque[Loader] = deque(maxlen=64)
+        self.enlarged: set[DatasetKey] = set()
         self.queues: dict[tuple[int, int], _Queue] = {}  # by rank and pass
         self.served: WeakIdKeyDictionary = WeakIdKeyDictionary()  # each pass's joint batches
         self.claimed: WeakIdKeyDictionary = WeakIdKeyDictionary()  # and the queues behind them
@@ -67,7 +68,7 @@ class Serving(Loaders):
         """Raises its batch size, as a user would have to. Libraries derive numbers from that."""
         length, sampler = self._joint_length(loader), loader.batch_sampler
         if length and length < length_of(loader) and not self.setup.is_second_try:
-            self.follower.comparison.runs.is_enlarged = True
+            self.enlarged.add(self.key_of(loader))
             if isinstance(sampler, BatchSampler):
                 sampler.batch_size *= self.follower.ranks
                 if loader.batch_size:
@@ -147,13 +148,17 @@ class Serving(Loaders):
                 return
             parts = [file.read(batch) for batch, file in taken]
             are_alike = len(parts) > 1 and all(part == parts[0] for part in parts)
+            rows = sum(len(part.samples or ()) for part in parts)
+            is_enlarged = queues[0].source.dataset in self.enlarged or rows > (
+                loader.batch_size or rows
+            )
+            is_enlarged &= not self.setup.is_second_try
+            comparison.scores.is_enlarged |= is_enlarged
             if is_training:
                 comparison.is_served, comparison.ranks_share_batches = True, are_alike
-                rows = sum(len(part.samples or ()) for part in parts)
                 if are_alike and self.follower.rows_trained_on() in (0, rows // len(parts)):
                     parts = parts[:1]  # each rank takes its own slice of one global batch
-                elif len(parts) > 1 and rows > (loader.batch_size or 0) and not length_of(loader):
-                    comparison.runs.is_enlarged = True
+                comparison.runs.is_enlarged |= is_enlarged
             elif are_alike:
                 parts = parts[:1]
             else:

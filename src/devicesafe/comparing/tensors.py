@@ -91,3 +91,8 @@ def overwrite(tensors: list[Any], flat: Flat) -> None:
         for tensor, values, part in zip(tensors, flat.split(), flat.parts, strict=True):
             if tensor is not None and tensor.layout is torch.strided:
                 local(tensor).data.copy_(values.view(part.shape))
+
+
+def is_equal(one: Flat, other: Flat) -> bool:
+    with unsimulated():
+        return torch.equal(one.values, other.values)

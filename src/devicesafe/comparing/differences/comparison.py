@@ -29,6 +29,7 @@ class Comparison:
         self.ranks_share_batches = False
         self.loaded_at: Place | None = None  # where the resumed run has read one of its files
         self.began_alike = True
+        self.has_other_weights = False  # which the follower has not taken from the reference
         self.largest_norm = 0.0
         self.irregular: list[tuple[int, Finding]] = []  # gaps that rounding might have caused
         self.irregular_steps = self.clear_steps = 0
@@ -88,6 +89,8 @@ class Comparison:
         self.largest_norm = max(self.largest_norm, gradients.norm(gradient))
         floor = NOISE * relative / gradients.TOLERANCE * self.largest_norm
         if gap := gradients.gap_between(gradient, ours.gradients, relative, floor):
+            if self.has_other_weights and not self.began_alike:
+                return
             if not runs.resumes and not self._had_the_same_samples(theirs, ours):
                 return
             self._explain(theirs, ours, gap, relative)
@@ -129,8 +132,8 @@ class Comparison:
             self.found += self.irregular[-1:] if self.clear_steps else self.irregular[:1]
         if not (self.compared or self.has_error):
             raise NotComparable(
-                "no step had the same weights and inputs in both runs. A generator of the script's "
-                "own, such as NumPy's default_rng() without a seed, can cause that"
+                "no step had the same weights and inputs in both runs. Give the script a fixed "
+                "seed, also for generators of its own, such as NumPy's default_rng()"
             )
         how = f"on {runs.gpus} GPUs with one GPU"
         if runs.resumes:
@@ -138,7 +141,7 @@ class Comparison:
         summary = [f"Compared {self.steps} step(s) and {self.scores.count} logged number(s) {how}."]
         if self.compared < self.steps - self.has_error:
             summary.append(
-                f"{self.steps - self.compared} had other inputs, and no gradient to compare."
+                f"{self.steps - self.compared} had other inputs, so no gradient was compared."
             )
         if self.epsilon > 1e-4:
             summary.append(

@@ -33,7 +33,7 @@ class Scores:
         self.runs = runs
         self.count = 0
         self.is_padded = False  # the reference has evaluated some samples twice
-        self.has_evaluated = False
+        self.is_enlarged = self.has_evaluated = False
 
     def compare(
         self, theirs: list[Step], ours: Step, relative: float, are_sure: bool
@@ -72,7 +72,7 @@ class Scores:
         are_sure: bool,
     ) -> Iterator[Finding]:
         runs, label = self.runs, one.label.partition("|")[0]
-        sources = [one.read] if one.read else self._sources(one, theirs[0])
+        sources = [one.read] if one.read else self._sources(one, theirs[0], label)
         evaluated = [read for read in sources if read.is_from_evaluation]
         is_named = OF_EVALUATION.search(label) and self.has_evaluated
         if one.read:
@@ -92,14 +92,14 @@ class Scores:
         is_factor = other.value and runs.pattern(one.value / other.value, 1e-2)
         if self.is_padded:
             message += " It may count the samples that the sampler has repeated as padding."
-        elif is_factor and runs.is_enlarged:
+        elif is_factor and self.is_enlarged:
             message += " That can be meant, if it is computed from a constant batch size."
-        is_error = are_sure and not (self.is_padded or (is_factor and runs.is_enlarged))
+        is_error = are_sure and not (self.is_padded or (is_factor and self.is_enlarged))
         fix = "Save all that it depends on, such as buffers, averaged weights and the best score."
         place = evaluated[0].made_at if evaluated else place
         yield runs.finding(is_error, "score", place, message, fix if runs.resumes else REDUCE)
 
-    def _sources(self, number: Number, step: Step) -> list[Read]:
+    def _sources(self, number: Number, step: Step, label: str) -> list[Read]:
         """The reads from which Python may have computed this number."""
         factors, reads = (1, 100, self.runs.gpus, 1 / self.runs.gpus), list(step.reads.values())
 
@@ -109,7 +109,9 @@ class Scores:
             )
 
         direct = [r for r in reads if gives(r.last) or gives(r.total) or gives(r.total / r.times)]
-        return direct or [
+        if direct or not OF_EVALUATION.search(label):  # among so many ratios, one may fit by chance
+            return direct
+        return [
             read
             for read in reads[:64]
             if any(

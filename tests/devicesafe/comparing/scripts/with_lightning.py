@@ -1,4 +1,4 @@
-"""A correct Lightning script with dropout, BatchNorm, accumulation and a fixed number of devices."""
+"""A correct Lightning script with dropout, BatchNorm, accumulation and `devices=2`."""
 
 import sys
 

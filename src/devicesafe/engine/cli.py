@@ -1,6 +1,7 @@
 """The command line: parses the arguments, and calls the command's function in commands/."""
 
 import argparse
+import atexit
 import contextlib
 import gc
 import importlib
@@ -121,7 +122,8 @@ def without_garbage_collection() -> Iterator[None]:
     try:
         yield
     finally:
-        gc.freeze()  # which also spares the exit from looking at them
+        gc.freeze()
+        atexit.register(gc.unfreeze)  # or compiled libraries report their objects as leaks
         gc.enable()
 
 

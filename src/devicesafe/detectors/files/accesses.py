@@ -57,7 +57,7 @@ class FileProbe:
 
     def on_audit(self, event: Audited) -> None:
         name, arguments = event
-        if name == "open" and not _is_folder(arguments[0]):
+        if name == "open" and _watched_path(arguments[0]) and not _is_folder(arguments[0]):
             flags = arguments[2]
             if flags & os.O_EXCL:  # it is a lock, or a temporary file with a name of its own
                 self._report(arguments[0], "create")

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from ...blame import pass_on
 from ..events import ValueAssumed, stream
 from ..ops.operation import Operation
 from ..placement import storage_notes, tensors_in
@@ -27,7 +29,7 @@ def run(call: Operation, compute: Compute) -> Any:
     if missing and torch.Tag.data_dependent_output in tags:
         is_comparison = call.name in COMPARING
         value = call.args[0].shape == call.args[1].shape if is_comparison else compute(call)
-        stream.emit(ValueAssumed(str(value) if type(value) is not float else f"{value:.3g}"))
+        stream.emit(ValueAssumed(str(round(value, 3) if type(value) is float else value)))
         return value
 
     has_open_shape = torch.Tag.dynamic_output_shape in tags
@@ -37,11 +39,27 @@ def run(call: Operation, compute: Compute) -> Any:
     if layouts and _is_too_large(call, layouts, missing):
         check_dtypes(call, compute)
         result = _invent(call, layouts)
+    elif not layouts and call.op.namespace != "aten" and any(map(is_hollow, call.inputs)):
+        result = _compute(call, _cpu_kernel, None, True)  # such as FSDP's, which fills its buffers
     else:
         result = _compute(call, compute, layouts, bool(missing))
     if missing and has_open_shape:
         assumptions.note_shape(call, result)
     return result
+
+
+class _InsideKernel(TorchDispatchMode):
+    """Follows the ops that another library's kernel calls, if it has no meta kernel to ask."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        call = Operation(op, args, kwargs or {})
+        return run(call, lambda call: pass_on(call.op, *call.args, **call.kwargs))
+
+
+def _cpu_kernel(call: Operation) -> Any:
+    below_python = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+    with _InsideKernel():
+        return pass_on(call.op.redispatch, below_python, *call.args, **call.kwargs)
 
 
 def _read_by(call: Operation) -> list[Tensor]:

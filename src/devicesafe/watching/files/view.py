@@ -11,6 +11,7 @@ import hashlib
 import os
 import shutil
 import stat
+import sysconfig
 import tempfile
 from collections.abc import Iterator
 from os import link, listdir, lstat, mkdir, readlink, remove, rmdir
@@ -18,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 SYSTEM = ("/dev", "/proc", "/sys")
+INSTALLED = (os.path.dirname(os.__file__), sysconfig.get_path("purelib"))
 CACHE_VARIABLES = ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "IMAGE_CACHE_DIR")
 
 
@@ -44,11 +46,12 @@ class View:
         self.files, self.temp = os.path.join(folder, "files"), os.path.join(folder, "temp")
         for own in (self.files, self.temp):
             os.makedirs(own, exist_ok=True)
-        self.untouched = _prefixes(self.root, *SYSTEM, os.path.dirname(os.__file__))
+        self.untouched = _prefixes(self.root) + _apart_from_project(*SYSTEM, *INSTALLED)
         self.out = os.path.join(self.root, "out", "")  # of which each run has its own view
-        # Shared, so that a download is kept. A project may itself be in such a folder.
-        caches = _prefixes("~/.cache", *filter(None, map(os.environ.get, CACHE_VARIABLES)))
-        self.caches = tuple(each for each in caches if not (os.getcwd() + os.sep).startswith(each))
+        # Shared, so that a download is kept.
+        self.caches = _apart_from_project(
+            "~/.cache", *filter(None, map(os.environ.get, CACHE_VARIABLES))
+        )
 
     def resolve(self, file: Any, follow: bool = True) -> str | None:
         """The absolute path without links, or None for a file that the run uses as it is."""
@@ -162,6 +165,12 @@ def failure(number: int, path: Any) -> OSError:
 
 def _prefixes(*folders: str) -> tuple[str, ...]:
     return tuple(os.path.join(os.path.abspath(os.path.expanduser(each)), "") for each in folders)
+
+
+def _apart_from_project(*folders: str) -> tuple[str, ...]:
+    return tuple(
+        each for each in _prefixes(*folders) if not (os.getcwd() + os.sep).startswith(each)
+    )
 
 
 def _mode(path: str) -> int:

@@ -69,12 +69,15 @@ def wrap(undo: contextlib.ExitStack, path: str, wrapper: Callable) -> None:
     """
     module, _, attributes = path.partition(":")
 
+    is_open = [True]  # a module that is imported meanwhile may keep the wrapper by its name
+    undo.callback(is_open.clear)
+
     def install() -> None:
         function = original(path)
 
         @functools.wraps(function)
         def wrapped(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(function, *args, **kwargs)
+            return wrapper(function, *args, **kwargs) if is_open else function(*args, **kwargs)
 
         if "." not in attributes:
             wrapped.__module__ = module  # so that pickle can find it

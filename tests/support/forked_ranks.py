@@ -1,7 +1,8 @@
 """Runs scripts under the detectors in a second each, by forking ranks that torchrun would start.
 
 It reads a job from each line of its input, and prints the outcome as a line of JSON. A job is a
-list: the script, its first argument, and the number of ranks. The second argument is a folder.
+list: the script, its first argument, the number of ranks, and whether to run on shapes alone.
+The script's second argument is a folder.
 """
 
 import json
@@ -20,7 +21,9 @@ from devicesafe.detectors import JUDGES
 from devicesafe.detectors.crashes import announce
 from devicesafe.detectors.session import probing
 from devicesafe.simulator.patches import load_patches
+from devicesafe.watching.files.view import scratch_folder
 from devicesafe.watching.monitor import Monitor
+from devicesafe.watching.setup import Setup
 
 TIMEOUT = 60
 
@@ -31,6 +34,8 @@ def run_rank(arguments, variables, log):
     for descriptor in (1, 2):
         os.dup2(log.fileno(), descriptor)
     sys.argv = arguments
+    if Setup.of_this_process().shapes_only:
+        lower_the_threshold(16)
     with virtual_gpus(int(variables["WORLD_SIZE"])), probing():
         try:
             runpy.run_path(arguments[0], run_name="__main__")
@@ -40,11 +45,24 @@ def run_rank(arguments, variables, log):
             sys.exit(1)
 
 
-def run_job(script, version, size=2):
+def lower_the_threshold(elements):
+    """Makes the tests' small tensors count as large, so that they get no values."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("devicesafe.simulator.shapes") and hasattr(module, "LARGE"):
+            module.LARGE = elements
+
+
+def run_job(script, version, size=2, shapes_only=False):
     with socket.create_server(("127.0.0.1", 0)) as free:
         world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
     monitor, start = Monitor(JUDGES), time.monotonic()
-    with tempfile.TemporaryDirectory() as out, tempfile.TemporaryFile("w+") as log:
+    with (
+        tempfile.TemporaryDirectory() as out,
+        tempfile.TemporaryFile("w+") as log,
+        scratch_folder() as scratch,
+    ):
+        monitor.expect(size, None, setup := Setup(str(scratch / "run"), shapes_only=shapes_only))
+        world |= setup.variables()
         with monitor.serving() as variables:
             ranks = []
             for rank in map(str, range(size)):

@@ -212,6 +212,7 @@ class Recorder:
             {key: _plain(value) for key, value in group.items() if _is_numeric(value)}
             for group in watched.groups
         ]
+        step.group_sizes = [len(group["params"]) for group in watched.groups]
         step.first_rates, step.ticks = watched.first_rates, watched.ticks
         step.optimizer_at, step.scheduler_at = watched.place, watched.scheduler_at
         step.stepped_at = user_line()
@@ -231,8 +232,8 @@ class Recorder:
         with unsimulated():
             value = float(result)
             self.step.scalars[key] = self.step.scalars.get(key, 0.0) + value
-            if event.name in ("div", "div_") and len(event.inputs) == 1 and value:
-                self.step.divisors.add(round(float(event.inputs[0].sum()) / value, 2))
+            if event.name in ("div", "div_") and len(event.inputs) == 1:
+                self.step.divisors[key] = event.call.args[1]
 
 
 def _sketch(tensor: Tensor) -> Inputs:

@@ -90,6 +90,7 @@ class Step:
     epsilon: float = 2**-23  # of the coarsest dtype that it computes in
 
     settings: list[dict[str, Any]] = field(default_factory=list)  # of each parameter group
+    group_sizes: list[int] = field(default_factory=list)
     first_rates: list[float] = field(default_factory=list)
     ticks: int = 0  # how often its scheduler has stepped
     optimizer_at: Place = UNKNOWN
@@ -97,7 +98,7 @@ class Step:
 
     losses: list[float] = field(default_factory=list)  # for each backward pass
     scalars: dict[tuple[Place, int], float] = field(default_factory=dict)  # on the way there
-    divisors: set[float] = field(default_factory=set)  # the constants that those were divided by
+    divisors: dict[tuple[Place, int], float] = field(default_factory=dict)  # constant ones
     backward_at: Place = UNKNOWN
     raw_squares: tuple[float, float] = (0, 0)  # of whole and of sharded gradients, after backward
     edited_at: Place | None = None  # the last change to a gradient since then

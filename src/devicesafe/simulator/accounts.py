@@ -10,7 +10,7 @@ from types import CodeType, FrameType
 from typing import Literal
 
 from ..errors import OutOfMemory
-from ..places import Place, owner, user_line
+from ..places import Place, owner, torch_caller, user_line
 from ..sizes import format_size
 
 BLOCK = 512  # bytes
@@ -100,7 +100,7 @@ class Account:
         if self.limit is None or self.bytes.current + size <= self.limit * self.fraction:
             return
         self.refusals += 1
-        here = user_line()
+        here = _line_to_show()
         largest = (self.by_line + Counter({here: size})).most_common(LINES_SHOWN)
         lines = [f"{format_size(held):>12}  {place}  {place.source}" for place, held in largest]
         error = OutOfMemory(
@@ -127,13 +127,19 @@ class Allocation:
         account.require(size)
         self.account, self.requested, self.size = account, requested, size
         if size:
-            self.place = user_line()
+            self.place = _line_to_show()
             self.block = Block(next(_numbers), size, self.place, _purpose_by_caller())
             account.add(self.block, requested)
 
     def __del__(self) -> None:
         if self.size:
             self.account.remove(self.block, self.requested)
+
+
+def _line_to_show() -> Place:
+    """A package's `__main__.py` often has one line for the whole run, which would say nothing."""
+    place = user_line()
+    return torch_caller() if place.file.endswith("__main__.py") else place
 
 
 def _purpose_by_caller() -> Purpose:

@@ -101,8 +101,9 @@ class Usage:
             for text, ranks in grouped(sent).items()
         ]
         if self.host:
-            held = grouped({rank: format_size(size) for rank, size in self.host.items()})
-            sizes = ", ".join(f"{size} on rank {ranks}" for size, ranks in held.items())
+            others = [size for rank, size in self.host.items() if rank]
+            sizes = f"{format_size(self.host.get(0, 0))} on rank 0"
+            sizes += f", and {format_size(max(others))} on any other" if others else ""
             lines.append(f"Large tensors in the host's RAM, at most: {sizes}.")
         return lines
 

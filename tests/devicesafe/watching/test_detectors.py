@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from devicesafe.watching.report import NEED_VALUES
+
 ROOT = Path(__file__).parents[1]
 CASES = sorted(ROOT.glob("script_cases/*.py"))
 LEGAL = [case for case in CASES if case.name.startswith("legal_")]
@@ -30,8 +32,10 @@ def run_ranks():
     command = [sys.executable, "-m", "forked_ranks"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as launcher:
 
-        def run(script, version, ranks=2):
-            launcher.stdin.write(json.dumps([str(script), version, ranks]).encode() + b"\n")
+        def run(script, version, ranks=2, shapes_only=False):
+            launcher.stdin.write(
+                json.dumps([str(script), version, ranks, shapes_only]).encode() + b"\n"
+            )
             launcher.stdin.flush()
             return json.loads(launcher.stdout.readline())
 
@@ -79,3 +83,40 @@ def test_scenario(run_ranks, file, function):
         assert_found(outcome, expected, file, marked(*inspect.getsourcelines(function)))
     else:
         assert_clean(outcome)
+
+
+# Without values, these cases do not reach their fault, which is in a branch on a loss or a score.
+BRANCH_ON_VALUES = ()
+
+
+def needs_no_values(case):
+    kinds = re.search('FINDING = "(.*)"', case.read_text())[1]
+    return not any(kind in kinds for kind in NEED_VALUES) and case.stem not in BRANCH_ON_VALUES
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("case", list(filter(needs_no_values, FAULTY)), ids=lambda case: case.stem)
+def test_a_fault_is_found_on_shapes_alone(run_ranks, case):
+    source = case.read_text()
+    outcome = run_ranks(case, "broken", shapes_only=True)
+    expected = re.search('FINDING = "(.*)"', source)[1]
+    assert_found(outcome, expected, case, marked(source.splitlines()))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.stem)
+def test_a_correct_script_gets_no_error_on_shapes_alone(run_ranks, case):
+    outcome = run_ranks(case, "fixed", shapes_only=True)
+    assert [f for f in outcome["findings"] if f["severity"] == "error"] == [], outcome["log"]
+    assert not outcome["failed"] or "missing value" in (outcome["refusal"] or ""), outcome["log"]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("file", "function"), SCENARIOS)
+def test_scenario_on_shapes_alone(run_ranks, file, function):
+    expected, ranks, _ = function.scenario
+    outcome = run_ranks(file, function.__name__, ranks, shapes_only=True)
+    if expected and not any(kind in expected for kind in NEED_VALUES):
+        assert_found(outcome, expected, file, marked(*inspect.getsourcelines(function)))
+    elif not expected:
+        assert [f for f in outcome["findings"] if f["severity"] == "error"] == [], outcome["log"]

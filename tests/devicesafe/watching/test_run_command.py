@@ -156,7 +156,7 @@ def test_a_full_gpu_raises_cudas_error_and_names_the_lines_that_hold_most():
     assert done.stdout == "caught\n"
     assert found() == [("out_of_memory", 7)]
     assert re.search(r"5.00 MiB  train.py:7.*\n.*4.00 MiB  train.py:9", done.stderr)
-    assert report()["memory"] == [{"gpu": 0, "peak_bytes": 2**23}]
+    assert [(gpu["gpu"], gpu["peak_bytes"]) for gpu in report()["memory"]] == [(0, 2**23)]
 
 
 GROWS = """

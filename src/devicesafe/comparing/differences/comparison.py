@@ -42,7 +42,7 @@ class Comparison:
         return any(finding.severity == "error" for _, finding in self.found)
 
     def start_step(self, theirs: list[Step], ours: Step) -> bool:
-        """Returns whether the reference has taken this step too."""
+        """Returns whether the reference has taken such a step too."""
         runs, first = self.runs, theirs[0]
         if any(step.is_end != first.is_end for step in theirs):
             raise NotComparable("the ranks take different numbers of optimizer steps")
@@ -60,6 +60,15 @@ class Comparison:
                 f"the ranks share a batch and exchange activations at {first.exchanged_at}, as in "
                 "tensor parallelism, which one GPU has no counterpart of"
             )
+        if first.group_sizes != ours.group_sizes and sum(first.group_sizes) == sum(
+            ours.group_sizes
+        ):
+            message = (
+                f"The parameter groups' sizes are {runs.both(first.group_sizes, ours.group_sizes)}."
+            )
+            fix = "Choose the groups before the model is sharded, which changes shapes and names."
+            self._add([runs.finding(True, "update", ours.optimizer_at, message, fix)])
+            return False
         self.steps += 1
         self.last_place = ours.stepped_at
         return True

@@ -81,7 +81,7 @@ def explain_loss(runs: Runs, theirs: list[Step], ours: Step, gap: Gap) -> Findin
         "count that it is divided by, and multiply a summed loss by the world size."
     )
     rows = {each[0].shape[0] for each in theirs[0].inputs if each[0].shape}
-    by_batch_size = any(d > 1 and d % n == 0 for d in ours.divisors for n in rows if n)
+    by_batch_size = any(d > 1 and d % n == 0 for d in ours.divisors.values() for n in rows if n)
     is_meant = runs.is_enlarged and by_batch_size and not differ(first * runs.gpus, second, 1e-4)
     if is_meant:
         message += " That can be meant, if it is divided by a constant batch size for each GPU."
@@ -128,15 +128,17 @@ def compare_updates(start: Flat, theirs: Flat, ours: Flat, relative: float) -> G
 
 def _line_of_loss(theirs: list[Step], ours: Step) -> Place:
     """The first scalar on the way to the loss from which the ranks' mean stays wrong."""
-    suspects: list[tuple[bool, Place]] = []
+    suspects: list[tuple[int, Place]] = []
     for key, value in ours.scalars.items():
         if all(key in step.scalars for step in theirs):
             total = math.fsum(step.scalars[key] for step in theirs)
             if differ(total / len(theirs), value, TOLERANCE):
-                suspects.append((not differ(total, value, TOLERANCE), key[0]))  # a sum may be fine
+                # A sum over the ranks may be fine. What it is divided by then matters most.
+                is_scaled = ours.divisors.get(key, 1) not in (1, len(ours.losses))
+                suspects.append((0 if differ(total, value, TOLERANCE) else 2 - is_scaled, key[0]))
             else:
                 suspects.clear()
     # Scalars that only the ranks compute come from a branch on the world size.
-    extra = [(True, key[0]) for key in theirs[0].scalars if key not in ours.scalars]
+    extra = [(2, key[0]) for key in theirs[0].scalars if key not in ours.scalars]
     own = [pair for pair in suspects + extra if pair[1] != ours.stepped_at] or suspects
     return min(own, key=lambda pair: pair[0])[1] if own else theirs[0].backward_at

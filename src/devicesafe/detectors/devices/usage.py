@@ -1,10 +1,9 @@
 """Notes what each tensor on a GPU is for, and how many bytes a step communicates."""
 
-import statistics
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from ...simulator.accounts import Purpose
 from ...simulator.events import CollectiveStarts, OpRan
 from ...simulator.placement import storage_notes, tensors_in
+from ...watching.hooks import around
 from ...watching.link import link
 from ...watching.ranks import Finishing
 from ...watching.run import Judge, Process
@@ -79,11 +79,18 @@ class TrafficProbe:
     def __init__(self) -> None:
         self.current: Counter[str] | None = None
         self.steps: deque[Counter[str]] = deque(maxlen=64)
+        self.first: Counter[str] = Counter()  # which also sets things up
         self.count = 0
+        self.is_usual = True  # there has been no evaluation or checkpoint since the last step
         self.optimizer: Callable[[], object] = lambda: None  # the first to step counts the steps
 
     def on_call(self, event: ModelCalled) -> None:
         self.current = Counter() if self.current is None else self.current
+
+    @around("torch.nn:Module.state_dict", "torch.nn:Module.eval")
+    def interrupt(self, original: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        self.is_usual = False
+        return original(*args, **kwargs)
 
     def on_collective(self, event: CollectiveStarts) -> None:
         name = public_name(event.call)
@@ -93,19 +100,20 @@ class TrafficProbe:
 
     def on_step(self, event: OptimizerSteps) -> None:
         if self.current is not None and self.optimizer() in (None, event.optimizer):
-            if self.count == 1:
-                self.steps.clear()  # the first step also sets things up
-            self.steps.append(self.current)
+            if self.count == 0:
+                self.first = self.current
+            elif self.is_usual:
+                self.steps.append(self.current)
+            self.is_usual = True
             self.current, self.optimizer = Counter(), weakref.ref(event.optimizer)
             self.count += 1
             if self.count <= 2:
                 self.on_finish(Finishing())
 
     def on_finish(self, event: Finishing) -> None:
-        if self.steps and link.rank is not None:
-            usual = statistics.median_low(step.total() for step in self.steps)
-            step = next(step for step in self.steps if step.total() == usual)
-            link.send(Traffic(dict(step.most_common())))
+        if self.count and link.rank is not None:
+            steps = sorted(self.steps or [self.first], key=Counter.total)
+            link.send(Traffic(dict(steps[(len(steps) - 1) // 2].most_common())))
 
 
 class TrafficJudge(Judge):

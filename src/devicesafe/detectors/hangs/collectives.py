@@ -36,6 +36,7 @@ class Call(NamedTuple):
     connects: bool = False  # it creates a group, so some of its ranks may not have started yet
     splits: tuple[list[int], list[int]] | None = None  # what all_to_all sends to and gets from each
     within: str = ""  # a library's function that the script has called, such as state_dict
+    synced_logs: frozenset[Place] = frozenset()  # Lightning reduces those later, on its own
 
     def __str__(self) -> str:
         return " ".join(filter(None, (self.name, self.detail, self.remark)))

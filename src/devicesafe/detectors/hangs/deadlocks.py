@@ -10,7 +10,7 @@ from ...watching.report import error
 from ...watching.run import TICK_SECONDS, Judge, Process, Run, Tick, World
 from .branching import branch_line
 from .collectives import Call
-from .matching import CallJoinsRound, Round, fix_for_branches
+from .matching import LOG_EVERYWHERE, CallJoinsRound, Round, fix_for_branches, logged_by_some
 from .waits import RankWaits
 
 # A rank that disappears silently may have been killed. Its launcher gets this long to end the
@@ -142,8 +142,10 @@ class DeadlockJudge(Judge):
             stacks.append(places)
         name = self.waits[first].call.name
         message = "\n".join(["These ranks can never go on. On GPUs the run hangs here.", *lines])
-        fix = FIXES.get(name) or fix_for_branches([self.waits[process].call for process in stuck])
-        self.run.stop(error("deadlock", branch_line(stacks), message, fix))
+        calls = [self.waits[process].call for process in stuck]
+        logged = logged_by_some(calls)
+        fix = LOG_EVERYWHERE if logged else FIXES.get(name) or fix_for_branches(calls)
+        self.run.stop(error("deadlock", logged or branch_line(stacks), message, fix))
 
 
 PAIR_MESSAGES = "Pair each send with a recv in the same order, or use batch_isend_irecv."

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ...places import Place
 from ...watching.report import error
 from ...watching.run import Judge, Process, Run, World
 from .branching import branch_line
@@ -82,7 +83,9 @@ class MatchJudge(Judge):
         ]
         stacks = [call.stack for call in calls.values()]
         names = {call.name for call in calls.values()}
-        if names == {"send", "recv"} or all(stack == stacks[0] for stack in stacks):
+        if names == {"send", "recv"} or (
+            len(names) == 1 and stacks.count(stacks[0]) == len(stacks)
+        ):
             problem = "The ranks make this call with different arguments or tensors"
             fix = "Give every rank the same size, dtype and root. Pad tensors whose sizes differ."
         else:
@@ -90,9 +93,20 @@ class MatchJudge(Judge):
                 "The ranks have taken different branches, so their collectives no longer match"
             )
             fix = fix_for_branches(calls.values())
+        place = branch_line(stacks)
+        if logged := logged_by_some(calls.values()):
+            problem, place, fix = "Only some ranks log this with sync_dist", logged, LOG_EVERYWHERE
         message = f"{problem}. On GPUs that hangs, or mixes up their data."
         message = "\n".join([message, *lines])
-        self.run.stop(error("collective_mismatch", branch_line(stacks), message, fix))
+        self.run.stop(error("collective_mismatch", place, message, fix))
+
+
+LOG_EVERYWHERE = "Log it on every rank, or with rank_zero_only=True and without sync_dist."
+
+
+def logged_by_some(calls: Collection[Call]) -> Place | None:
+    logs = [call.synced_logs for call in calls]
+    return min(frozenset.union(*logs) - frozenset.intersection(*logs), default=None)
 
 
 def fix_for_branches(calls: Collection[Call]) -> str:

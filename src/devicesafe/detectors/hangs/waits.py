@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from ...places import Place, owner, stack, user_lines
+from ...places import Place, owner, stack, user_line, user_lines
 from ...simulator.collectives.distributed import nccl_groups
 from ...simulator.collectives.works import work_of
 from ...simulator.events import (
@@ -38,6 +38,7 @@ DDP_BACKWARD_FILES = (os.path.join("autograd", "graph.py"), os.path.join("autogr
 NEEDS_EVERY_RANK = re.compile(
     r"state|save|load|full_|^(evaluate|validate|test|predict|compute|log)$"
 )
+LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
 LONG_TIMEOUT = timedelta(minutes=1)  # with a shorter one, the script expects to handle a failure
 
 
@@ -69,6 +70,13 @@ class CollectiveProbe:
         self.call_ids = itertools.count()
         self.works: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self.latest = _Latest()
+        self.synced_logs: frozenset[Place] = frozenset()
+
+    @around(*(f"{name}.core.module:LightningModule.log" for name in LIGHTNING))
+    def log(self, original: Callable, /, *args: Any, **options: Any) -> None:
+        if options.get("sync_dist") and not options.get("rank_zero_only"):
+            self.synced_logs |= {user_line()}
+        original(*args, **options)
 
     def on_world(self, event: WorldConnects) -> None:
         self._connect("init_process_group", f"with world_size={event.size}", "world", link.ranks)
@@ -88,7 +96,9 @@ class CollectiveProbe:
         if link.rank is None or len(ranks) < 2:
             return
         call = describe(next(self.call_ids), operation, event.group, ranks)
-        call = call._replace(is_nccl=event.group in nccl_groups and event.device != CPU)
+        call = call._replace(
+            is_nccl=event.group in nccl_groups and event.device != CPU, synced_logs=self.synced_logs
+        )
         files = (frame.f_code.co_filename for frame, _ in stack())
         called_from = next((file for file in files if owner(file) != "devicesafe"), "")
         is_from_ddp = called_from.endswith(DDP_FILES)

@@ -18,12 +18,14 @@ from .layouts import Layout, Layouts, Operand, check_dtypes, layouts_of, nested
 
 Compute = Callable[[Operation], Any]
 OVERWRITING = {"copy", "fill", "zero", "normal", "uniform", "random"}  # if they work in place
+READ_NO_VALUES = {"profiler", "_c10d_functional"}  # of the latter, only the waits come here
 COMPARING = {"equal", "allclose"}
 
 
 def run(call: Operation, compute: Compute) -> Any:
     tags = call.op.tags
-    if call.op.is_view or (torch.Tag.inplace_view in tags and "resize" not in call.name):
+    is_view = call.op.is_view or (torch.Tag.inplace_view in tags and "resize" not in call.name)
+    if is_view or call.op.namespace in READ_NO_VALUES:
         return compute(call)
     missing = list(filter(lacks_values, _read_by(call)))
     if missing and torch.Tag.data_dependent_output in tags:
@@ -72,14 +74,10 @@ def _read_by(call: Operation) -> list[Tensor]:
 
 
 def _is_dense(call: Operation) -> bool:
-    return (
-        call.op.namespace != "profiler"
-        and all(
-            tensor.layout is torch.strided
-            and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
-            for tensor in call.inputs
-        )
-        and call.kwargs.get("device") != torch.device("meta")
+    return call.kwargs.get("device") != torch.device("meta") and all(
+        tensor.layout is torch.strided
+        and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+        for tensor in call.inputs
     )
 
 

@@ -21,14 +21,14 @@ READERS = {
     "torch._C:PyTorchFileReader.__init__": 1,
     "torch._C:import_ir_module": 1,
     "torch:UntypedStorage.from_file": 0,
-    "safetensors:safe_open": 0,
+    **dict.fromkeys(("safetensors:safe_open", "safetensors.torch:safe_open"), 0),
     "pyarrow:memory_map": 0,
 }
 EDITORS = dict.fromkeys(("os:chmod", "os:chown", "os:utime", "os:truncate", "os:setxattr"), 0)
 WRITERS = {
     "torch._C:PyTorchFileWriter.__init__": 1,
     "torch._C:ScriptModule.save": 1,
-    "safetensors:serialize_file": 1,
+    **dict.fromkeys((f"safetensors{part}:serialize_file" for part in ("", ".torch", ".numpy")), 1),
     "tokenizers:Tokenizer.save": 1,
 }
 

@@ -64,6 +64,12 @@ class ShardedStrategy(DDPStrategy):
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()
 
+    def teardown(self) -> None:
+        """Lightning's own would copy every rank's weights and optimizer state into the RAM."""
+        assert self.accelerator is not None
+        for part in (self.precision_plugin, self.accelerator, self.checkpoint_io):
+            part.teardown()
+
     def _shard(self) -> dict[nn.Module, list[Slot]]:
         """Returns each unit that is gathered at once, with the parameters that belong to it."""
         world: Any = torch.distributed.group.WORLD  # a new group would forget our timeout

@@ -11,7 +11,7 @@ from ..places import Place
 from ..watching.command import Launch, forwarding_signals
 from ..watching.files.view import scratch_folder
 from ..watching.monitor import Monitor
-from ..watching.report import RunReport
+from ..watching.report import RunReport, warning
 from ..watching.run import Judge, Process, Run
 from ..watching.setup import Setup
 from .follower import Verdict
@@ -88,7 +88,7 @@ class _Runs:
         out = self.scratch / "out" if self.resumes else Path(setup.folder, "out")
         out.mkdir(parents=True, exist_ok=True)
         Path(setup.folder).mkdir(exist_ok=True)
-        monitor = Monitor((*JUDGES, VerdictJudge), [*self.job.ignore, "same_noise"])
+        monitor = Monitor((*JUDGES, VerdictJudge), self.job.ignore)
         monitor.expect(gpus, None, setup)
         return Launch([word.replace(OUT, str(out)) for word in command], monitor, self.job.simulate)
 
@@ -152,10 +152,18 @@ class _Runs:
         )
         has_failed = report.errors or self.status or report.not_simulated
         known = {(finding.kind, finding.file, finding.line) for finding in report.findings}
+        # The seeds are partly ours, so equal noise counts only if resuming has caused it.
+        has_own_noise = all(finding.kind != "same_noise" for finding in report.findings)
+        report.findings = [finding for finding in report.findings if finding.kind != "same_noise"]
         for finding in second.findings:
             is_new_error = self.resumes and finding.severity == "error" and not has_failed
             if finding.kind.startswith("different_"):
                 report.findings.append(finding)
+            elif finding.kind == "same_noise" and has_own_noise and verdict and verdict.loaded_at:
+                place = Place(finding.file, finding.line)
+                message = f"After resuming, all ranks draw the same noise at {place}."
+                fix = "Save and restore each rank's own generators, or seed them with its rank."
+                report.findings.append(warning("same_noise", verdict.loaded_at, message, fix))
             elif is_new_error and (finding.kind, finding.file, finding.line) not in known:
                 report.findings.append(
                     replace(finding, message=f"After resuming: {finding.message}")

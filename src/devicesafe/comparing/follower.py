@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 from ..detectors.audit import Audited
 from ..detectors.training import BackwardPass
 from ..findings import Finding
-from ..places import user_line
+from ..places import Place, user_line
 from ..watching.link import Refusal, link
 from ..watching.setup import Setup
 from .differences.comparison import Comparison
@@ -24,6 +24,7 @@ class Verdict(NamedTuple):
     findings: list[Finding]
     summary: str | None  # None asks for a second try, with the ranks' batches in turn
     stops: bool
+    loaded_at: Place | None = None  # where a resumed run has read its checkpoint
 
 
 class Follower:
@@ -168,7 +169,7 @@ class Follower:
 
     def _conclude(self, stops: bool) -> None:
         try:
-            verdict = Verdict(*self.comparison.conclude(), stops)
+            verdict = Verdict(*self.comparison.conclude(), stops, self.comparison.loaded_at)
         except NotComparable as reason:
             self.refuse(str(reason))
         if stops:

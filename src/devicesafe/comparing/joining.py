@@ -65,9 +65,27 @@ def join(parts: list[Packed], collate: Callable) -> Any:
         return joint
     batches = list(map(pickle.loads, whole))
     again = (collate(list(map(pickle.loads, samples))) for samples in by_rank)
-    if not all(pack(_tensors(a)) == pack(_tensors(b)) for a, b in zip(again, batches, strict=True)):
+    if not all(map(_are_equal, again, batches)):
         _lay_over(joint, batches)  # it draws noise, as masking tokens or mixing images does
     return joint
+
+
+def reproduces(part: Packed, indices: list, dataset: Any, collate: Callable) -> bool:
+    """Whether loading a rank's batch again gives the same, as it does without augmentation."""
+    if not part.samples or not isinstance(indices, list):
+        return False
+    try:
+        samples = [dataset[index] for index in indices]
+    except (IndexError, KeyError, NotImplementedError):  # the rank had a dataset of its own
+        return False
+    recorded = (
+        pickle.loads(part.batch) if part.batch else collate(list(map(pickle.loads, part.samples)))
+    )
+    return _are_equal(collate(samples), recorded)
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    return list(map(pack, _tensors(one))) == list(map(pack, _tensors(other)))
 
 
 def _concatenate(batches: list[Any]) -> Any:

@@ -33,6 +33,7 @@ class Numbers:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self.is_evaluating = False
+        self.reductions: set[Place] = set()  # a mean over the ranks is blamed on its collective
         self.reads: dict[tuple[Place, int], Read] = {}
         self.shown: set[tuple[Place, int]] = set()  # reads whose running sums start again
 
@@ -60,8 +61,14 @@ class Numbers:
             if not result.is_nested and result.numel() <= SMALL:
                 known = [o for t in event.inputs if (o := storage_notes(t).get(ORIGIN))]
                 place = user_line()
-                if known and place in self.recorder.drivers:
+                is_rescaled = len(event.inputs) == 1 and event.name.startswith(("div", "mul"))
+                if known and (
+                    place in self.recorder.drivers
+                    or (is_rescaled and known[0][0] in self.reductions)
+                ):
                     place = known[-1 if event.written else 0][0]
+                if event.is_collective and place not in self.recorder.drivers:
+                    self.reductions.add(place)
                 is_fresh = len(known) < len(event.inputs) or not known
                 from_evaluation = any(flag for _, flag in known) or (
                     is_fresh and self.is_evaluating

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from ..blame import pass_on, raise_if_ours
 from ..detectors.fingerprints import batch_digest, is_plain
 from ..detectors.training import ActivationsExchanged, BackwardPass, ParametersAdded
-from ..places import Place, user_line
+from ..places import Place, owner, stack, user_line
 from ..simulator.events import OpRan
 from ..simulator.functions.gradients import in_backward
 from ..simulator.placement import storage_notes, tensors_in, unsimulated
@@ -29,6 +29,7 @@ from .tensors import Part, flatten, local, part_of
 
 FIRST_LAYERS = 4  # whose inputs are sketched
 MOST_SCALARS = 256
+IS_BUFFER = "_is_buffer"
 EDITED = "_changed_at"
 
 
@@ -66,7 +67,7 @@ class Recorder:
         self.step = Step(1)
         self.optimizers: weakref.WeakKeyDictionary[Optimizer, Watched] = weakref.WeakKeyDictionary()
         self.pid: int | None = None  # set by the first step, since data workers are forks of it
-        self.is_stepping = self.has_frozen_weights = False
+        self.is_stepping = self.trains = self.has_frozen_weights = False
         self.inputs: dict[int, list[Inputs]] = {}  # since the last backward pass, by GPU
         self.counts: Counter[Place] = Counter()
         self.depth = 0  # of module calls
@@ -87,7 +88,11 @@ class Recorder:
     def call(self, original: Callable, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """Sketches what enters the first layers. Unlike wrappers, both runs have those."""
         has_weights = module._parameters or getattr(module, "_former_parameters", None)
-        if has_weights and args and torch.is_grad_enabled() and not in_backward():
+        if not self.depth:
+            self.trains = module.training
+        for buffer in filter(is_plain, tensors_in(module._buffers.values())):
+            storage_notes(buffer)[IS_BUFFER] = True
+        if has_weights and args and self.trains and torch.is_grad_enabled() and not in_backward():
             seen = self.inputs.setdefault(thread.current, [])
             if len(seen) < FIRST_LAYERS and is_plain(args[0]) and not args[0].requires_grad:
                 seen.append(_sketch(args[0]))
@@ -104,6 +109,12 @@ class Recorder:
         finally:
             self.depth -= 1
 
+    @around("torch.nn:Module.__setattr__")
+    def assign(self, original: Callable, module: nn.Module, name: str, value: Any) -> None:
+        original(module, name, value)
+        if self.depth and name in vars(module).get("_buffers", ()):
+            self._note_buffer(value)
+
     def on_exchange(self, event: ActivationsExchanged) -> None:
         if torch.is_grad_enabled() or self.inputs:
             self.step.exchanged_at = self.step.exchanged_at or user_line()
@@ -117,6 +128,9 @@ class Recorder:
             for tensor in event.inputs if event.is_collective else event.written:
                 was_reduced = storage_notes(tensor).get(EDITED, (None, False))[1]
                 storage_notes(tensor)[EDITED] = user_line(), event.is_collective or was_reduced
+        for tensor in event.written if self.depth or step.losses else ():
+            if IS_BUFFER in storage_notes(tensor):
+                self._note_buffer(tensor)
         result = event.outputs[0] if event.outputs else None
         if result is None or not result.is_floating_point() or not is_plain(result):
             return
@@ -224,6 +238,11 @@ class Recorder:
         step.gradients = flatten(gradients, watched.parts)
         self.partner.before_update(step, watched)
 
+    def _note_buffer(self, buffer: Any) -> None:
+        """State that the script updates by itself, such as a running mean or a codebook."""
+        if is_plain(buffer) and buffer.is_floating_point() and not _is_by_torchs_layers():
+            self.step.buffers[user_line()] = _sketch(buffer).magnitude
+
     def _note_scalar(self, event: OpRan, result: Tensor) -> None:
         if event.name.endswith("_like") or event.name in ("view", "detach", "clone", "_to_copy"):
             return
@@ -241,6 +260,12 @@ def _sketch(tensor: Tensor) -> Inputs:
         values = local(tensor).double().nan_to_num(0, 0, 0)
         total, magnitude = float(values.sum()), float(values.abs().sum())
     return Inputs(tuple(tensor.shape), total, magnitude, batch_digest(tensor))
+
+
+def _is_by_torchs_layers() -> bool:
+    """Such as DDP's broadcast of the buffers."""
+    owners = (owner(frame.f_code.co_filename) for frame, _ in stack())
+    return next((whose for whose in owners if whose != "devicesafe"), "") == "torch"
 
 
 def _is_numeric(value: object) -> bool:

@@ -99,6 +99,7 @@ class Step:
     losses: list[float] = field(default_factory=list)  # for each backward pass
     scalars: dict[tuple[Place, int], float] = field(default_factory=dict)  # on the way there
     divisors: dict[tuple[Place, int], float] = field(default_factory=dict)  # constant ones
+    buffers: dict[Place, float] = field(default_factory=dict)  # by the line that updates each
     backward_at: Place = UNKNOWN
     raw_squares: tuple[float, float] = (0, 0)  # of whole and of sharded gradients, after backward
     edited_at: Place | None = None  # the last change to a gradient since then

@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..blame import pass_on
 from ..watching.hooks import around
 from ..watching.setup import Setup
 from .follower import Follower
-from .joining import CannotJoin, Packed, join
+from .joining import CannotJoin, Packed, join, reproduces
 from .loaders import Loaders, length_of
 from .neutral import Noise
 from .recorder import Recorder
@@ -83,8 +83,11 @@ class Serving(Loaders):
 
     def draw(self, original: Callable, iterator: Any, source: Pass) -> Any:
         if source not in self.served:
-            queues = self._claim(source)
-            self.served[source] = queues and self._joint_batches(queues, self.loaders[iterator])
+            queues, loader = self._claim(source), self.loaders[iterator]
+            if queues and self._evaluates_by_itself(queues, loader):
+                del self.claimed[source]
+                queues = []
+            self.served[source] = queues and self._joint_batches(queues, loader)
         if not self.served[source]:
             return super().draw(original, iterator, source)
         self.drawn.append((source, None))
@@ -135,6 +138,31 @@ class Serving(Loaders):
                 self.claimed[source] = [found[rank] for rank in sorted(found)]
                 return self.claimed[source]
         return []
+
+    def _evaluates_by_itself(self, queues: list[_Queue], loader: Any) -> bool:
+        """Whether the loader's own pass is the better one: whole, in order, and without padding.
+
+        That takes a dataset and a collate function that give what they gave the ranks.
+        """
+        is_alike = 0 < length_of(loader) == self._joint_length(loader) and loader.batch_sampler
+        if any(queue.source.is_training for queue in queues) or not is_alike:
+            return False
+        if isinstance(getattr(loader.batch_sampler, "sampler", None), RandomSampler):
+            return False
+        for batch, file in (queue.batches[0] for queue in queues):
+            part, indices = file.read(batch), pickle.loads(batch.indices)
+            if not reproduces(part, indices, loader.dataset, loader.collate_fn):
+                return False
+        drawn = [[i for batch, _ in q.batches for i in pickle.loads(batch.indices)] for q in queues]
+        scores, together = (
+            self.follower.comparison.scores,
+            [repr(i) for each in drawn for i in each],
+        )
+        scores.is_padded |= (
+            0 < len(together) - len(set(together)) < len(drawn[0]) * (len(drawn) - 1)
+        )
+        scores.is_enlarged |= queues[0].source.dataset in self.enlarged
+        return True
 
     def _joint_batches(self, queues: list[_Queue], loader: Any) -> Iterator[Any]:
         seen: set[bytes] = set()

@@ -61,9 +61,8 @@ def make_probes(setup: Setup, *further: object) -> list[object]:
         ParameterProbe(training),
         epochs,
         AugmentationProbe(epochs),
-        *(
-            [] if setup.role else [seeds, NoiseProbe(training, seeds)]
-        ),  # `compare` makes all noise the same
+        seeds,
+        NoiseProbe(training, seeds, sees_batches=not setup.role),  # `compare` makes noise constant
         GradientProbe(training),
         ScalingProbe(),
         CheckpointingProbe(),

@@ -34,6 +34,7 @@ class Comparison:
         self.irregular: list[tuple[int, Finding]] = []  # gaps that rounding might have caused
         self.irregular_steps = self.clear_steps = 0
         self.earlier_inputs: dict[int, int] = {}
+        self.other_buffer: Place | None = None  # where the first one that differs is updated
         self.epsilon = 0.0
         self.last_place = UNKNOWN
 
@@ -104,6 +105,9 @@ class Comparison:
                 return
             self._explain(theirs, ours, gap, relative)
         self.compared += 1
+        for place in ours.buffers.keys() & first.buffers.keys():
+            if differ(ours.buffers[place], first.buffers[place], relative):
+                self.other_buffer = self.other_buffer or place
 
     def after_update(self, theirs: list[Step], ours: Step, start: Flat, weights: Flat) -> None:
         if theirs[0].is_searched or ours.weights is None:
@@ -120,8 +124,7 @@ class Comparison:
             )
             if self.runs.resumes:
                 fix = "Save the optimizer's state_dict, and load it after the optimizer is made."
-            place = self._loading_line(ours.stepped_at)
-            self._add([self.runs.finding(True, "update", place, message, fix)])
+            self._add([self.runs.finding(True, "update", ours.stepped_at, message, fix)])
 
     def end(self, theirs: list[Step], ours: Step) -> None:
         self.runs.step += 1
@@ -187,7 +190,14 @@ class Comparison:
             first * len(theirs), second, relative
         )
         if differ(first, second, relative / 20) and not is_by_hand:
-            self._add([gradients.explain_loss(self.runs, theirs, ours, gap)])
+            finding = gradients.explain_loss(self.runs, theirs, ours, gap)
+            if (place := self.other_buffer) and not self.runs.resumes:
+                message = (
+                    f"{finding.message} The buffer that this line updates has differed before."
+                )
+                fix = "All-reduce what it is updated with, so that it follows all ranks' samples."
+                finding = self.runs.finding(True, "loss", place, message, fix)
+            self._add([finding])
         elif gap.is_a_factor or gap.size > 20 * gradients.CLEAR or self.runs.resumes:
             self._add([gradients.explain_gradient(self.runs, theirs, ours, gap, True)])
         else:
@@ -221,7 +231,7 @@ class Comparison:
         if self.runs.resumes:
             message = f"Without the kill the run {first}, but the resumed one {second}."
             fix = "Save the number of finished steps or epochs, and go on with the next one."
-            self._add([self.runs.finding(True, "samples", self._loading_line(place), message, fix)])
+            self._add([self.runs.finding(True, "samples", self.loaded_at or place, message, fix)])
             return
         message = f"The run on {self.runs.gpus} GPUs {first}, but that on one GPU {second}."
         if self.runs.is_enlarged:
@@ -230,13 +240,10 @@ class Comparison:
             fix = "That can be meant. If it is not, leave the world size out of the run's length."
             self._add([self.runs.finding(False, "samples", place, message, fix)])
 
-    def _loading_line(self, otherwise: Place) -> Place:
-        return self.loaded_at or otherwise
-
     def _add(self, findings: Iterable[Finding], step: int | None = None) -> None:
         """Keeps the first finding of each kind and severity, and none after an error."""
         for finding in findings:
-            if finding.kind == "different_rate" and self.runs.resumes and self.loaded_at:
+            if finding.kind != "different_samples" and self.runs.resumes and self.loaded_at:
                 finding = replace(finding, file=self.loaded_at.file, line=self.loaded_at.line)
             known = {(each.kind, each.severity) for _, each in self.found}
             if (finding.kind, finding.severity) not in known and not self.has_error:

@@ -1,6 +1,9 @@
 """Compares learning rates, their schedules, and an optimizer's other settings."""
 
+import functools
 import itertools
+import linecache
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,6 +15,7 @@ from .wording import NotComparable, Runs, differ
 
 TOLERANCE = 1e-6
 REMEMBERED = 4096  # steps of a schedule
+SETS_RATE = re.compile(r"""\[["']lr["']\] *[*/]?=[^=]""")
 SCALED = "That can be meant. If it is not, leave the number of processes out of it."
 
 
@@ -37,7 +41,7 @@ class Rates:
         runs = self.runs
         if len(theirs.settings) != len(ours.settings):
             raise NotComparable("the two runs' optimizers have different parameter groups")
-        place = ours.scheduler_at or ours.optimizer_at
+        place = ours.scheduler_at or _line_that_sets_the_rate(ours.stepped_at) or ours.optimizer_at
         pairs = zip(theirs.settings, ours.settings, strict=True)
         for number, (first, second) in enumerate(pairs):
             for key in sorted(first.keys() & second.keys(), key=lambda key: key != "lr"):
@@ -91,6 +95,13 @@ class Rates:
             if not is_error:
                 message += " That can be meant, if the script derives it from the batch size."
             yield step - 1, runs.finding(is_error, "rate", place, message, fix)
+
+
+@functools.cache
+def _line_that_sets_the_rate(step: Place) -> Place | None:
+    """A schedule by hand assigns to a dict, which only the source text shows."""
+    lines = enumerate(linecache.getlines(step.file), 1)
+    return next((Place(step.file, n) for n, line in lines if SETS_RATE.search(line)), None)
 
 
 def _differ(one: float | tuple, other: float | tuple) -> bool:

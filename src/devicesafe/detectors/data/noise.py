@@ -32,8 +32,8 @@ class PassInputs(NamedTuple):
 
 
 class NoiseProbe:
-    def __init__(self, training: Training, seeds: SeedProbe) -> None:
-        self.training, self.seeds = training, seeds
+    def __init__(self, training: Training, seeds: SeedProbe, sees_batches: bool) -> None:
+        self.training, self.seeds, self.sees_batches = training, seeds, sees_batches
         self.draws: dict[Place, tuple[int, int]] = {}  # each line's first draw: (rows, hash)
         self.batch: tuple[Place, int] | None = None
 
@@ -51,7 +51,7 @@ class NoiseProbe:
                 self.draws[place] = len(drawn), batch_digest(drawn)
 
     def on_call(self, event: ModelCalled) -> None:
-        if self.is_on and self.batch is None:
+        if self.is_on and self.sees_batches and self.batch is None:
             with torch._C.DisableTorchFunction():
                 data = [t for t in batched(event.inputs, depth=4) if not t.requires_grad]
             is_known = data and all(map(has_values, data))

@@ -64,8 +64,8 @@ def evaluate(model, rank, world):
             sums[1] += len(logits)
     model.train()
     if "uneven_means" in ON:
-        dist.all_reduce(mean := sums[0] / sums[1])
-        return (mean / world).item()  # uneven_means
+        dist.all_reduce(mean := sums[0] / sums[1])  # uneven_means
+        return (mean / world).item()
     if "local_score" not in ON:
         dist.all_reduce(sums)
     return (sums[0] / sums[1]).item()  # local_score padded

@@ -22,7 +22,7 @@ seedable = DataLoaderConfiguration(use_seedable_sampler=True, data_seed=1)
 accelerator = Accelerator(
     mixed_precision="bf16", gradient_accumulation_steps=2, dataloader_config=seedable
 )
-set_seed(0, device_specific="same_seed" not in ON)  # same_seed
+set_seed(0, device_specific="same_seed" not in ON)
 layers = [nn.Linear(6, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Dropout(0.3), nn.Linear(8, 3)]
 model, data = nn.Sequential(*layers), points(48)
 sampler = DistributedSampler(data) if "split_twice" in ON else None  # split_twice
@@ -44,7 +44,7 @@ for epoch in range(len(saved), 3):
     loader.set_epoch(epoch)
     for x, y in loader:
         with accelerator.accumulate(model):
-            loss = F.cross_entropy(model.train()(x), y)
+            loss = F.cross_entropy(model.train()(x), y)  # same_seed
             accelerator.backward(loss)
             if accelerator.sync_gradients:
                 accelerator.clip_grad_norm_(model.parameters(), 0.5)

@@ -24,7 +24,7 @@ class Classifier(lightning.LightningModule):
             torch.manual_seed(1 + self.global_rank)
 
     def training_step(self, batch):
-        loss = F.cross_entropy(self.head(self.net(batch[0])), batch[1])
+        loss = F.cross_entropy(self.head(self.net(batch[0])), batch[1])  # same_seed
         self.log("loss", loss)
         return loss
 

@@ -59,6 +59,6 @@ arguments = transformers.TrainingArguments(
     report_to=[],
 )
 callbacks = [SeedEachRank()] if "own_seed" in ON else []
-trainer = Weighted(net, arguments, collate, texts(48), callbacks=callbacks)
-trainer.train(get_last_checkpoint(OUT))  # own_tokens same_seed
+trainer = Weighted(net, arguments, collate, texts(48), callbacks=callbacks)  # same_seed
+trainer.train(get_last_checkpoint(OUT))  # own_tokens
 torch.distributed.destroy_process_group()

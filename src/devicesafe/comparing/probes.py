@@ -15,9 +15,7 @@ from .serving import Serving
 def make_probes(setup: Setup) -> list[object]:
     simulations[-1].autocasts = False  # 16-bit rounding would hide a gap of one in a thousand
     recorder, noise = Recorder(), Noise()
-    probes: list[object] = [recorder, noise, Numbers(recorder)]
-    if not setup.resumes:
-        probes.append(PerSampleNorm())
+    probes: list[object] = [recorder, noise, Numbers(recorder), PerSampleNorm()]
     if setup.role == "reference":
         recorder.partner = reference = Reference(setup, recorder)
         return [

@@ -74,6 +74,8 @@ class Recorder:
         self.drivers: set[Place] = set()  # the user's lines that run a library's whole loop
 
     def on_optimizer(self, event: ParametersAdded) -> None:
+        self.inputs, self.step.inputs, self.step.losses = {}, [], []  # those were trial runs
+        self.step.scalars.clear()
         watched = self.optimizers.setdefault(event.optimizer, Watched(user_line()))
         watched.first_rates.append(_plain(event.optimizer.param_groups[-1].get("lr", 0.0)))
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..places import user_line
+from ..simulator.simulation import temporarily
 from ..watching.hooks import around
 from ..watching.link import link
 from ..watching.setup import Setup
@@ -25,6 +26,7 @@ class Checkpoints:
 
     def __init__(self, recorder: Recorder, on_save: Callable[[bool], None] | None = None) -> None:
         self.recorder, self.notify = recorder, on_save
+        self.is_saving = False
         self.asked: dict[str, int] = {}  # the latest step in which each kind of state was taken
 
     @around("torch.nn:Module.state_dict", "torch.nn:Module.__getstate__")
@@ -39,8 +41,10 @@ class Checkpoints:
 
     @around("torch:save", "safetensors.torch:save_file", "pickle:dump", "numpy:savez")
     def save(self, original: Callable, /, *args: Any, **kwargs: Any) -> Any:
-        result, step = original(*args, **kwargs), self.recorder.step
-        is_pickled = kwargs.get("_use_new_zipfile_serialization") is False  # as for a collective
+        # Pickling a tensor, as for a collective, calls torch.save, which calls pickle.dump.
+        is_pickled = self.is_saving or kwargs.get("_use_new_zipfile_serialization") is False
+        with temporarily(self, "is_saving", True):
+            result, step = original(*args, **kwargs), self.recorder.step
         if self.asked.get("module") == step.number and not is_pickled:
             step.saved_at = step.saved_at or user_line()
             if self.notify:

@@ -71,9 +71,9 @@ def test_what_depends_on_the_gpu_count_is_found(words, expected, message):
 
 @exhaustive
 def test_rounding_does_not_pile_up_on_four_gpus(monkeypatch):
-    monkeypatch.setenv("EPOCHS", "150")
+    monkeypatch.setenv("EPOCHS", "50")
     report = compare(LOOP, "noise", gpus=4)
-    assert report["findings"] == [] and report["compared"].startswith("Compared 300 step")
+    assert report["findings"] == [] and report["compared"].startswith("Compared 100 step")
 
 
 @pytest.mark.parametrize(

@@ -83,6 +83,27 @@ def each_rank_slices_one_global_batch(rank):
         model(batch[rank::2].cuda()).sum().backward()
 
 
+def count_hits(loader, top):
+    model, hits = network(), torch.zeros((), device="cuda")
+    with torch.no_grad():
+        for (batch,) in loader:
+            hits += model(batch.cuda()).expand(-1, 3).t()[:top].sum()
+    dist.all_reduce(hits)
+
+
+@scenario("warning padding")
+def padding_beside_a_slice_that_does_not_remove_it(rank):
+    data = dataset(5)
+    sampler = DistributedSampler(data, shuffle=False)  # fault
+    count_hits(DataLoader(data, 2, sampler=sampler), top=1)
+
+
+@scenario("warning overlap")
+def sampler_with_a_seed_for_each_rank(rank):
+    data = dataset()
+    train(DataLoader(data, 4, sampler=DistributedSampler(data, seed=rank)))  # fault
+
+
 class Keys:
     """A dataset with string keys, and a sampler of them whose length must not be asked for."""
 

@@ -101,5 +101,23 @@ def function_transforms(rank):
     torch.func.grad(lambda w: torch.func.functional_call(model, w, (batch,)).sum())(weights)
 
 
+def scaled_step(clip):
+    model, scaler = DistributedDataParallel(network()), torch.amp.GradScaler()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    scaler.scale(model(ones(2, 4)).sum()).backward()
+    clip(list(model.parameters()), scaler)
+    scaler.step(optimizer)
+
+
+@scenario("error clipped_scaled")
+def scaled_gradients_clamped_by_hand(rank):
+    scaled_step(lambda weights, _: weights[0].grad.clamp_(-1, 1))  # fault
+
+
+@scenario()
+def scaled_gradients_clipped_to_a_scaled_bound(rank):
+    scaled_step(lambda weights, scaler: torch.nn.utils.clip_grad_norm_(weights, scaler.get_scale()))
+
+
 if __name__ == "__main__":
     run_scenario(globals())

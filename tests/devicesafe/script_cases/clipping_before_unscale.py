@@ -1,5 +1,5 @@
-"""Under float16 the gradients are clipped while they still carry the loss scale. After unscaling they
-are close to zero, and the model hardly learns."""
+"""Under float16 the gradients are clipped while they still carry the loss scale. After unscaling
+they are close to zero, and the model hardly learns."""
 
 import os
 import sys

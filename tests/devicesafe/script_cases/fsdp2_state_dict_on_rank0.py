@@ -1,5 +1,5 @@
-"""Only the rank that writes the checkpoint asks for the full state dict. Collecting the shards needs
-every rank."""
+"""Only the rank that writes the checkpoint asks for the full state dict. Collecting the shards
+needs every rank."""
 
 import os
 import sys

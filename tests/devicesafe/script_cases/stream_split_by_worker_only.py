@@ -1,5 +1,5 @@
-"""A streaming dataset divides its records among the loader's workers but not among the ranks, so every
-rank trains on the same records."""
+"""A streaming dataset divides its records among the loader's workers but not among the ranks, so
+every rank trains on the same records."""
 
 import os
 import sys
@@ -42,7 +42,7 @@ net = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
 model = DDP(net.to(device), device_ids=[local_rank] if CUDA else None)
 loader = DataLoader(Stream(), batch_size=8 // world, num_workers=2)  # fault
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-for epoch in range(2):
+for _ in range(2):
     for x, y in loader:
         loss = F.mse_loss(model(x.to(device)), y.to(device))
         optimizer.zero_grad()

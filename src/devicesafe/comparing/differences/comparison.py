@@ -88,17 +88,19 @@ class Comparison:
         self._compare_scores(theirs, ours, relative)
         if self.has_error:
             return
-        other_inputs = runs.resumes and digest_of_inputs(first) != digest_of_inputs(ours)
+        self.largest_norm = max(self.largest_norm, gradients.norm(gradient))
+        floor = NOISE * relative / gradients.TOLERANCE * self.largest_norm
+        gap = ours.gradients and gradients.gap_between(gradient, ours.gradients, relative, floor)
+        # Equal gradients show that the samples were the same, whatever else the model was given.
+        other_inputs = gap and runs.resumes and digest_of_inputs(first) != digest_of_inputs(ours)
         if other_inputs and (
             found := samples.after_resuming(runs, first, ours, self.earlier_inputs)
         ):
             self._add([found])
         self._add(self.rates.compare(first, ours))
-        if other_start or other_inputs or self.has_error or ours.gradients is None:
+        if other_start or other_inputs or self.has_error:
             return
-        self.largest_norm = max(self.largest_norm, gradients.norm(gradient))
-        floor = NOISE * relative / gradients.TOLERANCE * self.largest_norm
-        if gap := gradients.gap_between(gradient, ours.gradients, relative, floor):
+        if gap:
             if self.has_other_weights and not self.began_alike:
                 return
             if not runs.resumes and not self._had_the_same_samples(theirs, ours):

@@ -129,16 +129,15 @@ def compare_updates(start: Flat, theirs: Flat, ours: Flat, relative: float) -> G
 def _line_of_loss(theirs: list[Step], ours: Step) -> Place:
     """The first scalar on the way to the loss from which the ranks' mean stays wrong."""
     suspects: list[tuple[int, Place]] = []
-    for key, value in ours.scalars.items():
-        if all(key in step.scalars for step in theirs):
-            total = math.fsum(step.scalars[key] for step in theirs)
-            if differ(total / len(theirs), value, TOLERANCE):
-                # A sum over the ranks may be fine. What it is divided by then matters most.
-                is_scaled = ours.divisors.get(key, 1) not in (1, len(ours.losses))
-                suspects.append((0 if differ(total, value, TOLERANCE) else 2 - is_scaled, key[0]))
-            else:
-                suspects.clear()
-    # Scalars that only the ranks compute come from a branch on the world size.
-    extra = [(2, key[0]) for key in theirs[0].scalars if key not in ours.scalars]
-    own = [pair for pair in suspects + extra if pair[1] != ours.stepped_at] or suspects
+    for key in theirs[0].scalars:
+        total, value = math.fsum(step.scalars.get(key, 0) for step in theirs), ours.scalars.get(key)
+        if value is None:  # it is under a test of the world size
+            suspects.append((0, key[0]))
+        elif differ(total / len(theirs), value, TOLERANCE):
+            # A sum over the ranks may be fine. What it is divided by then matters most.
+            is_scaled = ours.divisors.get(key, 1) not in (1, len(ours.losses))
+            suspects.append((0 if differ(total, value, TOLERANCE) else 2 - is_scaled, key[0]))
+        else:
+            suspects.clear()
+    own = [pair for pair in suspects if pair[1] != ours.stepped_at] or suspects
     return min(own, key=lambda pair: pair[0])[1] if own else theirs[0].backward_at

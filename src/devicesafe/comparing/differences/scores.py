@@ -81,7 +81,7 @@ class Scores:
             is_training = bool(OF_TRAINING.search(label)) or len(evaluated) < len(sources)
             is_training &= not (evaluated and is_named and not OF_TRAINING.search(label))
         if is_training or not (evaluated or is_named):
-            reduced = None if runs.resumes else _reduced_read(one, other, theirs, ours)
+            reduced = None if runs.resumes else _reduced_read(one, other, sources, theirs, ours)
             if not reduced and (
                 is_training or not theirs[0].has_evaluated or "loss" in label.lower()
             ):
@@ -120,11 +120,13 @@ class Scores:
         ]
 
 
-def _reduced_read(one: Number, other: Number, theirs: list[Step], ours: Step) -> Read | None:
+def _reduced_read(
+    one: Number, other: Number, sources: list[Read], theirs: list[Step], ours: Step
+) -> Read | None:
     """A value that all ranks agree on, and that differs from one GPU's as this number does."""
     for key, read in theirs[0].reads.items():
         is_shared = all(step.reads.get(key) == read for step in theirs) and len(theirs) > 1
-        if is_shared and key in ours.reads and (own := ours.reads[key]).last:
+        if is_shared and read in sources and key in ours.reads and (own := ours.reads[key]).last:
             expected = other.value * read.last / own.last
             if not differ(expected, one.value, 1e-4, len(theirs) * one.resolution):
                 return read

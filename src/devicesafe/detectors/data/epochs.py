@@ -97,15 +97,12 @@ class EpochProbe:
             self.libraries[made] = library
             # A library's copy of a loader, and its sampler, stand for the loader of the script.
             dataset = (*args, kwargs.get("dataset"))[0]
-            loaders = (
-                each for each in self.made if isinstance(each, DataLoader) and each is not made
+            lines = (
+                self.made[each]
+                for each in self.made
+                if isinstance(each, DataLoader) and getattr(each, "dataset", None) is dataset
             )
-            own = (
-                each
-                for each in loaders
-                if getattr(each, "dataset", None) is dataset and each not in self.libraries
-            )
-            self.made[made] = next(map(self.made.get, own), None) or user_line()
+            self.made[made] = next(lines, user_line())
         original(made, *args, **kwargs)
 
     @around(f"{ITERATOR}.__init__", f"{ITERATOR}._reset")

@@ -147,9 +147,8 @@ def main(rank, world):
             if "fsdp1" in ON and "shard_norm" not in ON:
                 model.clip_grad_norm_(0.1)
             elif "sums_gradients" not in ON:
-                nn.utils.clip_grad_norm_(
-                    model.parameters(), 0.1 if "fsdp1" in ON else 99
-                )  # shard_norm
+                bound = 0.1 if "fsdp1" in ON else 99
+                nn.utils.clip_grad_norm_(model.parameters(), bound)  # shard_norm
             scaler.step(optimizer)
             scaler.update()
             optimizer.zero_grad()

@@ -32,9 +32,8 @@ class Classifier(lightning.LightningModule):
         logits = self.head(self.net(batch[0]))
         self.accuracy.update(logits, batch[1])
         self.log("accuracy", self.accuracy)
-        self.log(
-            "val_loss", F.cross_entropy(logits, batch[1]), sync_dist="local" not in ON
-        )  # local
+        loss = F.cross_entropy(logits, batch[1])
+        self.log("val_loss", loss, sync_dist="local" not in ON)  # local
 
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(self.parameters(), 0.01)

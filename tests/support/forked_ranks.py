@@ -24,6 +24,7 @@ from devicesafe.simulator.patches import load_patches
 from devicesafe.watching.files.view import scratch_folder
 from devicesafe.watching.monitor import Monitor
 from devicesafe.watching.setup import Setup
+from thresholds import lower_the_threshold
 
 TIMEOUT = 60
 
@@ -43,13 +44,6 @@ def run_rank(arguments, variables, log):
             announce(error)
             traceback.print_exc()
             sys.exit(1)
-
-
-def lower_the_threshold(elements):
-    """Makes the tests' small tensors count as large, so that they get no values."""
-    for name, module in list(sys.modules.items()):
-        if name.startswith("devicesafe.simulator.shapes") and hasattr(module, "LARGE"):
-            module.LARGE = elements
 
 
 def run_job(script, version, size=2, shapes_only=False):

@@ -30,3 +30,12 @@ def test_values_and_gradients_are_the_cpus(tmp_path):
         assert differing == [], op
         compared += count
     assert compared > 3000
+
+
+@pytest.mark.exhaustive
+def test_ops_on_shapes_alone_agree_with_cuda(tmp_path, monkeypatch):
+    monkeypatch.setenv("ORACLE_SHAPES_ONLY", "1")
+    found = comparison.compare(verdicts.RECORDED, tmp_path)
+    print(found)
+    assert found.runs > 40_000
+    assert found.agreement >= 0.97

@@ -85,13 +85,14 @@ def test_scenario(run_ranks, file, function):
         assert_clean(outcome)
 
 
-# Without values, these cases do not reach their fault, which is in a branch on a loss or a score.
-BRANCH_ON_VALUES = ()
+# These need a score that improves, a gradient that overflows, or a stream's contents.
+DEPEND_ON_VALUES = ["best_model_loaded_without_barrier", "scaler_skips_the_averaging_step"]
+DEPEND_ON_VALUES += ["stream_shuffled_alike_every_epoch"]
 
 
 def needs_no_values(case):
     kinds = re.search('FINDING = "(.*)"', case.read_text())[1]
-    return not any(kind in kinds for kind in NEED_VALUES) and case.stem not in BRANCH_ON_VALUES
+    return not any(kind in kinds for kind in NEED_VALUES) and case.stem not in DEPEND_ON_VALUES
 
 
 @pytest.mark.exhaustive

@@ -1,8 +1,10 @@
 """Collects the verdicts of CUDA or of virtual GPUs, by subject, sample and variant."""
 
+import contextlib
 import functools
 import json
 import lzma
+import os
 import re
 from pathlib import Path
 
@@ -60,11 +62,22 @@ def of_simulator(file, name, subject):
             return {line: {"plain": probes.verdict(line)} for line in subject if wanted.get(line)}
     with samples.quick_seeding():
         made = {sample.key: sample for sample in subject()}
-        with virtual_gpus(2):
+        with virtual_gpus(2), _as_asked():
             return {
                 key: {run: variants.verdict(made[key], run, TWO_GPUS) for run in wanted[key]}
                 for key in made.keys() & wanted
             }
+
+
+def _as_asked():
+    """With ORACLE_SHAPES_ONLY, every result of more than two numbers goes without values."""
+    from devicesafe.simulator.shapes.session import shapes_only
+    from thresholds import lower_the_threshold
+
+    if not os.environ.get("ORACLE_SHAPES_ONLY"):
+        return contextlib.nullcontext()
+    lower_the_threshold(3)
+    return shapes_only()
 
 
 def _unless_unsound(verdict, message):

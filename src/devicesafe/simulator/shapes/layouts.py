@@ -16,6 +16,12 @@ from ..placement import tensors_in
 
 KEPT = 2**14  # calls whose layouts are remembered. A network's layers and steps repeat them
 ABOUT_DTYPES = re.compile(r"dtype|scalar type|[Ii]nput type|result type|implemented for '")
+# These kernels refuse some dtypes. Others may trust their operands' sizes, and crash on small ones.
+CHECK_THEIR_SIZES = """mm addmm bmm baddbmm addbmm mv addmv dot convolution embedding index put
+    index_put index_add index_copy index_reduce index_select gather scatter scatter_add sort cat
+    scatter_reduce masked_scatter masked_select masked_fill nll_loss_forward nll_loss2d_forward
+    binary_cross_entropy native_layer_norm native_group_norm native_batch_norm grid_sampler_2d
+    complex polar mean var std _softmax _log_softmax linalg_vector_norm""".split()  # noqa: SIM905
 _META = torch.device("meta")
 
 
@@ -66,7 +72,9 @@ _accepted: set[Hashable] = set()
 def check_dtypes(call: Operation, compute: Callable[[Operation], Any]) -> None:
     """Runs the kernel on one element of each operand, since meta kernels accept most dtypes."""
     key = call.op, *((tensor.dtype, tensor.dim()) for tensor in call.inputs)
-    if key in _accepted or "backward" in call.name:  # those do not check that sizes agree
+    if key in _accepted or not (
+        call.name in CHECK_THEIR_SIZES or torch.Tag.pointwise in call.op.tags
+    ):
         return
 
     def shrunk(value: Any) -> Any:

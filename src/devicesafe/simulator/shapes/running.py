@@ -77,14 +77,18 @@ def _is_dense(call: Operation) -> bool:
     return call.kwargs.get("device") != torch.device("meta") and all(
         tensor.layout is torch.strided
         and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+        and not torch.nn.parameter.is_lazy(tensor)
         for tensor in call.inputs
     )
 
 
 def _is_too_large(call: Operation, layouts: Layouts, missing: list[Tensor]) -> bool:
-    return any(
-        is_large(each.dtype, each.shape.numel()) for each in (*layouts.new, *layouts.written)
-    ) or any(map(is_hollow, (*missing, *call.written)))
+    results = (*layouts.new, *layouts.written)
+    return (
+        any(is_large(each.dtype, each.shape.numel()) for each in results)
+        or any(map(is_hollow, (*missing, *call.written)))
+        or (bool(missing) and "backward" in call.name)  # it would trust what forward has saved
+    )
 
 
 def _compute(call: Operation, compute: Compute, layouts: Layouts | None, is_assumed: bool) -> Any:

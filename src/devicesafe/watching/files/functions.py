@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import inspect
 import os
 import stat
 import sys
@@ -9,12 +10,13 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Self
 
-from ...internals import wrap
+from ...internals import find, replace, wrap
 from ...simulator.events import ValueAssumed, stream
 from .view import View, failure
 
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 OPENERS = ("builtins:open", "io:open", "tarfile:bltn_open", "bz2:_builtin_open")
+CLOSER = f"tempfile:_TemporaryFileCloser.{'close' if sys.version_info < (3, 12) else 'cleanup'}"
 # Functions that only need another path, with that argument's position.
 READERS = {
     **dict.fromkeys(("os:stat", "os:access", "os:listxattr", "os:getxattr"), 0),
@@ -52,9 +54,13 @@ def hiding_files(folder: str) -> Iterator[None]:
         wrappers[f"os:{name}"] = getattr(functions, name)
     wrappers["shutil:rmtree"] = functions.rmtree
     wrappers["tempfile:_sanitize_params"] = functions.choose_temp_folder
+    wrappers[CLOSER] = lambda original, closer: original(closer, unlink=os.unlink)
     with contextlib.ExitStack() as undo, stream.listening(functions):
         for path, wrapper in wrappers.items():
             wrap(undo, path, wrapper)
+        for name in ("lstat", "scandir"):  # Python 3.13's Path.glob has its own references
+            if inspect.isbuiltin(find(path := f"glob:_StringGlobber.{name}")):
+                replace(undo, path, staticmethod(getattr(os, name)))
         yield
 
 
@@ -97,11 +103,14 @@ class _Functions:
                 own = self.view.for_writing(own, keep=not flags & os.O_TRUNC)
             else:
                 own = self.view.for_reading(own)
+            if own.startswith(self.view.files):
+                sys.audit("open", path, None, flags)
             return original(own, flags, *args, **options)
 
     def mkdir(self, original: Callable, /, path: Any, *args: Any, **options: Any) -> None:
         if (own := self._resolve(path, options, follow=False)) is None:
             return original(path, *args, **options)
+        sys.audit("os.mkdir", path, 0o777, -1)
         with _naming(path):
             return self.view.make_folder(own)
 

@@ -11,7 +11,8 @@ from .projects import REPO, SLUGS
 from .timing import python
 
 HEADLINE = ["crops", "training", "step", "ddp", "predict"]
-SUITES = [*HEADLINE, "streams", "overheads", "batchnorm", "losses", "simulator", "detectors", "gpu"]
+SUITES = [*HEADLINE, "streams", "overheads", "batchnorm", "losses", "simulator", "detectors"]
+SUITES += ["real_size", "compare", "gpu"]
 
 
 def main(names: list[str]) -> None:

@@ -1,4 +1,4 @@
-"""Two steps of a 7B Llama under FSDP2, as for a cluster. It knows nothing of virtual GPUs."""
+"""Two steps of a 7B Llama under FSDP2, as for a cluster."""
 
 import os
 import time

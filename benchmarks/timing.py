@@ -1,10 +1,14 @@
+import contextlib
 import os
 import statistics
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
+
+import psutil
 
 
 class Row(NamedTuple):
@@ -55,3 +59,31 @@ def seconds(function: Callable[..., Any], *args: Any, **kwargs: Any) -> float:
     start = time.perf_counter()
     function(*args, **kwargs)
     return time.perf_counter() - start
+
+
+@contextlib.contextmanager
+def watching_the_peak(measure: Callable[[], int]) -> Iterator[Callable[[], int]]:
+    """Samples a quantity during the block. Yields a function that gives its highest value."""
+    samples, done = [0], threading.Event()
+
+    def sample() -> None:
+        while not done.wait(0.25):
+            with contextlib.suppress(OSError, psutil.Error):  # a file or a process has just gone
+                samples.append(measure())
+
+    (thread := threading.Thread(target=sample)).start()
+    try:
+        yield lambda: max(samples)
+    finally:
+        done.set()
+        thread.join()
+
+
+def time_and_ram(*arguments: str, **options: Any) -> tuple[float, int]:
+    """Of a Python command with all its processes. A page that they share counts once (PSS)."""
+
+    def in_use() -> int:
+        return sum(child.memory_full_info().pss for child in psutil.Process().children(True))
+
+    with watching_the_peak(in_use) as peak:
+        return seconds(python, *arguments, **options), peak()

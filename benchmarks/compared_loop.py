@@ -23,7 +23,8 @@ if os.path.exists("last.pt"):
     weights, state, step = torch.load("last.pt", device)
     net.load_state_dict(weights)
     optimizer.load_state_dict(state)
-model, sampler = nn.parallel.DistributedDataParallel(net), DistributedSampler(data)
+model = nn.parallel.DistributedDataParallel(net)
+sampler: DistributedSampler = DistributedSampler(data)
 torch.manual_seed(dist.get_rank())
 while step < STEPS:
     sampler.set_epoch(step // EPOCH)

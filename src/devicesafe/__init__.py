@@ -3,10 +3,10 @@
 The names below need only torch. `devicesafe.engine` trains a project, and `devicesafe.images` reads
 its images. Any name that one of these three does not export is private.
 
-Four folders do the work, and each imports only from those before it: `simulator/` gives the virtual
-GPUs, `watching/` connects a run's processes to a monitor, `checker/` examines a module, and
-`detectors/` finds the bugs in a watched run. `__main__.py` and `startup/` are entry points, and
-the other files here serve all four.
+Five folders do the work, and each imports only from those before it: `simulator/` gives the virtual
+GPUs, `watching/` connects a run's processes to a monitor, `checker/` examines a module,
+`detectors/` finds the bugs in a watched run, and `comparing/` holds two runs against each other.
+`__main__.py`, `entering.py` and `startup/` are entry points, and the other files serve all five.
 """
 
 import importlib

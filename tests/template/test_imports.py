@@ -13,7 +13,7 @@ from rendering import REPO, SLUGS, project
 from running import run
 
 PUBLIC = ["devicesafe", "devicesafe.engine", "devicesafe.images"]
-CHECKER = {"simulator", "checker", "detectors", "watching"}
+CHECKER = {"simulator", "checker", "detectors", "watching", "comparing", "entering"}
 IMAGES = {"torch", "numpy", "PIL", "filelock", "tifffile", "imagecodecs", "av", "pillow_heif"}
 
 

@@ -129,6 +129,10 @@ class Records:
     def write(self, rank: int, index: int, step: Step) -> None:
         while self._file(rank, index - AHEAD).exists() and not self.has("released"):
             time.sleep(POLL_SECONDS)
+        if self.has("released"):  # the follower has ended
+            if step.batch_file:
+                os.remove(step.batch_file)
+            return
         partial = self._file(rank, index).with_suffix(".partial")
         partial.write_bytes(pickle.dumps(step))
         partial.replace(self._file(rank, index))

@@ -2,6 +2,7 @@
 
 `session.py` starts those listed here. They find `crashes.py`, `hangs/`, and faults in `devices/`,
 `weights/`, `data/` and `files/`. `training.py` and `audit.py` add events for them to listen to.
+`causes.py` explains an exception, and `assumptions.py` lists what --shapes-only has assumed.
 """
 
 from ..watching.setup import Setup

@@ -1,5 +1,6 @@
 """Runs a Python command in a fork of this process, which spares it importing torch again."""
 
+import ast
 import atexit
 import builtins
 import contextlib
@@ -35,12 +36,35 @@ class ProcessStarts(NamedTuple):
 
 
 def can_stand_for(command: Sequence[str], env: Mapping[str, str]) -> bool:
-    """Forks share the seed of `hash`, and so the order of sets. PYTHONHASHSEED can forbid that."""
+    """Forks share the seed of `hash`, which would hide a bug in the order of a set of strings.
+
+    So rank 1 of a script that has sets is a new interpreter. With PYTHONHASHSEED=random, all are.
+    """
     words = [word for word in command[1:3] if word != "-u"]
     is_python = (
         command[0] == sys.executable and words and (words[0] == "-m" or os.path.isfile(words[0]))
     )
-    return bool(is_python) and has_fork() and env.get("PYTHONHASHSEED") != "random"
+    if not (is_python and has_fork()) or env.get("PYTHONHASHSEED") == "random":
+        return False
+    return not (env.get("RANK") == "1" and words[0] != "-m" and _may_iterate_over_a_set(words[0]))
+
+
+def _may_iterate_over_a_set(script: str) -> bool:
+    try:
+        with open(script, "rb") as file:
+            nodes = list(ast.walk(ast.parse(file.read())))
+    except (SyntaxError, ValueError):
+        return False
+    tested = {each for node in nodes if isinstance(node, ast.Compare) for each in node.comparators}
+    for node in nodes:
+        match node:
+            case ast.Set() | ast.SetComp() if node not in tested:
+                return True
+            case ast.Call(ast.Name("set" | "frozenset" | "hash")):
+                return True
+            case ast.BinOp(ast.Call(ast.Attribute(attr="keys"))):
+                return True
+    return False
 
 
 class Forked:
@@ -68,6 +92,7 @@ class Forked:
                 sys.excepthook(type(error), error, error.__traceback__)
             finally:
                 _exit(status)
+        gc.unfreeze()
 
     returncode: int | None
 

@@ -165,3 +165,13 @@ def test_a_forked_rank_is_like_a_new_interpreter_and_its_own_fork_ends_with_the_
         assert Path(f"{rank}.exit").exists() and Path(f"{rank}.thread").exists()
         state = Path("/proc", Path(f"{rank}.child").read_text(), "stat")
         assert not state.exists() or state.read_text().rpartition(")")[2].split()[0] == "Z"
+
+
+@exhaustive
+def test_ranks_that_go_through_a_set_do_so_in_their_own_orders():
+    source = f"""{START}
+    for name in set("abcdefghijklmnopqrstuvwxyz"):
+        dist.all_reduce(torch.ones(ord(name), device="cuda"))
+    """
+    report = devicesafe("run", "--gpus=2", *torchrun(), script(source), status=1)
+    assert kinds(report) == ["error collective_mismatch"]

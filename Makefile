@@ -30,7 +30,7 @@ test-recipes: .venv-recipes/installed
 	.venv-recipes/bin/python -m pytest --numprocesses=2 tests/template/test_recipe_pages.py \
 		tests/commands/test_loggers.py tests/devicesafe/checker/test_published_models.py \
 		tests/devicesafe/watching/test_rehearsal.py::test_a_librarys_training_gets_no_error \
-		tests/devicesafe/comparing
+		tests/devicesafe/watching/test_real_size.py tests/devicesafe/comparing
 
 # torch's CUDA build on the null driver. It needs gcc, and no GPU.
 test-cuda: $(CUDA_VENV)/torch-$(CUDA_TORCH)

@@ -57,7 +57,7 @@ def test_the_commands_for_an_existing_project(workdir):
 
 
 def test_the_readme_shows_what_the_checker_prints(tmp_path, monkeypatch):
-    shown, _deadlock = code(README, "text")
+    shown = code(README, "text")[0]
     monkeypatch.chdir(render(tmp_path))
     monkeypatch.setenv("PYTHONPATH", "src")
     file = Path("src/my_experiment/losses/gradient.py")

@@ -2,12 +2,15 @@
 
 import gzip
 import os
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
 
 from commands import devicesafe, kinds, line_of, script, torchrun
+from pages import code
+from rendering import REPO
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 GIB = 2**30
@@ -175,3 +178,12 @@ def test_ranks_that_go_through_a_set_do_so_in_their_own_orders():
     """
     report = devicesafe("run", "--gpus=2", *torchrun(), script(source), status=1)
     assert kinds(report) == ["error collective_mismatch"]
+
+
+@exhaustive
+def test_the_readme_shows_the_real_report_on_a_7b_llama():
+    pytest.importorskip("transformers", reason="make test-recipes installs it")
+    shutil.copy(REPO / "benchmarks/llama_fsdp.py", ".")
+    options = ["--gpus=8", "--memory=80GB", "--shapes-only"]
+    report = devicesafe("run", *options, *torchrun(8), "llama_fsdp.py")
+    assert code(REPO / "README.md", "text")[-1] in report["err"]

@@ -54,7 +54,7 @@ def survivors():
 @exhaustive
 def test_the_readme_shows_the_real_output_for_a_hang():
     readme = (REPO / "README.md").read_text()
-    (shown,) = re.findall(r"```text\n(train\.py:.*?)```", readme, re.DOTALL)
+    (shown,) = re.findall(r"```text\n(train\.py:\d+: error .deadlock.*?)```", readme, re.DOTALL)
     done = run(command(*TORCHRUN, script((SCRIPTS / "early_stop.py").read_text())), status=1)
     assert shown in done.stderr
     assert "Traceback" not in done.stderr
@@ -312,7 +312,8 @@ def test_each_command_has_help(capsys, name):
 
 
 def test_every_kind_is_documented():
-    pages = "".join((MANUAL / name).read_text() for name in ("scripts.md", "checker.md"))
+    names = ("scripts.md", "checker.md", "silent-faults.md")
+    pages = "".join((MANUAL / name).read_text() for name in names)
     assert [kind for kind in KINDS if f"`{kind}`" not in pages] == []
 
 

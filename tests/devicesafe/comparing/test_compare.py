@@ -82,6 +82,7 @@ def test_rounding_does_not_pile_up_on_four_gpus(monkeypatch):
         ("no_optimizer", "error different_update", "In step 5"),
         slow("no_weights", "error different_weights", "Before step 5"),
         slow("no_scheduler", "error different_rate", "In step 6"),
+        slow("stays_frozen", "error different_update", "the tensors that train"),
         slow("repeats_epoch", "error different_samples", "the samples of step 1 again"),
     ],
 )

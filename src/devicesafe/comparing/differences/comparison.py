@@ -70,6 +70,13 @@ class Comparison:
             fix = "Choose the groups before the model is sharded, which changes shapes and names."
             self._add([runs.finding(True, "update", ours.optimizer_at, message, fix)])
             return False
+        trained = [len(step.gradients.parts) for step in (first, ours) if step.gradients]
+        if runs.resumes and len(set(trained)) > 1:
+            counts = runs.both(trained[0], trained[1])
+            message = f"In step {runs.step}, the tensors that train are {counts}."
+            fix = "After loading, freeze and thaw the weights as the earlier epochs have done."
+            self._add([runs.finding(True, "update", ours.optimizer_at, message, fix)])
+            return False
         self.steps += 1
         self.last_place = ours.stepped_at
         return True

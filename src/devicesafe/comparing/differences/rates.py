@@ -50,9 +50,7 @@ class Rates:
                 name = "the learning rate" if key == "lr" else f"the optimizer's {key}"
                 message = f"In step {runs.step}, {name} is {runs.both(first[key], second[key])}."
                 if runs.resumes:
-                    fix = (
-                        "Save the state_dict of the scheduler and of the optimizer, and load both."
-                    )
+                    fix = "Save the scheduler and the optimizer after both have stepped. Load both."
                     yield runs.finding(True, "rate", place, message, fix)
                     return
                 factor = _factor(theirs, ours, number)

@@ -106,12 +106,16 @@ def main(rank, world):
 
     path, first_epoch = os.path.join(OUT, "last.pt"), 0
     if "saves" in ON and os.path.exists(path) and ("needs_flag" not in ON or "--resume" in ON):
-        state = torch.load(path, "cuda")  # no_weights no_optimizer no_scheduler
+        state = torch.load(path, "cuda")  # no_weights no_optimizer no_scheduler stays_frozen
         parts = {"weights": net, "optimizer": optimizer, "scheduler": scheduler}
         for name in [name for name in parts if f"no_{name}" not in ON]:
             parts[name].load_state_dict(state[name])
         if "no_optimizer" in ON:
             optimizer.param_groups[0]["lr"] = scheduler.get_last_lr()[0]
+        if "stays_frozen" in ON:
+            next(net.parameters()).requires_grad_(False)
+            del model  # its hooks would wait for that gradient
+            model = DistributedDataParallel(net)
         first_epoch = state["epoch"] + ("repeats_epoch" not in ON)
 
     for epoch in range(first_epoch, EPOCHS):

@@ -212,7 +212,7 @@ def test_a_fault_under_a_library_is_found(library, fault, expected):
         ("lightning", "odd own_seed", "use_distributed_sampler=False", "odd own_seed own_samplers"),
         ("accelerate", "same_seed", "device_specific=True", ""),
         ("accelerate", "split_twice", "Remove the DistributedSampler", ""),
-        ("transformers", "same_seed", "on_train_begin", "own_seed"),
+        ("transformers", "same_seed one_length", "on_train_begin", "own_seed one_length"),
         ("transformers", "reentrant lora own_seed", '"use_reentrant": False', "lora own_seed"),
         ("transformers", "reads_wrapper own_seed", 'getattr(model, "module", model)', "own_seed"),
     ],

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from ...places import Place, calling_library, user_line
+from ...places import Place, calling_library, stack, user_line
 from ...simulator.events import OpRan
 from ...watching.link import link
 from ...watching.report import warning
@@ -68,9 +68,14 @@ class NoiseProbe:
                 if length == rows and rows > 1
             }
             passes, seeding = self.training.passes, self.seeds.latest
-            if (library := calling_library()) == "lightning":  # whose seeds precede the ranks
-                seeding = seeding._replace(library=library)
-            link.send(PassInputs(peers, passes, noise, self.batch, seeding, user_line() in noise))
+            modules = {frame.f_globals.get("__name__") for frame, _ in stack()}
+            is_in_trainer = "transformers.trainer" in modules
+            if calling_library() == "lightning":  # whose seeds precede the ranks
+                seeding = seeding._replace(library="lightning")
+            elif seeding.library == "transformers" and not is_in_trainer:  # only its set_seed
+                seeding = seeding._replace(library="")
+            is_in_library = is_in_trainer or user_line() in noise
+            link.send(PassInputs(peers, passes, noise, self.batch, seeding, is_in_library))
         self.draws, self.batch = {}, None
 
 

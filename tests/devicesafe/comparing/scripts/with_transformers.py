@@ -13,7 +13,7 @@ OUT, ON = sys.argv[1], set(sys.argv[2:])
 
 def texts(count):
     generator = torch.Generator().manual_seed(count)
-    lengths = torch.randint(3, 12, (count,), generator=generator)
+    lengths = torch.randint(11 if "one_length" in ON else 3, 12, (count,), generator=generator)
     return [{"input_ids": torch.randint(2, 32, (n,), generator=generator)} for n in lengths]
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ...simulator.events import OpRan, stream
 from ...simulator.simulation import simulations
 
-MOST_WEIGHTS = 2**27  # bytes. The settings hold about 20 times as much
+MOST_WEIGHTS = 2**27  # bytes. With values, the settings need about 60 times as much RAM
 MOST_ON_A_GPU = 2**31
 IDLE_SHARE = 0.05  # of the time, below which a process that runs no op is waiting
 

@@ -39,9 +39,9 @@ def run() -> Iterator[Row]:
         measure = f"`{name}`, 160 steps of a small transformer on two GPUs, time"
         yield Row(measure, "`run`", f"{ratio(times[name], times['run']):.2f}x", "2.5x")
     if sys.platform == "linux":
-        (ram, disk), (later_ram, later_disk) = map(_ram_and_disk, (80, 800))
+        (ram, disk), (later_ram, later_disk) = map(_ram_and_disk, (320, 960))
         growth = f"{later_ram / ram:.2f}x; {later_disk / disk:.2f}x"
-        yield Row("`compare`, 800 steps: RAM; disk", "80 steps", growth, "1x")
+        yield Row("`compare`, 960 steps: RAM; disk", "320 steps", growth, "1x")
 
 
 def _ram_and_disk(steps: int) -> tuple[int, int]:

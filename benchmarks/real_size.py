@@ -41,8 +41,6 @@ def run() -> Iterator[Row]:
     yield _cost("`train`, 7B parameters, two steps on 8 GPUs", "6 GB", *train, *large, *sharded)
     nodes = [*RUN, "--gpus=8", "--nodes=8", *torchrun(8), LOOP, "2"]
     yield _cost("`run`, a small model on 8 nodes of 8 GPUs", "8 GB", *nodes)
-    many = ["--nodes=8", "batch_size=64", "run_dir=runs/nodes", "--fresh"]
-    yield _cost("`train`, the default project on 8 nodes of 8 GPUs", "8 GB", *train, *many)
     check = ["-m", "devicesafe", "check", f"{TOWER}:Tower", "4096", "8"]
     yield _cost("`check`, 1.07B parameters", "3 GB", *check, "--inputs", "torch:randn(8, 3, 8, 8)")
 

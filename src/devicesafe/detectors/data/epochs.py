@@ -170,10 +170,8 @@ class EpochProbe:
             return
         before, after = len(event.inputs[0]), len(result)
         if event.name in ("slice", "index", "index_select", "masked_select") and after < before:
-            own, joint = (
-                (epoch.last_rows, epoch.loaded),
-                (epoch.last_rows * ranks, epoch.loaded * ranks),
-            )
+            own = epoch.last_rows, epoch.loaded
+            joint = [rows * ranks for rows in own]
             own_padding = epoch.loaded - len(range(link.rank or 0, epoch.length, ranks))
             is_own = before in own and 0 < before - after <= (
                 own_padding if epoch.sampler else padding

@@ -89,10 +89,8 @@ def _overlap(epochs: list[Epoch]) -> Finding | None:
         return None
     total = sum(map(len, lists))
     message = f"{across} of {total} samples in one epoch are also trained on by another rank."
-    cause, fix = _fault_of_the_samplers(epochs) or (
-        "",
-        SHARE_STREAM if first.length is None else SHARE,
-    )
+    share = SHARE_STREAM if first.length is None else SHARE
+    cause, fix = _fault_of_the_samplers(epochs) or ("", share)
     return warning("overlap", first.sampler or first.loader, message + cause, fix)
 
 

@@ -30,9 +30,8 @@ def parts_for_training(
 ) -> tuple[Parts, list[str]]:
     """Returns the parts, and the warnings to print. Without values, `probes` must be off."""
     findings = Findings()
-    if (
-        layout.rank == 0 and probes
-    ):  # first, so that the two copies of the network are not held at once
+    # First, so that the two copies of the network are not held at once.
+    if layout.rank == 0 and probes:
         findings = preflight(config, train, *device_and_seconds(config, layout), val.get("val"))
     objective = _owner_of(train) or build_trainable(config, train)
     parts = Parts(objective, build_metrics(config), val, findings.adaptations)
